@@ -1,0 +1,34 @@
+"""The built-in blocks. Importing them does not import torch."""
+
+import pkgutil
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from trainer.chain import Block
+
+if TYPE_CHECKING:
+    from trainer.blocks.amp import Amp as Amp
+    from trainer.blocks.clip import Clip as Clip
+    from trainer.blocks.dgc import Dgc as Dgc
+    from trainer.blocks.ema import Ema as Ema
+    from trainer.blocks.gradient_merge import GradientMerge as GradientMerge
+    from trainer.blocks.lamb import Lamb as Lamb
+    from trainer.blocks.lars import Lars as Lars
+    from trainer.blocks.recompute import Recompute as Recompute
+
+
+def _discover() -> dict[str, type[Block]]:
+    """A module here registers the block that bears its name. Helpers' names start with an underscore."""
+    return {
+        info.name: value
+        for info in pkgutil.iter_modules(__path__)
+        if not info.name.startswith("_")
+        for value in vars(import_module(f"{__name__}.{info.name}")).values()
+        if isinstance(value, type) and issubclass(value, Block) and getattr(value, "name", None) == info.name
+    }
+
+
+BLOCKS = _discover()
+"""Every built-in block, by its key under ``strategy``."""
+
+globals().update({block.__name__: block for block in BLOCKS.values()})

@@ -1,0 +1,53 @@
+"""Wrapping a module's forward without changing its class, its names or its copies."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from torch import nn
+
+
+class ForwardWrapper:
+    """Stands in for ``module.forward``. Unlike a closure, it pickles, and a deep copy runs the copy."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.previous = vars(module).get("forward")
+
+    @property
+    def inner(self) -> Callable[..., Any]:
+        return self.previous or type(self.module).forward.__get__(self.module)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Lets ``inspect.signature`` see the real arguments."""
+        return self.inner
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def install(self) -> Self:
+        vars(self.module)["forward"] = self
+        return self
+
+    def remove(self) -> None:
+        del vars(self.module)["forward"]
+        if self.previous is not None:
+            vars(self.module)["forward"] = self.previous
+
+
+def callable_layers(modules: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    """The outermost of ``modules``, with a container that has no forward replaced by its members."""
+    layers: dict[str, nn.Module] = {}
+    covered: set[nn.Module] = set()
+
+    def add(name: str, module: nn.Module) -> None:
+        if type(module).forward is nn.Module.forward and "forward" not in vars(module):
+            for child_name, child in module.named_children():
+                add(f"{name}.{child_name}", child)
+        elif module not in covered:
+            layers[name] = module
+            covered.update(module.modules())
+
+    for name, module in modules.items():
+        add(name, module)
+    return layers

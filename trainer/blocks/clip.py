@@ -1,0 +1,77 @@
+"""Gradient clipping."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import Field
+
+from trainer.chain import Block, Phase, Runtime, Site, Step
+from trainer.chain.block import Real
+from trainer.chain.lazy import torch
+from trainer.chain.optimizers import dense_values
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Clip(Block):
+    """Limits gradients by their joint norm, each tensor's norm, or each value.
+
+    By norm, g ← g·c / max(c, ‖g‖), with no epsilon. Gradients that an exchange compresses are clipped
+    on each of the N ranks beforehand, to c·√N: the mean of N independent ones then has about norm c.
+    """
+
+    claims = (Phase.GRADIENT,)
+
+    by: Literal["global_norm", "norm", "value"] = "global_norm"
+    max: Real = Field(default=1.0, gt=0)
+
+    def start(self, site: Site) -> Runtime:
+        return _Clipping(self, site.ranks.size)
+
+
+class _Clipping(Runtime):
+    def __init__(self, settings: Clip, world_size: int) -> None:
+        self.settings, self.world_size = settings, world_size
+        self.norms: list[Tensor] = []
+        self.clipped_locally = False
+
+    def transform(self, step: Step) -> None:
+        by, limit = self.settings.by, self.settings.max
+        params = list(step.params.values())
+        if step.local and by == "global_norm":
+            params = [param for group in step.optimizer.param_groups for param in group["params"]]
+        if not self.clipped_locally:
+            self.norms = []
+        grads = [grad for grad in dense_values(params) if grad.numel()]
+        if grads:
+            wide = torch.float32 if any(grad.dtype.itemsize < 4 for grad in grads) else None
+            norms = torch.stack(torch._foreach_norm(grads, 2, dtype=wide))
+            # The local call has already measured every tensor for the global norm.
+            if not (self.clipped_locally and by == "global_norm"):
+                self.norms.append(norms)
+            self._clip(grads, norms, limit * math.sqrt(self.world_size) if step.local else limit)
+        self.clipped_locally = step.local
+
+    def _clip(self, grads: list[Tensor], norms: Tensor, norm_limit: float) -> None:
+        if self.settings.by == "value":
+            torch._foreach_clamp_min_(grads, -self.settings.max)
+            torch._foreach_clamp_max_(grads, self.settings.max)
+        elif self.settings.by == "norm":
+            torch._foreach_mul_(grads, _shrinkage(norms, norm_limit).unbind())
+        else:
+            torch._foreach_mul_(grads, _shrinkage(torch.linalg.vector_norm(norms), norm_limit))
+
+    def describe(self) -> str:
+        return f"by {self.settings.by}, to {self.settings.max:g}"
+
+    def metrics(self) -> Mapping[str, float | Tensor]:
+        return {"grad_norm": torch.linalg.vector_norm(torch.cat(self.norms))} if self.norms else {}
+
+
+def _shrinkage(norm: Tensor, limit: float) -> Tensor:
+    # A true division is exactly 1 below the limit, which `limit / tensor` (a reciprocal) is not.
+    return torch.full_like(norm, limit).div_(norm.clamp_min(limit))

@@ -1,0 +1,130 @@
+"""An exponential moving average of the weights, for evaluation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from pydantic import Field
+
+from trainer.chain import Block, Phase, Refused, Runtime, Site, Step
+from trainer.chain.block import Integer, Patterns, Real
+from trainer.chain.lazy import torch
+from trainer.chain.patterns import select_tensors
+from trainer.chain.runtime import State
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.optim import Optimizer
+
+
+class Ema(Block):
+    """An fp32 average of the weights that validation, test and prediction use.
+
+    s ← d·s + (1−d)·w after each update. With ``zero_debias``, s starts at zero and evaluation sees
+    s / (1 − ∏d). That quotient is what is stored: it follows a ← a + (w − a)·(1−d) / (1 − ∏d).
+    """
+
+    claims = (Phase.AFTER_UPDATE,)
+    order = 90
+    fixed_on_resume = ("zero_debias", "begin_step")
+
+    decay: Real = Field(default=0.999, ge=0, lt=1)
+    thres_steps: bool = False
+    """Use min(decay, (1+n)/(10+n)) after n averaged updates, which forgets early weights faster."""
+    zero_debias: bool = True
+    """Start from zero and correct for it; otherwise start from the weights."""
+    begin_step: Integer = Field(default=0, ge=0)
+    """Updates to leave out. Until the average starts, evaluation sees the live weights."""
+    exclude: Patterns = ()
+    """Parameters and buffers that evaluation takes live."""
+
+    def start(self, site: Site) -> Runtime:
+        return _Averaging(self, site)
+
+
+class _Averaging(Runtime):
+    def __init__(self, settings: Ema, site: Site) -> None:
+        self.settings, self.site = settings, site
+        excluded = select_tensors(site.module, settings.exclude, settings.key("exclude"), buffers=True)
+        self.weights = {n: w for n, w in site.weights.items() if n not in excluded and w.is_floating_point()}
+        saved = site.module.state_dict().keys()
+        # Owner and attribute, because a module may replace its buffer. Masks that hold infinities stay live.
+        self.buffers = {
+            name: (site.module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
+            for name, buffer in site.module.named_buffers()
+            if name in saved and name not in excluded and buffer.is_floating_point() and buffer.isfinite().all()
+        }
+        if not self.weights and not self.buffers:
+            raise Refused(f"{settings.key('exclude')} leaves nothing to average. Exclude less, or remove ema.")
+        self.averages: dict[str, Tensor] = {}
+        self.optimizers: list[Optimizer] = []
+        # One entry for each optimizer: the tensors that follow its updates, how many it made, and ∏d.
+        self.followers: list[list[str]] = []
+        self.counts: list[int] = []
+        self.products: list[float] = []
+
+    def attach(self, optimizers: Sequence[Optimizer]) -> None:
+        self.optimizers = list(optimizers)
+        owners = {p: i for i, o in enumerate(optimizers) for group in o.param_groups for p in group["params"]}
+        self.followers = [[] for _ in optimizers]
+        if optimizers:
+            for name in [*self.weights, *self.buffers]:
+                self.followers[owners.get(self.weights.get(name), 0)].append(name)
+        self.counts = [0] * len(optimizers)
+        self.products = [1.0 if self.settings.zero_debias else 0.0] * len(optimizers)
+
+    def _live(self, name: str) -> Tensor:
+        return self.weights[name] if name in self.weights else getattr(*self.buffers[name])
+
+    def before_update(self, step: Step) -> None:
+        if step.index >= self.settings.begin_step:
+            for name in self.followers[self.optimizers.index(step.optimizer)]:
+                if name not in self.averages:
+                    live = self._live(name)
+                    self.averages[name] = live.to(torch.promote_types(live.dtype, torch.float32), copy=True)
+
+    def after_update(self, step: Step) -> None:
+        track = self.optimizers.index(step.optimizer)
+        names = self.followers[track]
+        if step.index < self.settings.begin_step or not names:
+            return
+        decay, count = self.settings.decay, self.counts[track]
+        if self.settings.thres_steps:
+            decay = min(decay, (1 + count) / (10 + count))
+        self.counts[track] += 1
+        self.products[track] *= decay
+        averages, live = [self.averages[name] for name in names], [self._live(name) for name in names]
+        live = [w if w.dtype == a.dtype else w.to(a.dtype) for w, a in zip(live, averages, strict=True)]
+        torch._foreach_lerp_(averages, live, (1 - decay) / (1 - self.products[track]))
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with torch.no_grad():
+            kept = {name: self._live(name).clone() for name in self.averages}
+        self._write(self.averages)
+        try:
+            yield
+        finally:
+            self._write(kept)
+
+    def _write(self, values: dict[str, Tensor]) -> None:
+        if values:
+            with torch.no_grad():
+                torch._foreach_copy_([self._live(name) for name in values], list(values.values()))
+
+    def describe(self) -> str:
+        return f"averages {len(self.weights) + len(self.buffers)} tensors with decay {self.settings.decay:g}"
+
+    def state_dict(self) -> State:
+        return {"averages": dict(self.averages), "counts": list(self.counts), "products": list(self.products)}
+
+    def load_state_dict(self, state: State) -> None:
+        self.averages = {
+            name: average.to(self.site.device)
+            for name, average in state["averages"].items()
+            if name in self.weights or name in self.buffers
+        }
+        if len(state["counts"]) == len(self.counts):
+            self.counts, self.products = list(state["counts"]), list(state["products"])

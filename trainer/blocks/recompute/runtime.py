@@ -1,0 +1,106 @@
+"""Runs chosen layers under torch's non-reentrant checkpoint."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from trainer.blocks._wrapping import ForwardWrapper, callable_layers
+from trainer.blocks.recompute import Recompute
+from trainer.blocks.recompute.inputs import KeptTensor, rebuild
+from trainer.blocks.recompute.layers import is_composite, repeated_layers
+from trainer.blocks.recompute.rewind import Snapshot
+from trainer.chain import Refused, Runtime, Site, Step
+from trainer.chain.patterns import select_modules
+
+
+class Recomputing(Runtime):
+    def __init__(self, settings: Recompute, site: Site) -> None:
+        self.site, self.key = site, settings.key("checkpoints")
+        if settings.checkpoints:
+            layers = callable_layers(select_modules(site.module, settings.checkpoints, self.key))
+        else:
+            layers = callable_layers(repeated_layers(site.module))
+            if layers and not any(map(is_composite, layers.values())):
+                site.say(f"recompute found only single layers, which saves little. Name larger parts in {self.key}.")
+        if not layers:
+            names = [name for name, _ in site.module.named_modules() if name]
+            raise Refused(
+                f"recompute found no repeated layers. Name the modules to run again in {self.key}; "
+                f"the model has: {', '.join(names[:8]) or 'none'}."
+            )
+        for name, layer in layers.items():
+            if isinstance(layer, torch.jit.ScriptModule):
+                raise Refused(f"recompute cannot wrap {name}, a TorchScript module. Name others in {self.key}.")
+        self.wrappers = [_Checkpointed(layer, name, site.device).install() for name, layer in layers.items()]
+        self.checked = False
+
+    def before_update(self, step: Step) -> None:
+        if not self.checked and not any(wrapper.called for wrapper in self.wrappers):
+            self.site.say(
+                f"recompute has saved nothing so far: the first step did not call {self.wrappers[0].name} or any "
+                f"other chosen module with gradients on. Check {self.key}."
+            )
+        self.checked = True
+
+    def describe(self) -> str:
+        names = [wrapper.name for wrapper in self.wrappers]
+        shown = ", ".join(names) if len(names) <= 3 else f"{names[0]} ... {names[-1]}"
+        return f"runs {len(names)} modules again in backward: {shown}"
+
+    def close(self) -> None:
+        for wrapper in self.wrappers:
+            wrapper.remove()
+
+
+class _Checkpointed(ForwardWrapper):
+    def __init__(self, module: nn.Module, name: str, device: torch.device) -> None:
+        super().__init__(module)
+        self.name, self.device = name, device
+        self.called = False
+        # Which tensor arguments get overwritten before backward. Until a step has shown that, all are copied.
+        self.volatile: set[int] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.inner(*args, **kwargs)
+        self.called = True
+        # The empty tensor tells torch whose random state and autocast to keep.
+        return checkpoint(_Call(self, args, kwargs), torch.empty(0, device=self.device), use_reentrant=False)
+
+
+class _Call:
+    """One call of a layer: first on the caller's own arguments, and after that on what was kept of them."""
+
+    def __init__(self, layer: _Checkpointed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.layer = layer
+        self.first: tuple[tuple[Any, ...], dict[str, Any]] | None = args, kwargs
+        self.tensors: list[KeptTensor] = []
+        self.arguments = rebuild(self.first, Tensor, self._keep)
+        with torch.no_grad():
+            self.snapshot = Snapshot(layer.module)
+
+    def _keep(self, tensor: Tensor) -> KeptTensor:
+        volatile = self.layer.volatile
+        copied = (volatile is None or len(self.tensors) in volatile) and not isinstance(tensor, nn.Parameter)
+        self.tensors.append(KeptTensor(tensor, copied))
+        return self.tensors[-1]
+
+    def __call__(self, _: Tensor) -> Any:
+        if self.first is not None:
+            (args, kwargs), self.first = self.first, None
+            output = self.layer.inner(*args, **kwargs)
+            self.snapshot.drop_unchanged()
+            return output
+        overwritten = {position for position, kept in enumerate(self.tensors) if kept.overwritten}
+        if not all(self.tensors[position].copied for position in overwritten):
+            raise RuntimeError(
+                f"recompute: an input of {self.layer.name} was changed in place, which did not happen on the "
+                "first step, so its value is lost. Make that operation out of place, or leave the module out "
+                "of strategy.recompute.checkpoints."
+            )
+        self.layer.volatile = overwritten | (self.layer.volatile or set())
+        args, kwargs = rebuild(self.arguments, KeptTensor, KeptTensor.restore)
+        with self.snapshot.rewound():
+            return self.layer.inner(*args, **kwargs)

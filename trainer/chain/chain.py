@@ -1,0 +1,142 @@
+"""A started chain: calls its blocks' hooks in the fixed order of a step."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from trainer.chain.block import Block, Phase
+from trainer.chain.optimizers import add_l1
+from trainer.chain.problems import Problems, Refused
+from trainer.chain.resolve import Plan
+from trainer.chain.runtime import Runtime, Site, Step
+from trainer.chain.window import Window
+
+_HOOKS = {
+    Phase.PRECISION: ("forward_context", "loss_scale", "unscale", "conclude"),
+    Phase.ACCUMULATE: ("window",),
+    Phase.EXCHANGE: ("compressed", "exchange"),
+    Phase.GRADIENT: ("transform",),
+    Phase.UPDATE: ("replace_optimizer",),
+    Phase.AFTER_UPDATE: ("after_update",),
+}
+
+
+class Chain:
+    def __init__(self, plan: Plan, site: Site, problems: Problems) -> None:
+        """Starts every block. What they refuse is added to ``problems``."""
+        self.plan, self.site = plan, site
+        self.runtimes: dict[str, Runtime] = {}
+        for block in plan.blocks:
+            with problems.collect():
+                if block.name not in self.runtimes:
+                    self.runtimes[block.name] = block.start(site)
+                    _check_claims(block, self.runtimes[block.name])
+        self._holders = {
+            phase: [self.runtimes[block.name] for block in plan.holders(phase) if block.name in self.runtimes]
+            for phase in Phase
+        }
+        self.precision = self.holder(Phase.PRECISION)
+        self.batches_per_update, average = self.holder(Phase.ACCUMULATE).window()
+        self.window = Window(site.ranks, average)
+        self.optimizers: list[Optimizer] = []
+        self.updates: list[int] = []
+        """Real updates so far, for each optimizer."""
+        self._names = {weight: name for name, weight in site.weights.items()}
+
+    def holder(self, phase: Phase) -> Runtime:
+        """The holder of a one-holder phase, or a runtime that does nothing."""
+        return next(iter(self._holders[phase]), Runtime())
+
+    @property
+    def exchanges(self) -> bool:
+        """Whether a block takes the place of DDP."""
+        return bool(self._holders[Phase.EXCHANGE])
+
+    def attach(self, optimizers: Sequence[Optimizer], problems: Problems) -> None:
+        self.optimizers, self.updates = list(optimizers), [0] * len(optimizers)
+        for runtime in self.runtimes.values():
+            with problems.collect():
+                runtime.attach(optimizers)
+
+    def begin_step(self, optimizer: Optimizer) -> Step:
+        params = {
+            self._names.get(param) or f"unnamed.{row}.{column}": param
+            for row, group in enumerate(optimizer.param_groups)
+            for column, param in enumerate(group["params"])
+            if param.requires_grad or param.grad is not None
+        }
+        return Step(optimizer, self.updates[self.optimizers.index(optimizer)], params)
+
+    def prepare_update(self, step: Step, inspect_gradients: Callable[[], None]) -> bool:
+        """Everything between backward and the optimizer's arithmetic. False if the step overflowed."""
+        with torch.no_grad():
+            overflow = self.precision.unscale(step)
+        inspect_gradients()
+        with torch.no_grad():
+            # The ranks agree before the exchange, so that it never has anything to take back.
+            if overflow is not None:
+                overflowed = bool(self.site.ranks.sum_(overflow))
+                self.precision.conclude(step, overflowed)
+                if overflowed:
+                    return False
+            exchange = self.holder(Phase.EXCHANGE)
+            compressed = {name: step.params[name] for name in exchange.compressed(step)}
+            if compressed:
+                self._transform(replace(step, params=compressed, local=True))
+            exchange.exchange(step)
+            self._transform(replace(step, params={n: p for n, p in step.params.items() if n not in compressed}))
+            for runtime in reversed(self.runtimes.values()):
+                runtime.before_update(step)
+        return True
+
+    def _transform(self, step: Step) -> None:
+        for runtime in self._holders[Phase.GRADIENT]:
+            runtime.transform(step)
+        add_l1(step.optimizer, step.params.values())
+
+    @torch.no_grad()
+    def finish_update(self, step: Step) -> None:
+        for runtime in self._holders[Phase.AFTER_UPDATE]:
+            runtime.after_update(step)
+        self.weights_changed()
+        self.updates[self.optimizers.index(step.optimizer)] += 1
+
+    @torch.no_grad()
+    def weights_changed(self) -> None:
+        for runtime in self.runtimes.values():
+            runtime.weights_changed()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(self.weights_changed)
+            for runtime in self.runtimes.values():
+                stack.enter_context(runtime.evaluating())
+            self.weights_changed()
+            yield
+
+    def metrics(self) -> dict[str, float | Tensor]:
+        return {name: value for runtime in self.runtimes.values() for name, value in runtime.metrics().items()}
+
+    def describe(self) -> list[str]:
+        """One line for each block."""
+        width = max(map(len, self.runtimes), default=0)
+        return [f"{name:<{width}}  {runtime.describe()}".rstrip() for name, runtime in self.runtimes.items()]
+
+    def close(self) -> None:
+        for runtime in reversed(self.runtimes.values()):
+            runtime.close()
+
+
+def _check_claims(block: Block, runtime: Runtime) -> None:
+    for phase, hooks in _HOOKS.items():
+        for hook in hooks:
+            if phase not in block.claims and getattr(type(runtime), hook) is not getattr(Runtime, hook):
+                raise Refused(
+                    f"{block.name} defines {hook}(), which runs only for holders of the {phase.value} phase. "
+                    f"Add Phase.{phase.name} to {type(block).__name__}.claims."
+                )

@@ -1,0 +1,62 @@
+"""Reading torch optimizers and their gradients."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from trainer.chain.lazy import torch
+from trainer.chain.resolve import OptimizerFacts
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.optim import Optimizer
+
+Group = dict[str, Any]
+
+OWN_DECAY = "own_weight_decay"
+"""Marks a group whose decay was chosen for it, even if it equals the optimizer's default."""
+
+
+def rule_of(optimizer: Optimizer) -> str:
+    """sgd, adam or adamw if the optimizer steps as that torch class does; otherwise its class name."""
+    for rule, cls in (("adamw", torch.optim.AdamW), ("adam", torch.optim.Adam), ("sgd", torch.optim.SGD)):
+        if isinstance(optimizer, cls) and inspect.unwrap(type(optimizer).step) is inspect.unwrap(cls.step):
+            return rule
+    return type(optimizer).__name__
+
+
+def facts_of(optimizer: Optimizer) -> OptimizerFacts:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    options = frozenset(
+        key
+        for group in optimizer.param_groups
+        for key, value in group.items()
+        if isinstance(value, bool | int | float) and value
+    )
+    return OptimizerFacts(rule_of(optimizer), options, closure is not None and closure.default is closure.empty)
+
+
+def dense_values(params: Iterable[Tensor]) -> list[Tensor]:
+    """Each gradient as a dense tensor to change in place: itself, or a sparse one's stored values."""
+    values = []
+    for param in params:
+        if param.grad is not None and param.grad.is_sparse:
+            param.grad = param.grad.coalesce()
+            values.append(param.grad.values())
+        elif param.grad is not None:
+            values.append(param.grad)
+    return values
+
+
+def add_l1(optimizer: Optimizer, params: Iterable[Tensor]) -> None:
+    """g += λ·sign(w) for those of ``params`` whose group has an ``l1`` that the optimizer itself ignores."""
+    groups = [group for group in optimizer.param_groups if group.get("l1")]
+    if not groups or "l1" in optimizer.defaults:
+        return
+    chosen = set(params)
+    for group in groups:
+        for param in group["params"]:
+            if param.grad is not None and param in chosen:
+                param.grad = param.grad.to_dense().add_(param.sign(), alpha=group["l1"])

@@ -1,0 +1,64 @@
+"""How a request is refused."""
+
+import difflib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from pydantic import ValidationError
+
+
+class Refused(ValueError):
+    """What was asked cannot run correctly. Each problem names its key, its cause and its fix."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return self.problems[0]
+        return "\n".join([f"{len(self.problems)} problems:", *(f"- {problem}" for problem in self.problems)])
+
+
+class Problems(list[str]):
+    """Collects refusals, so that the user sees all of them at once."""
+
+    @contextmanager
+    def collect(self) -> Iterator[None]:
+        try:
+            yield
+        except Refused as refusal:
+            self.extend(refusal.problems)
+
+    def refuse(self) -> None:
+        if self:
+            raise Refused(*dict.fromkeys(self))
+
+
+def suggest(word: str, choices: Iterable[str], what: str = "Choices") -> str:
+    """A sentence that offers the nearest spellings of ``word``, or else some of the choices."""
+    known = list(dict.fromkeys(choices))
+    by_lower = {choice.lower(): choice for choice in known}
+    near = [by_lower[match] for match in difflib.get_close_matches(word.lower(), by_lower, n=3)]
+    if near:
+        return f"Did you mean {' or '.join(near)}?"
+    return f"{what}: {', '.join(known[:16])}{', ...' if len(known) > 16 else ''}." if known else ""
+
+
+def explain(error: ValidationError, prefix: str, keys_at: Callable[[tuple], Iterable[str]]) -> Refused:
+    """Words pydantic's findings by config key. ``keys_at`` lists the valid keys at a location."""
+    problems: dict[str, str] = {}
+    for finding in error.errors():
+        location = finding["loc"]
+        key = ".".join(filter(None, [prefix, *map(str, location)]))
+        cause = finding["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
+        if finding["type"] == "extra_forbidden":
+            hint = suggest(str(location[-1]), keys_at(location[:-1]), "Keys")
+            problems[key] = f"{key}: unknown key. {hint}"
+        elif finding["type"] == "missing":
+            problems[key] = f"{key}: a value is required."
+        elif not location:
+            problems[key] = f"{key}: {cause}." if key else f"{cause}."
+        else:
+            problems[key] = f"{key}={finding['input']!r}: {cause}."
+    return Refused(*problems.values())

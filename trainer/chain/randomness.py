@@ -1,0 +1,95 @@
+"""Finding, saving and seeding random generators: the global ones, and those that objects keep."""
+
+import hashlib
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+# Longer collections hold data, not transforms.
+_MOST_ITEMS = 64
+
+
+def derive(*keys: object) -> int:
+    """A 63-bit seed that depends only on ``keys``."""
+    return int.from_bytes(hashlib.blake2b(repr(keys).encode(), digest_size=8).digest(), "little") >> 1
+
+
+def is_generator(value: object) -> bool:
+    return isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
+
+
+def reachable(root: object, depth: int = 5) -> Iterator[Any]:
+    """``root`` and what it holds in attributes and short collections, each once, in a stable order."""
+    seen: set[int] = set()
+
+    def visit(value: Any, depth: int) -> Iterator[Any]:
+        if id(value) in seen or isinstance(value, type | ModuleType):
+            return
+        seen.add(id(value))
+        yield value
+        # A trainer leads to the whole run.
+        if depth == 0 or hasattr(type(value), "fit") or hasattr(type(value), "training_step"):
+            return
+        if isinstance(value, list | tuple | dict):
+            inside: Iterable[Any] = value.values() if isinstance(value, dict) else value
+            inside = inside if len(value) <= _MOST_ITEMS else ()
+        else:
+            inside = getattr(value, "__dict__", {}).values()
+        for item in list(inside):
+            yield from visit(item, depth - 1)
+
+    return visit(root, depth)
+
+
+def generators_in(root: object) -> list[Any]:
+    return [value for value in reachable(root) if is_generator(value)]
+
+
+def get_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def reseed(seed: int, private: Iterable[Any] = (), device: torch.device | None = None) -> None:
+    """Seeds torch, Python and NumPy, the generator of a CUDA ``device``, and ``private`` generators."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(derive(seed, "numpy") >> 31)
+    if device is not None and device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    for position, generator in enumerate(private):
+        own = derive(seed, position)
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(own)
+        elif isinstance(generator, np.random.Generator):
+            set_state(generator, type(generator.bit_generator)(own).state)
+        else:
+            generator.seed(own >> 31)
+
+
+@contextmanager
+def preserved(private: Iterable[Any] = ()) -> Iterator[None]:
+    """Leaves the global CPU generators and ``private`` ones as they were."""
+    generators = [torch.default_generator, random, np.random, *private]
+    states = [get_state(generator) for generator in generators]
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            set_state(generator, state)

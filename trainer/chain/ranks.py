@@ -1,0 +1,124 @@
+"""The processes of a run, as blocks and the engine talk to them. All of it works in one process too."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+# Bounds the temporary copy that a flat all-reduce makes.
+_BUCKET_VALUES = 1 << 24
+
+
+class Ranks:
+    def __init__(self, rank: int = 0, size: int = 1, host_group: Any = None) -> None:
+        self.rank, self.size = rank, size
+        # A gloo group beside NCCL's, so that control messages never wait for the GPU.
+        self._host_group = host_group
+        self.bytes_sent = 0.0
+        """What this rank has sent in tensor collectives, as ring algorithms send it."""
+
+    def count_all_reduce(self, size_in_bytes: int) -> None:
+        self.bytes_sent += 2 * size_in_bytes * (self.size - 1) / self.size
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            self.count_all_reduce(tensor.nbytes)
+            dist.all_reduce(tensor)
+        return tensor
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, stacked, on every rank."""
+        if self.size == 1:
+            return tensor[None]
+        self.bytes_sent += tensor.nbytes * (self.size - 1)
+        stacked = tensor.new_empty((self.size, *tensor.shape))
+        dist.all_gather(list(stacked.unbind()), tensor)
+        return stacked
+
+    def average_(self, tensors: Sequence[Tensor]) -> None:
+        """Replaces dense tensors with their mean over ranks, in few collectives of a fixed layout."""
+        if self.size > 1:
+            for bucket in _buckets(tensors):
+                _unflatten(self.sum_(_flatten(bucket).div_(self.size)), bucket)
+
+    def copy_from_first_(self, tensors: Sequence[Tensor]) -> None:
+        if self.size > 1:
+            for bucket in _buckets(tensors):
+                flat = _flatten(bucket)
+                self.bytes_sent += flat.nbytes
+                dist.broadcast(flat.view(torch.uint8), src=0)
+                if self.rank:
+                    _unflatten(flat, bucket)
+
+    def average_gradients_(self, params: Sequence[Tensor], probed: Sequence[Tensor] = ()) -> list[bool]:
+        """Averages the gradients of ``params``. One that is missing on some ranks counts as zero there.
+
+        Returns, for each of ``probed``, whether any rank has a gradient for it.
+        """
+        present = [param.grad is not None for param in (*params, *probed)]
+        grads = [torch.zeros_like(param) if param.grad is None else param.grad.to_dense() for param in params]
+        if self.size > 1 and present:
+            flags = torch.tensor(present, dtype=torch.float32).to((*params, *probed)[0].device, non_blocking=True)
+            self.average_([*grads, flags])
+            if not all(present):
+                present = (flags > 0).tolist()
+        for param, grad, used in zip(params, grads, present, strict=False):
+            param.grad = grad if used else None
+        return present[len(params) :]
+
+    def combine(self, values: Sequence[float], op: str = "sum") -> list[float]:
+        """The sum, min or max over ranks of a few host numbers."""
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, getattr(dist.ReduceOp, op.upper()), group=self._host_group)
+        return tensor.tolist()
+
+    def share(self, value: T) -> T:
+        """The first rank's value, on every rank."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=0, group=self._host_group)
+        return box[0]
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._host_group)
+        return values
+
+    def collect_on_first(self, value: T) -> list[T]:
+        """Every rank's value on the first rank, and an empty list on the others."""
+        values = [value] * self.size if self.rank == 0 else []
+        if self.size > 1:
+            # The first rank's own value can be large, and needs no copy.
+            dist.gather_object(value if self.rank else None, values or None, dst=0, group=self._host_group)
+        return [value, *values[1:]] if self.rank == 0 else []
+
+
+def _buckets(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    buckets: list[list[Tensor]] = []
+    filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}
+    for tensor in tensors:
+        bucket, size = filling.get(tensor.dtype, ([], 0))
+        if not bucket or size + tensor.numel() > _BUCKET_VALUES:
+            bucket, size = [], 0
+            buckets.append(bucket)
+        bucket.append(tensor)
+        filling[tensor.dtype] = bucket, size + tensor.numel()
+    return buckets
+
+
+def _flatten(bucket: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().reshape(-1) for tensor in bucket])
+
+
+def _unflatten(flat: Tensor, bucket: list[Tensor]) -> None:
+    parts = flat.split([tensor.numel() for tensor in bucket])
+    with torch.no_grad():
+        torch._foreach_copy_(bucket, [part.view(t.shape) for part, t in zip(parts, bucket, strict=True)])

@@ -1,0 +1,150 @@
+"""The hooks through which a started block acts, and what those hooks are given."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor, device, nn
+    from torch.optim import Optimizer
+
+    from trainer.chain.ranks import Ranks
+
+State = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a block runs."""
+
+    module: nn.Module
+    device: device
+    ranks: Ranks
+    weights: Mapping[str, Tensor]
+    """The tensors that optimizers update, by parameter name. Tied weights appear once."""
+
+    def say(self, message: str) -> None:
+        """Tells the user something, once for all ranks."""
+        if self.ranks.rank == 0:
+            logging.getLogger("trainer").warning(message)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One update by one optimizer."""
+
+    optimizer: Optimizer
+    index: int
+    """How many updates this optimizer has made. Steps that overflowed do not count."""
+    params: Mapping[str, Tensor]
+    """The trainable tensors that this call is about, by name. Some may have no gradient."""
+    local: bool = False
+    """Whether the gradients are this rank's own, on their way to a compressing exchange."""
+
+    @property
+    def grads(self) -> list[Tensor]:
+        return [param.grad for param in self.params.values() if param.grad is not None]
+
+
+class Runtime:
+    """A block's state during one fit or evaluation. Override the hooks of the phases that it claims.
+
+    Hooks that take a ``Step`` run without autograd, on every rank.
+    """
+
+    # Precision phase
+
+    def forward_context(self) -> AbstractContextManager[Any]:
+        """Surrounds each training and evaluation step."""
+        return nullcontext()
+
+    def loss_scale(self) -> float:
+        """The factor on the loss in backward."""
+        return 1.0
+
+    def unscale(self, step: Step) -> Tensor | None:
+        """Brings the gradients to their true size. Returns a scalar that is non-zero on overflow."""
+        return None
+
+    def conclude(self, step: Step, overflowed: bool) -> None:
+        """Learns what the ranks agreed: a step that overflowed ends here."""
+
+    # Accumulate phase
+
+    def window(self) -> tuple[int, bool]:
+        """The batches per update, and whether they are averaged (or else summed)."""
+        return 1, True
+
+    # Exchange phase
+
+    def compressed(self, step: Step) -> Sequence[str]:
+        """The tensors whose averaged gradient will never exist, because the block steps them itself."""
+        return ()
+
+    def exchange(self, step: Step) -> None:
+        """Takes the place of DDP: turns this rank's gradients into what the optimizer should see."""
+
+    # Gradient phase
+
+    def transform(self, step: Step) -> None:
+        """Changes gradients in place.
+
+        Each tensor comes once a step: averaged over ranks, or in an earlier call with ``step.local``
+        if the exchange compresses it.
+        """
+
+    # Update phase
+
+    def replace_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        """Returns the optimizer to use instead. It should share the old one's ``param_groups``."""
+        return optimizer
+
+    # After-update phase
+
+    def after_update(self, step: Step) -> None:
+        """Runs after each real update."""
+
+    # Any block
+
+    def attach(self, optimizers: Sequence[Optimizer]) -> None:
+        """Sees the final optimizers, of which an evaluation has none. May raise ``Refused``."""
+
+    def before_update(self, step: Step) -> None:
+        """Runs when the update is certain and the gradients are final, before any weight moves."""
+
+    def weights_changed(self) -> None:
+        """Runs after anything has written to ``Site.weights``."""
+
+    def evaluating(self) -> AbstractContextManager[Any]:
+        """Surrounds each validation, test and prediction run."""
+        return nullcontext()
+
+    def describe(self) -> str:
+        """A few words on what the block does in this run."""
+        return ""
+
+    def metrics(self) -> Mapping[str, float | Tensor]:
+        """Health figures for the log. Asked for on logged steps only."""
+        return {}
+
+    def state_dict(self) -> State:
+        """State that all ranks share: tensors and plain values."""
+        return {}
+
+    def load_state_dict(self, state: State) -> None:
+        """Takes over saved state, whose tensors are on the CPU."""
+
+    def rank_state_dict(self) -> State:
+        """State that differs between ranks."""
+        return {}
+
+    def load_rank_state_dict(self, state: State) -> None:
+        """Takes over this rank's saved state. If the number of ranks changed, its tensors are the
+        mean over the old ranks."""
+
+    def close(self) -> None:
+        """Undoes every change to the module but training itself."""

@@ -1,0 +1,134 @@
+"""Reading and writing checkpoint files safely."""
+
+import ctypes
+import mmap
+import pickle
+import sys
+import zipfile
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from pytorch_lightning.plugins.io import TorchCheckpointIO
+
+from trainer.chain import Refused
+from trainer.engine import files
+
+FORMAT_VERSION = 1
+
+
+class SafeCheckpointIO(TorchCheckpointIO):
+    """Writes beside the target, syncs, then renames. Remote paths are left to Lightning."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if "://" in str(path) or storage_options is not None:
+            super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        target = Path(path)
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with files.replacing(target) as partial, partial.open("wb") as file:
+                _save(checkpoint, file)
+        except OSError as error:
+            raise CheckpointNotWritten(target, error) from error
+
+    def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> Any:
+        if "://" in str(path) or not Path(path).is_file() or _is_before_zip_format(Path(path)):
+            return super().load_checkpoint(path, weights_only=weights_only)
+        if damage := find_damage(Path(path)):
+            raise Refused(f"{path} is damaged: {damage}. Resume from an earlier checkpoint.")
+        checkpoint = peek(Path(path), weights_only is not False)
+        # Each rank needs only its own share, so that part stays on disk until it is asked for.
+        shares = checkpoint.get("chain", {}).pop("ranks", None)
+        checkpoint = read_in(checkpoint)
+        if shares is not None:
+            checkpoint["chain"]["ranks"] = shares
+        return checkpoint
+
+
+class CheckpointNotWritten(OSError):
+    def __init__(self, path: Path, cause: OSError) -> None:
+        super().__init__(
+            cause.errno,
+            f"Could not write {path}: {cause.strerror or cause}. Earlier checkpoints are whole: "
+            "free some space or fix the folder, then resume",
+        )
+
+
+def _save(checkpoint: dict[str, Any], file: IO[bytes]) -> None:
+    try:
+        torch.save(checkpoint, file)
+    except RuntimeError as error:
+        # Closing the archive fails too, and hides the real cause.
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
+
+
+def _is_before_zip_format(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"\x80\x02\x8a\x0a"
+
+
+def find_damage(path: Path) -> str | None:
+    """Checks every record against its checksum, which ``torch.load`` does not."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if not any(name.endswith("/data.pkl") for name in archive.namelist()):
+                return "it is not a checkpoint"
+            return "its contents fail their checksum" if archive.testzip() else None
+    except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError, OSError) as error:
+        if isinstance(error, PermissionError):
+            raise Refused(f"{path} cannot be read: {error.strerror}. Fix its permissions.") from None
+        return "it is cut short, or is not a checkpoint"
+
+
+def peek(path: Path, weights_only: bool = True) -> dict[str, Any]:
+    """The checkpoint with its tensors still on disk."""
+    try:
+        checkpoint = torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
+    except pickle.UnpicklingError as error:
+        if not weights_only:
+            raise
+        names = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+        raise Refused(
+            f"{path} holds Python objects ({names}), and loading those can run code. If you trust the file, "
+            "set checkpoint.trust=true, or pass weights_only=False to the Trainer's method."
+        ) from error
+    version = checkpoint.get("format_version", 0) if isinstance(checkpoint, dict) else 0
+    if version > FORMAT_VERSION:
+        raise Refused(
+            f"{path} has checkpoint format version {version}, newer than the version {FORMAT_VERSION} that this "
+            "release reads. Upgrade chain-trainer."
+        )
+    return checkpoint
+
+
+def read_in(value: Any) -> Any:
+    """``value`` with its tensors in ordinary memory, holding no more than one of them twice at a time."""
+    return _read_in(value, {})
+
+
+def _read_in(value: Any, storages: dict[int, torch.UntypedStorage]) -> Any:
+    if isinstance(value, dict):
+        for key in value:
+            value[key] = _read_in(value[key], storages)
+    elif type(value) in (list, tuple):
+        return type(value)(_read_in(item, storages) for item in value)
+    elif type(value) is torch.Tensor and value.layout == torch.strided and not value.is_quantized:
+        mapped = value.untyped_storage()
+        if not mapped.resizable() and mapped.nbytes():
+            if mapped.data_ptr() not in storages:
+                storages[mapped.data_ptr()] = mapped.clone()
+                _release_pages(mapped)
+            own = storages[mapped.data_ptr()]
+            return value.new_empty(0).set_(own, value.storage_offset(), value.shape, value.stride())
+    return value
+
+
+def _release_pages(storage: torch.UntypedStorage) -> None:
+    """Pages of a mapped file count as this process's memory until the whole file is unmapped."""
+    start = -(-storage.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    length = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if sys.platform == "linux" and length > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)

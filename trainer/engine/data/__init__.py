@@ -1,0 +1,1 @@
+"""Loaders that continue exactly, and that count each evaluation sample once."""

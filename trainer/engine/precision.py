@@ -1,0 +1,40 @@
+"""Lets the chain's precision block stand where Lightning expects a precision plugin."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pytorch_lightning as pl
+from pytorch_lightning.plugins.precision import Precision
+from pytorch_lightning.utilities import GradClipAlgorithmType
+from torch import Tensor
+from torch.optim import Optimizer
+
+from trainer.chain import Runtime
+
+
+class ChainPrecision(Precision):
+    def __init__(self, runtime: Runtime, name: Any) -> None:
+        self.runtime, self.precision = runtime, name
+        self.unscaled = False
+        """Whether the gradients have their true size at this moment."""
+
+    @contextmanager
+    def forward_context(self) -> Iterator[None]:
+        with self.runtime.forward_context():
+            yield
+
+    def pre_backward(self, tensor: Tensor, module: pl.LightningModule) -> Tensor:  # type: ignore[override]
+        self.unscaled = False
+        scale = self.runtime.loss_scale()
+        return super().pre_backward(tensor if scale == 1 else tensor.float() * scale, module)
+
+    def clip_gradients(
+        self,
+        optimizer: Optimizer,
+        clip_val: int | float = 0.0,
+        gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
+    ) -> None:
+        # Manual optimization clips before the step, when the gradients still carry the loss scale.
+        scale = 1.0 if self.unscaled else self.runtime.loss_scale()
+        super().clip_gradients(optimizer, clip_val * scale, gradient_clip_algorithm)

@@ -1,0 +1,111 @@
+"""One optimizer step under Lightning: weighing batches, running the chain, and skipping overflows."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from pytorch_lightning.strategies import DDPStrategy
+from torch.optim import Optimizer
+
+from trainer.chain import Refused, Step
+from trainer.engine.precision import ChainPrecision
+from trainer.engine.replicas import BufferSync, ignored_by_ddp
+from trainer.engine.seams import trainer as seams
+
+if TYPE_CHECKING:
+    from trainer.engine.strategy import ChainStrategy
+
+
+class _Overflow(Exception):
+    """Leaves ``optimizer.step`` from inside its closure, before it has changed anything."""
+
+
+class Stepper:
+    def __init__(self, strategy: "ChainStrategy", in_ddp: bool, sync_buffers: bool) -> None:
+        self.strategy, self.chain, self.ranks = strategy, strategy.chain, strategy.ranks
+        self.module: Any = self.chain.site.module
+        self.loss_factor = 1.0
+        self.rates: dict[str, float] = {}
+        ignored = ignored_by_ddp(self.module)
+        params = {name: p for name, p in self.module.named_parameters() if in_ddp and name not in ignored}
+        self.ddp_bytes = sum(param.nbytes for param in params.values() if param.requires_grad)
+        # DDP never looks at these again, even if they are thawed later.
+        self.frozen = [param for param in params.values() if not param.requires_grad]
+        alone = self.ranks.size == 1
+        self.sync_buffers = None if in_ddp or alone or not sync_buffers else BufferSync(self.module, self.ranks)
+
+    def weigh(self, output: Any) -> None:
+        """Sets the factor on this batch's loss, from its weight and its place in the window."""
+        trainer, window = self.module.trainer, self.chain.window
+        if not self.module.automatic_optimization:
+            return
+        k = trainer.accumulate_grad_batches
+        if self.strategy.is_stock and k > 1:
+            return
+        if trainer.fit_loop.batch_idx % k == 0:
+            window.reset()
+        weight = 0.0
+        if output is not None:
+            loaders = self.strategy.continuation.loop.loaders if self.strategy.continuation else []
+            weight = window.add(_weight_of(output), loaders[0].share if len(loaders) == 1 else 1.0)
+        if seams.is_accumulating(trainer):
+            self.loss_factor = window.early_factor(weight)
+        else:
+            self.loss_factor = window.close(weight, k, self.module.parameters())
+
+    def step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
+        strategy, chain = self.strategy, self.chain
+        self.ranks.count_all_reduce(self.ddp_bytes)
+        if strategy.is_stock:
+            return DDPStrategy.optimizer_step(strategy, optimizer, closure, **kwargs)
+        steps: list[Step] = []
+
+        def show_gradients() -> None:
+            if isinstance(strategy.precision_plugin, ChainPrecision):
+                strategy.precision_plugin.unscaled = True
+            seams.show_gradients(self.module.trainer, optimizer)
+
+        def evaluate() -> Any:
+            loss = closure()
+            if thawed := [param for param in self.frozen if param.requires_grad]:
+                self.ranks.average_gradients_(thawed)
+            steps.append(chain.begin_step(optimizer))
+            self._note_rates(optimizer)
+            if not chain.prepare_update(steps[-1], show_gradients):
+                raise _Overflow
+            return loss
+
+        try:
+            result = optimizer.step(closure=evaluate, **kwargs)
+        except _Overflow:
+            result, strategy.last_step_skipped = None, True
+        else:
+            if not steps:
+                raise Refused(f"{type(optimizer).__name__}.step never called its closure, so no block could act.")
+            strategy.last_step_skipped = False
+        if isinstance(strategy.precision_plugin, ChainPrecision):
+            strategy.precision_plugin.unscaled = False
+        if self.sync_buffers is not None:
+            self.sync_buffers()
+        if not strategy.last_step_skipped:
+            chain.finish_update(steps[-1])
+        return result
+
+    def _note_rates(self, optimizer: Optimizer) -> None:
+        number = self.chain.optimizers.index(optimizer)
+        if "lr" in optimizer.param_groups[0] and optimizer.param_groups[0]["lr"] is not None:
+            self.rates[f"lr_{number}" if number else "lr"] = float(optimizer.param_groups[0]["lr"])
+
+
+def _weight_of(output: Any) -> float | None:
+    if not isinstance(output, Mapping) or output.get("weight") is None:
+        return None
+    try:
+        weight = float(output["weight"])
+    except (TypeError, ValueError, RuntimeError):
+        weight = -1.0
+    if not 0 <= weight < float("inf"):
+        raise Refused(
+            f"training_step returned weight={output['weight']!r}, but a batch's weight is one number, zero or "
+            "more, such as its token count. Fix it, or use another key."
+        )
+    return weight
