@@ -20,7 +20,9 @@ _ACCELERATOR_CHUNK_VALUES = 1 << 26
 class LayerwiseOptimizer(Optimizer):
     """Steps each tensor by its own trust ratio. Shares the groups of the optimizer that it replaces."""
 
-    def __init__(self, base: Optimizer, weight_decay: float, excluded: set[Tensor], always_adapt: bool) -> None:
+    def __init__(
+        self, base: Optimizer, weight_decay: float, excluded: set[Tensor], always_adapt: bool
+    ) -> None:
         for group in base.param_groups:
             group.setdefault(OWN_DECAY, group["weight_decay"] != base.defaults["weight_decay"])
             if not group[OWN_DECAY]:
@@ -30,12 +32,17 @@ class LayerwiseOptimizer(Optimizer):
         self.trust_ratios: list[Tensor] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), **{k: v for k, v in vars(self).items() if k[0] != "_" and k != "step"}}
+        return {
+            **super().__getstate__(),
+            **{k: v for k, v in vars(self).items() if k[0] != "_" and k != "step"},
+        }
 
     def treatment(self, param: Tensor, group: Group) -> tuple[float, bool]:
         """The tensor's decay, and whether it adapts. A group's own zero decay counts as an exclusion."""
         decay = group["weight_decay"]
-        if param in self.excluded or (decay == 0 and group.get(OWN_DECAY, self.defaults["weight_decay"] != 0)):
+        if param in self.excluded or (
+            decay == 0 and group.get(OWN_DECAY, self.defaults["weight_decay"] != 0)
+        ):
             return 0.0, self.always_adapt
         return decay, True
 
@@ -63,7 +70,9 @@ class LayerwiseOptimizer(Optimizer):
                     yield params[start:end], treatment
                     start, size = end, 0
 
-    def _update(self, group: Group, params: list[Tensor], grads: list[Tensor], decay: float, adapt: bool) -> None:
+    def _update(
+        self, group: Group, params: list[Tensor], grads: list[Tensor], decay: float, adapt: bool
+    ) -> None:
         raise NotImplementedError
 
 
@@ -102,4 +111,8 @@ class Replacing(Runtime):
         if not chunks:
             return {}
         ratios = torch.cat(chunks)
-        return {"trust_ratio_min": ratios.min(), "trust_ratio_mean": ratios.mean(), "trust_ratio_max": ratios.max()}
+        return {
+            "trust_ratio_min": ratios.min(),
+            "trust_ratio_mean": ratios.mean(),
+            "trust_ratio_max": ratios.max(),
+        }

@@ -50,6 +50,12 @@ def with_spellings(
         spell("gradient_clip_algorithm", gradient_clip_algorithm, Clip, by, False)
     if accumulate_grad_batches is not None:
         merge = {"k_steps": accumulate_grad_batches, "avg": True}
-        spell("accumulate_grad_batches", accumulate_grad_batches, GradientMerge, merge, accumulate_grad_batches > 1)
+        spell(
+            "accumulate_grad_batches",
+            accumulate_grad_batches,
+            GradientMerge,
+            merge,
+            accumulate_grad_batches > 1,
+        )
     problems.refuse()
     return result

@@ -54,10 +54,15 @@ class _Averaging(Runtime):
         self.buffers = {
             name: (site.module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
             for name, buffer in site.module.named_buffers()
-            if name in saved and name not in excluded and buffer.is_floating_point() and buffer.isfinite().all()
+            if name in saved
+            and name not in excluded
+            and buffer.is_floating_point()
+            and buffer.isfinite().all()
         }
         if not self.weights and not self.buffers:
-            raise Refused(f"{settings.key('exclude')} leaves nothing to average. Exclude less, or remove ema.")
+            raise Refused(
+                f"{settings.key('exclude')} leaves nothing to average. Exclude less, or remove ema."
+            )
         self.averages: dict[str, Tensor] = {}
         self.optimizers: list[Optimizer] = []
         # One entry for each optimizer: the tensors that follow its updates, how many it made, and ∏d.

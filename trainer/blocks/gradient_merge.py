@@ -29,4 +29,6 @@ class _Merging(Runtime):
         return self.settings.k_steps, self.settings.avg
 
     def describe(self) -> str:
-        return f"{'averages' if self.settings.avg else 'sums'} {self.settings.k_steps} batches for each update"
+        return (
+            f"{'averages' if self.settings.avg else 'sums'} {self.settings.k_steps} batches for each update"
+        )

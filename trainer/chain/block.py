@@ -56,7 +56,9 @@ def one_or_many(value: Any) -> Any:
 
 Integer = Annotated[int, BeforeValidator(_not_a_switch)]
 Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_switch)]
-Patterns = Annotated[tuple[Annotated[str, Field(coerce_numbers_to_str=True)], ...], BeforeValidator(one_or_many)]
+Patterns = Annotated[
+    tuple[Annotated[str, Field(coerce_numbers_to_str=True)], ...], BeforeValidator(one_or_many)
+]
 
 
 class Block(BaseModel):

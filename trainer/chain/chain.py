@@ -88,7 +88,9 @@ class Chain:
             if compressed:
                 self._transform(replace(step, params=compressed, local=True))
             exchange.exchange(step)
-            self._transform(replace(step, params={n: p for n, p in step.params.items() if n not in compressed}))
+            self._transform(
+                replace(step, params={n: p for n, p in step.params.items() if n not in compressed})
+            )
             for runtime in reversed(self.runtimes.values()):
                 runtime.before_update(step)
         return True
@@ -120,7 +122,9 @@ class Chain:
             yield
 
     def metrics(self) -> dict[str, float | Tensor]:
-        return {name: value for runtime in self.runtimes.values() for name, value in runtime.metrics().items()}
+        return {
+            name: value for runtime in self.runtimes.values() for name, value in runtime.metrics().items()
+        }
 
     def describe(self) -> list[str]:
         """One line for each block."""

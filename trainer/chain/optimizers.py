@@ -35,7 +35,9 @@ def facts_of(optimizer: Optimizer) -> OptimizerFacts:
         for key, value in group.items()
         if isinstance(value, bool | int | float) and value
     )
-    return OptimizerFacts(rule_of(optimizer), options, closure is not None and closure.default is closure.empty)
+    return OptimizerFacts(
+        rule_of(optimizer), options, closure is not None and closure.default is closure.empty
+    )
 
 
 def dense_values(params: Iterable[Tensor]) -> list[Tensor]:

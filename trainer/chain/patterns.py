@@ -48,7 +48,11 @@ def select_tensors(root: nn.Module, patterns: Sequence[str], key: str, buffers: 
 
 
 def _select(
-    root: nn.Module, patterns: Sequence[str], key: str, tensors: list[tuple[str, Tensor]], buffers: bool = False
+    root: nn.Module,
+    patterns: Sequence[str],
+    key: str,
+    tensors: list[tuple[str, Tensor]],
+    buffers: bool = False,
 ) -> set[int]:
     modules = [(name, module) for name, module in root.named_modules(remove_duplicate=False) if name]
     chosen: set[int] = set()

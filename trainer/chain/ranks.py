@@ -62,7 +62,9 @@ class Ranks:
         present = [param.grad is not None for param in (*params, *probed)]
         grads = [torch.zeros_like(param) if param.grad is None else param.grad.to_dense() for param in params]
         if self.size > 1 and present:
-            flags = torch.tensor(present, dtype=torch.float32).to((*params, *probed)[0].device, non_blocking=True)
+            flags = torch.tensor(present, dtype=torch.float32).to(
+                (*params, *probed)[0].device, non_blocking=True
+            )
             self.average_([*grads, flags])
             if not all(present):
                 present = (flags > 0).tolist()

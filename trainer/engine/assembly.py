@@ -14,9 +14,13 @@ from trainer.chain.optimizers import rule_of
 from trainer.engine.seams.trainer import clips_itself
 
 
-def requested_blocks(trainer: pl.Trainer, blocks: Sequence[Block], precision: Any, plugin: Precision) -> list[Block]:
+def requested_blocks(
+    trainer: pl.Trainer, blocks: Sequence[Block], precision: Any, plugin: Precision
+) -> list[Block]:
     if precision is None and type(plugin) is not Precision:
-        precision = plugin.precision if type(plugin) is MixedPrecision else f"{type(plugin).__name__} (a plugin)"
+        precision = (
+            plugin.precision if type(plugin) is MixedPrecision else f"{type(plugin).__name__} (a plugin)"
+        )
     # A module that does its own clipping is handed Lightning's two arguments to use as it likes.
     clips = not clips_itself(trainer.lightning_module)
     algorithm = trainer.gradient_clip_algorithm
@@ -49,7 +53,9 @@ def sparse_gradient_problems(plan: Plan, site: Site, optimizers: Sequence[Optimi
     tables = {
         module.weight: name
         for name, module in site.module.named_modules()
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        and module.sparse
+        and module.weight.requires_grad
     }
     # An exchange block hands the optimizer dense gradients.
     for optimizer in () if plan.holders(Phase.EXCHANGE) else optimizers:

@@ -47,7 +47,9 @@ def load_own_state(chain: Chain, states: Sequence[State]) -> None:
     for name, runtime in chain.runtimes.items():
         if name in states[0]:
             shares = [state[name] for state in states]
-            runtime.load_rank_state_dict(read_in(shares[ranks.rank]) if len(shares) == ranks.size else _mean(shares))
+            runtime.load_rank_state_dict(
+                read_in(shares[ranks.rank]) if len(shares) == ranks.size else _mean(shares)
+            )
 
 
 def _mean(values: list[Any]) -> Any:

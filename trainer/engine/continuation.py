@@ -31,7 +31,9 @@ class Continuation:
     def state_dict(self) -> State:
         weights = self.chain.site.weights
         merging = self.chain.window.count > 0
-        gradients = {name: p.grad for name, p in self.chain.site.module.named_parameters() if p.grad is not None}
+        gradients = {
+            name: p.grad for name, p in self.chain.site.module.named_parameters() if p.grad is not None
+        }
         return storable.encode(
             {
                 "position": self.loop.position(),
@@ -41,18 +43,24 @@ class Continuation:
                 "frozen": [name for name, weight in weights.items() if not weight.requires_grad],
                 "window": self.chain.window.state_dict(),
                 # Under manual optimization, only the module knows whether its gradients are spent.
-                "gradients": gradients if merging or not self.trainer.lightning_module.automatic_optimization else {},
+                "gradients": gradients
+                if merging or not self.trainer.lightning_module.automatic_optimization
+                else {},
             }
         )
 
     def _generators(self) -> list[Any]:
         modules = self.chain.site.module.modules()
-        return [value for module in modules for value in vars(module).values() if randomness.is_generator(value)]
+        return [
+            value for module in modules for value in vars(module).values() if randomness.is_generator(value)
+        ]
 
     def load(self, checkpoint: State) -> None:
         shares = [share.get("continuation") for share in checkpoint.get("chain", {}).get("ranks", [{}])]
         if shares[0] is None:
-            self.say("This checkpoint was written without exact_resume, so the data's position is not restored.")
+            self.say(
+                "This checkpoint was written without exact_resume, so the data's position is not restored."
+            )
             return
         self.same_ranks = len(shares) == self.ranks.size
         self.saved = storable.decode(read_in(shares[self.ranks.rank if self.same_ranks else 0]))
@@ -61,7 +69,9 @@ class Continuation:
                 "trainer.devices cannot change, because this checkpoint was taken between merged batches. "
                 "Keep it, or resume from a checkpoint that follows an update."
             )
-        self.checkpoint = {key: checkpoint[key] for key in ("state_dict", "callbacks", "pytorch-lightning_version")}
+        self.checkpoint = {
+            key: checkpoint[key] for key in ("state_dict", "callbacks", "pytorch-lightning_version")
+        }
 
     def before_fit(self) -> None:
         loop, saved = self.loop, self.saved
@@ -75,7 +85,9 @@ class Continuation:
         for caveat in dict.fromkeys(caveat for loader in loop.loaders for caveat in loader.caveats()):
             self.say(caveat)
         if self.chain.site.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
-            self.say("Some CUDA kernels vary from run to run. For the same bits, set trainer.deterministic=true.")
+            self.say(
+                "Some CUDA kernels vary from run to run. For the same bits, set trainer.deterministic=true."
+            )
         if saved is not None:
             self._return_to(saved)
         if not loop.resuming:
@@ -95,7 +107,9 @@ class Continuation:
                 weight.requires_grad_(True)
         self.chain.window.load_state_dict(saved["window"])
         params = dict(self.chain.site.module.named_parameters())
-        gradients = {params[name]: grad.to(params[name].device) for name, grad in saved.pop("gradients").items()}
+        gradients = {
+            params[name]: grad.to(params[name].device) for name, grad in saved.pop("gradients").items()
+        }
         trainable = [param for param in gradients if param.requires_grad]
         if trainable and self.same_ranks:
             # Through autograd, so that DDP learns that these parameters were used.
@@ -108,7 +122,9 @@ class Continuation:
         reloads = self.trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
         if self.ranks.combine([differs and not reloads], "max")[0] or len(positions) != len(loop.loaders):
             if not self.allow_changed_data:
-                raise Refused(f"The training data has changed since the checkpoint was written. {ALLOW_CHANGED_DATA}")
+                raise Refused(
+                    f"The training data has changed since the checkpoint was written. {ALLOW_CHANGED_DATA}"
+                )
             self.say("The training data has changed, so the run goes on with a new epoch.")
             loop.end_epoch_here()
             return
@@ -121,7 +137,9 @@ class Continuation:
                 loader.load(position)
         if left:
             loop.move_in_epoch(max(left))
-            self.say(f"The epoch goes on from the samples consumed, with {max(left)} batches of the new size left.")
+            self.say(
+                f"The epoch goes on from the samples consumed, with {max(left)} batches of the new size left."
+            )
 
     def _restore_generators(self) -> None:
         assert self.saved is not None

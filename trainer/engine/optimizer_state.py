@@ -66,7 +66,8 @@ def as_built(optimizers: Sequence[Optimizer], schedulers: Sequence[LRSchedulerCo
         "rules": [rule_of(optimizer) for optimizer in optimizers],
         "groups": [plain(hyperparameters(optimizer)) for optimizer in optimizers],
         "schedulers": [
-            digest([type(config.scheduler).__name__, plain(config.scheduler.state_dict())]) for config in schedulers
+            digest([type(config.scheduler).__name__, plain(config.scheduler.state_dict())])
+            for config in schedulers
         ],
     }
 

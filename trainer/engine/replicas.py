@@ -18,7 +18,9 @@ class BufferSync:
     def __call__(self) -> None:
         buffers = dict(self.module.named_buffers())
         if self.constant:
-            moved = [not (name in buffers and buffers[name].equal(old)) for name, old in self.constant.items()]
+            moved = [
+                not (name in buffers and buffers[name].equal(old)) for name, old in self.constant.items()
+            ]
             for name, anywhere in zip(list(self.constant), self.ranks.combine(moved, "max"), strict=True):
                 if anywhere:
                     del self.constant[name]

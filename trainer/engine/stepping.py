@@ -31,7 +31,9 @@ class Stepper:
         # DDP never looks at these again, even if they are thawed later.
         self.frozen = [param for param in params.values() if not param.requires_grad]
         alone = self.ranks.size == 1
-        self.sync_buffers = None if in_ddp or alone or not sync_buffers else BufferSync(self.module, self.ranks)
+        self.sync_buffers = (
+            None if in_ddp or alone or not sync_buffers else BufferSync(self.module, self.ranks)
+        )
 
     def weigh(self, output: Any) -> None:
         """Sets the factor on this batch's loss, from its weight and its place in the window."""
@@ -80,7 +82,9 @@ class Stepper:
             result, strategy.last_step_skipped = None, True
         else:
             if not steps:
-                raise Refused(f"{type(optimizer).__name__}.step never called its closure, so no block could act.")
+                raise Refused(
+                    f"{type(optimizer).__name__}.step never called its closure, so no block could act."
+                )
             strategy.last_step_skipped = False
         if isinstance(strategy.precision_plugin, ChainPrecision):
             strategy.precision_plugin.unscaled = False

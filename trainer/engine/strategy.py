@@ -63,7 +63,9 @@ class ChainStrategy(DDPStrategy):
         self.blocks = tuple(blocks)
         for block in self.blocks:
             if not isinstance(block, Block):
-                raise Refused(f"ChainStrategy takes a list of block instances, such as [Ema()], but got {block!r}.")
+                raise Refused(
+                    f"ChainStrategy takes a list of block instances, such as [Ema()], but got {block!r}."
+                )
         self.exact_resume, self.allow_changed_data = exact_resume, allow_changed_data
         self.validate_every_n_steps = validate_every_n_steps
         self.last_step_skipped = False
@@ -120,7 +122,11 @@ class ChainStrategy(DDPStrategy):
         if self.world_size > 1:
             super().setup_distributed()
             if self.ranks.size == 1:
-                host = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=self._timeout)
+                host = (
+                    None
+                    if dist.get_backend() == "gloo"
+                    else dist.new_group(backend="gloo", timeout=self._timeout)
+                )
                 self.ranks = Ranks(self.global_rank, self.world_size, host)
         if self.exact_resume:
             self.seed = self.ranks.share(int(os.environ.get("PL_GLOBAL_SEED", torch.initial_seed())))
@@ -154,21 +160,31 @@ class ChainStrategy(DDPStrategy):
         module, fitting = self._module, trainer.state.fn == TrainerFn.FITTING
         if fitting and self._layer_sync and self.world_size > 1:
             if self.root_device.type == "cpu":
-                raise Refused("trainer.sync_batchnorm needs CUDA: torch has no kernel for it on a CPU. Remove it.")
+                raise Refused(
+                    "trainer.sync_batchnorm needs CUDA: torch has no kernel for it on a CPU. Remove it."
+                )
             self._layer_sync.apply(module)
         self.precision_plugin.convert_module(module)
         self.model_to_device()
         if self.world_size > 1:
-            replicas.copy_from_first([*module.named_parameters(), *module.named_buffers()], module, self.ranks)
+            replicas.copy_from_first(
+                [*module.named_parameters(), *module.named_buffers()], module, self.ranks
+            )
         carried = self.carried.state if self._loaded is None and self.carried.fits(module) else None
         stale = self._loaded is None and carried is None and self.carried.state is not None
         self._start_chain(trainer, fitting)
         if stale and any(self.carried.state["shared"]["blocks"].values()):  # type: ignore[index]
-            self.chain.site.say("The weights have changed since the last fit, so its blocks' state is not used.")
+            self.chain.site.say(
+                "The weights have changed since the last fit, so its blocks' state is not used."
+            )
         self._take_over_state(carried, fitting)
         if fitting:
-            self._stepper = Stepper(self, self._wrap_in_ddp(), self._ddp_kwargs.get("broadcast_buffers", True))
-            self.continuation = Continuation(trainer, self.chain, self.allow_changed_data) if self.exact_resume else None
+            self._stepper = Stepper(
+                self, self._wrap_in_ddp(), self._ddp_kwargs.get("broadcast_buffers", True)
+            )
+            self.continuation = (
+                Continuation(trainer, self.chain, self.allow_changed_data) if self.exact_resume else None
+            )
             if self.is_global_zero and self.chain.runtimes:
                 log.info("Chain:\n" + "\n".join(f"  {line}" for line in self.chain.describe()))
 
@@ -185,7 +201,9 @@ class ChainStrategy(DDPStrategy):
         optimizers: list[Optimizer] = []
         if fitting:
             if plan.holders(Phase.ACCUMULATE):
-                self._undo.callback(setattr, trainer, "accumulate_grad_batches", trainer.accumulate_grad_batches)
+                self._undo.callback(
+                    setattr, trainer, "accumulate_grad_batches", trainer.accumulate_grad_batches
+                )
                 trainer.accumulate_grad_batches = chain.batches_per_update
             self.setup_optimizers(trainer)
             facts = tuple(map(facts_of, self.optimizers))
@@ -230,7 +248,9 @@ class ChainStrategy(DDPStrategy):
     def _wrap_in_ddp(self) -> bool:
         if self.world_size == 1 or self.chain.exchanges:
             if self._ddp_comm_hook is not None and self.chain.exchanges:
-                raise Refused("ddp_comm_hook would never be called, because a block does the exchange. Remove one.")
+                raise Refused(
+                    "ddp_comm_hook would never be called, because a block does the exchange. Remove one."
+                )
             return False
         if not self.is_stock and not self._ddp_kwargs.get("static_graph"):
             # This also keeps DDP's buckets fixed, so that sums round alike before and after a resume.
@@ -257,7 +277,9 @@ class ChainStrategy(DDPStrategy):
 
     # Training
 
-    def prepare_loader(self, loader: Any, stage: RunningStage, shard: bool, stock: Callable[[Any], Any]) -> Any:
+    def prepare_loader(
+        self, loader: Any, stage: RunningStage, shard: bool, stock: Callable[[Any], Any]
+    ) -> Any:
         if stage == RunningStage.TRAINING and self.exact_resume:
             context = LoaderContext(self.ranks, lambda: self.seed, self.allow_changed_data)
             if is_ordinary(loader) and not isinstance(loader.dataset, IterableDataset):
@@ -275,18 +297,26 @@ class ChainStrategy(DDPStrategy):
             self._stepper.weigh(output)
         return output
 
-    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+    def backward(
+        self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
+    ) -> Tensor:
         factor = 1.0 if self._stepper is None else self._stepper.loss_factor
-        return super().backward(closure_loss if factor == 1 else closure_loss * factor, optimizer, *args, **kwargs)
+        return super().backward(
+            closure_loss if factor == 1 else closure_loss * factor, optimizer, *args, **kwargs
+        )
 
-    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
+    ) -> Any:
         if self._stepper is None:
             return super().optimizer_step(optimizer, closure, model, **kwargs)
         return self._stepper.step(optimizer, closure, **kwargs)
 
     def health(self) -> dict[str, Any]:
         """The rate of the latest step, and each block's figures."""
-        return {} if self.is_stock or self._stepper is None else {**self._stepper.rates, **self.chain.metrics()}
+        return (
+            {} if self.is_stock or self._stepper is None else {**self._stepper.rates, **self.chain.metrics()}
+        )
 
     # Evaluation
 
@@ -314,7 +344,11 @@ class ChainStrategy(DDPStrategy):
             # A checkpoint holds the live weights, also when a callback takes it during validation.
             self._end_evaluation()
             checkpoint["state_dict"].update(
-                {name: value for name, value in self._module.state_dict().items() if name in checkpoint["state_dict"]}
+                {
+                    name: value
+                    for name, value in self._module.state_dict().items()
+                    if name in checkpoint["state_dict"]
+                }
             )
         try:
             if self._chain is not None:
@@ -332,7 +366,9 @@ class ChainStrategy(DDPStrategy):
             if self.continuation is not None:
                 own["continuation"] = self.continuation.state_dict()
                 self.continuation.loop.note_save(path)
-            checkpoint["chain"]["ranks"] = self.ranks.collect_on_first(move_data_to_device(own, torch.device("cpu")))
+            checkpoint["chain"]["ranks"] = self.ranks.collect_on_first(
+                move_data_to_device(own, torch.device("cpu"))
+            )
         if self.exact_resume:
             for key in ("hyper_parameters", "datamodule_hyper_parameters"):
                 if key in checkpoint:
@@ -359,7 +395,9 @@ class ChainStrategy(DDPStrategy):
         if self.is_stock or not saved.get("built"):
             super().load_optimizer_state_dict(checkpoint)
         else:
-            changes = optimizer_state.restore(self.optimizers, self.lr_scheduler_configs, checkpoint, self._built)
+            changes = optimizer_state.restore(
+                self.optimizers, self.lr_scheduler_configs, checkpoint, self._built
+            )
             if changes:
                 self.chain.site.say(f"The optimizer goes on under new settings: {'; '.join(changes)}.")
         if "ranks" in saved:

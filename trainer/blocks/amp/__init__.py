@@ -30,7 +30,9 @@ class Amp(Block):
     def requirements(self) -> Needs:
         # A manual zero_grad would reach the copies and not the model.
         return replace(
-            self.needs, automatic=self.master_weights, one_evaluation=self.master_weights or self.dtype == "fp16"
+            self.needs,
+            automatic=self.master_weights,
+            one_evaluation=self.master_weights or self.dtype == "fp16",
         )
 
     def start(self, site: Site) -> Runtime:

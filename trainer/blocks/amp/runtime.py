@@ -30,14 +30,18 @@ class MixedPrecision(Runtime):
         self.settings, self.site = settings, site
         self.format: str = settings.dtype
         if self.format == "auto":
-            self.format = "fp16" if site.device.type == "cuda" and not is_native("bf16", site.device) else "bf16"
+            self.format = (
+                "fp16" if site.device.type == "cuda" and not is_native("bf16", site.device) else "bf16"
+            )
         self.scaler = LossScaler(settings) if self.format == "fp16" else None
         if self.scaler and (halves := [n for n, w in site.weights.items() if _trains_in_fp16(w)]):
             raise Refused(
                 f"amp cannot unscale the gradient of {halves[0]}, which is stored in fp16. Build the model "
                 f"in fp32, and set {settings.key('master_weights')}=true to store it in 16 bits."
             )
-        self.kept = callable_layers(select_modules(site.module, settings.keep_fp32, settings.key("keep_fp32")))
+        self.kept = callable_layers(
+            select_modules(site.module, settings.keep_fp32, settings.key("keep_fp32"))
+        )
         self.wrappers = [_InFp32(module, site.device.type).install() for module in self.kept.values()]
         self.masters: MasterWeights | None = None
         self.skipped = 0
@@ -53,7 +57,9 @@ class MixedPrecision(Runtime):
             self.buffer_names = [name for name, b in buffers if b.is_floating_point() and b.isfinite().all()]
             self.good_buffers = [buffer.clone() for buffer in self._buffers()]
             if not is_native(self.format, self.site.device):
-                self.site.say(f"amp: this hardware only emulates {self.format}, so the run will be slower than fp32.")
+                self.site.say(
+                    f"amp: this hardware only emulates {self.format}, so the run will be slower than fp32."
+                )
 
     def _buffers(self) -> list[Tensor]:
         return [self.site.module.get_buffer(name) for name in self.buffer_names]

@@ -27,7 +27,12 @@ class LossScaler:
                 self.scale *= settings.incr_ratio
 
     def state_dict(self) -> State:
-        return {"scale": self.scale, "good": self.good, "bad": self.bad, "init": self.settings.init_loss_scaling}
+        return {
+            "scale": self.scale,
+            "good": self.good,
+            "bad": self.bad,
+            "init": self.settings.init_loss_scaling,
+        }
 
     def load_state_dict(self, state: State) -> None:
         # A new initial scale on resume is a request to start again from it.

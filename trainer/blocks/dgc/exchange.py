@@ -92,8 +92,12 @@ class SparseExchange(Runtime):
         words = values.view(torch.int32)
         gathered = self.site.ranks.gather(torch.cat([indices, words]))
         all_indices = gathered[:, : len(indices)].long().split(counts, dim=1)
-        all_values = gathered[:, len(indices) :].clone(memory_format=torch.contiguous_format).view(values.dtype)
-        for update, where, what in zip(self.updates, all_indices, all_values.split(counts, dim=1), strict=True):
+        all_values = (
+            gathered[:, len(indices) :].clone(memory_format=torch.contiguous_format).view(values.dtype)
+        )
+        for update, where, what in zip(
+            self.updates, all_indices, all_values.split(counts, dim=1), strict=True
+        ):
             update.indices, update.values = where.reshape(-1), what.reshape(-1)
 
     def before_update(self, step: Step) -> None:
@@ -104,7 +108,9 @@ class SparseExchange(Runtime):
             if param.is_contiguous() and param.dtype == changes.dtype:
                 _add_at(param.view(-1), update.indices, changes)
             else:
-                param.add_(_add_at(changes.new_zeros(param.numel()), update.indices, changes).view(param.shape))
+                param.add_(
+                    _add_at(changes.new_zeros(param.numel()), update.indices, changes).view(param.shape)
+                )
         self.updates = []
 
     def describe(self) -> str:

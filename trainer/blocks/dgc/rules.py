@@ -34,7 +34,9 @@ def new_memory(param: Tensor, optimizer: Optimizer, group: Group) -> Memory:
 def accumulate(memory: Memory, param: Tensor, optimizer: Optimizer, group: Group) -> float:
     """Adds this step to the residual, using up the gradient. Returns the decay left to apply to w."""
     residual = memory["residual"]
-    grad = torch.zeros_like(residual) if param.grad is None else param.grad.to_dense().reshape(-1).to(residual)
+    grad = (
+        torch.zeros_like(residual) if param.grad is None else param.grad.to_dense().reshape(-1).to(residual)
+    )
     decay, adapt, decoupled = group["weight_decay"], False, group.get("decoupled_weight_decay", False)
     if hasattr(optimizer, "treatment"):
         (decay, adapt), decoupled = optimizer.treatment(param, group), True

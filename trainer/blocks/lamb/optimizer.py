@@ -17,7 +17,9 @@ class LambOptimizer(LayerwiseOptimizer):
         super().__init__(base, settings.weight_decay, excluded, settings.always_adapt)
         self.use_fused = hasattr(torch, "_fused_adamw_")
 
-    def _update(self, group: Group, params: list[Tensor], grads: list[Tensor], decay: float, adapt: bool) -> None:
+    def _update(
+        self, group: Group, params: list[Tensor], grads: list[Tensor], decay: float, adapt: bool
+    ) -> None:
         states = [self.state[param] for param in params]
         for param, state in zip(params, states, strict=True):
             if not state:
@@ -25,7 +27,9 @@ class LambOptimizer(LayerwiseOptimizer):
                 state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(param), torch.zeros_like(param)
             elif state["step"].device != param.device:
                 state["step"] = state["step"].to(param.device)
-        steps, means, squares = ([state[key] for state in states] for key in ("step", "exp_avg", "exp_avg_sq"))
+        steps, means, squares = (
+            [state[key] for state in states] for key in ("step", "exp_avg", "exp_avg_sq")
+        )
         torch._foreach_add_(steps, 1)
         direction = _fused_direction if self.use_fused and _fusable(params, grads, means) else _direction
         directions = direction(group, params, grads, means, squares, steps, decay)
@@ -45,7 +49,8 @@ def _fusable(params: list[Tensor], grads: list[Tensor], means: list[Tensor]) -> 
         params[0].device.type in ("cpu", "cuda")
         and params[0].dtype in (torch.float32, torch.float64)
         and all(
-            (p.is_contiguous() and g.is_contiguous() and m.is_contiguous()) or p.stride() == g.stride() == m.stride()
+            (p.is_contiguous() and g.is_contiguous() and m.is_contiguous())
+            or p.stride() == g.stride() == m.stride()
             for p, g, m in zip(params, grads, means, strict=True)
         )
     )

@@ -18,7 +18,9 @@ class LarsOptimizer(LayerwiseOptimizer):
         super().__init__(base, settings.weight_decay, excluded, always_adapt=False)
         self.coeff, self.epsilon = settings.coeff, settings.epsilon
 
-    def _update(self, group: Group, params: list[Tensor], grads: list[Tensor], decay: float, adapt: bool) -> None:
+    def _update(
+        self, group: Group, params: list[Tensor], grads: list[Tensor], decay: float, adapt: bool
+    ) -> None:
         for param in params:
             if not self.state[param]:
                 self.state[param]["momentum_buffer"] = torch.zeros_like(param)

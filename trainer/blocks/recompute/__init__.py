@@ -23,7 +23,9 @@ class Recompute(Block):
     @classmethod
     def _reserved(cls, value: Any) -> None:
         if value is not None:
-            raise ValueError("this version does not offer it; choose layers with strategy.recompute.checkpoints")
+            raise ValueError(
+                "this version does not offer it; choose layers with strategy.recompute.checkpoints"
+            )
 
     def start(self, site: Site) -> Runtime:
         from trainer.blocks.recompute.runtime import Recomputing

@@ -99,4 +99,9 @@ def _is_plain_object(item: Any) -> bool:
     """Whether all of the object's state is in its ``__dict__``."""
     cls: Any = type(item)
     slotted = any(vars(base).get("__slots__") for base in cls.__mro__)
-    return hasattr(item, "__dict__") and cls.__new__ is object.__new__ and not slotted and not hasattr(cls, "__del__")
+    return (
+        hasattr(item, "__dict__")
+        and cls.__new__ is object.__new__
+        and not slotted
+        and not hasattr(cls, "__del__")
+    )

@@ -37,4 +37,6 @@ def _search(parent: nn.Module, prefix: str, composite: bool) -> dict[str, nn.Mod
 
 def _is_layer(module: nn.Module, parent: nn.Module) -> bool:
     """Outside a list, a model's own childless class is usually a norm or a projection."""
-    return is_composite(module) and (isinstance(parent, _CONTAINERS) or next(module.children(), None) is not None)
+    return is_composite(module) and (
+        isinstance(parent, _CONTAINERS) or next(module.children(), None) is not None
+    )

@@ -73,7 +73,9 @@ def _tallies(cls: type) -> frozenset[str]:
     """Attributes that the class only ever raises by a constant. They steer nothing, and count real calls."""
     raised: set[str] = set()
     read: set[str] = set()
-    members = [member for base in cls.__mro__ if base not in nn.Module.__mro__ for member in vars(base).values()]
+    members = [
+        member for base in cls.__mro__ if base not in nn.Module.__mro__ for member in vars(base).values()
+    ]
     functions = [inspect.unwrap(getattr(member, "fget", member)) for member in members]
     pending = [function.__code__ for function in functions if inspect.isfunction(function)]
     while pending:

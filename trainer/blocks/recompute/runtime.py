@@ -23,7 +23,9 @@ class Recomputing(Runtime):
         else:
             layers = callable_layers(repeated_layers(site.module))
             if layers and not any(map(is_composite, layers.values())):
-                site.say(f"recompute found only single layers, which saves little. Name larger parts in {self.key}.")
+                site.say(
+                    f"recompute found only single layers, which saves little. Name larger parts in {self.key}."
+                )
         if not layers:
             names = [name for name, _ in site.module.named_modules() if name]
             raise Refused(
@@ -32,7 +34,9 @@ class Recomputing(Runtime):
             )
         for name, layer in layers.items():
             if isinstance(layer, torch.jit.ScriptModule):
-                raise Refused(f"recompute cannot wrap {name}, a TorchScript module. Name others in {self.key}.")
+                raise Refused(
+                    f"recompute cannot wrap {name}, a TorchScript module. Name others in {self.key}."
+                )
         self.wrappers = [_Checkpointed(layer, name, site.device).install() for name, layer in layers.items()]
         self.checked = False
 

@@ -29,7 +29,8 @@ def of_contents(dataset: Any) -> str:
         [
             value
             for value in reachable(dataset)
-            if isinstance(value, torch.Tensor | np.ndarray) or (isinstance(value, list | bytes) and len(value) > 64)
+            if isinstance(value, torch.Tensor | np.ndarray)
+            or (isinstance(value, list | bytes) and len(value) > 64)
         ]
     )
 
@@ -39,7 +40,9 @@ def _feed(hasher: Any, value: Any, depth: int) -> None:
         hasher.update(f"{value.dtype}{tuple(value.shape)}".encode())
         if value.layout == torch.strided and not value.is_nested and not value.is_meta:
             flat = value.detach().reshape(-1)
-            sample = flat[:: _stride(len(flat), _MOST_VALUES)].cpu().clone(memory_format=torch.contiguous_format)
+            sample = (
+                flat[:: _stride(len(flat), _MOST_VALUES)].cpu().clone(memory_format=torch.contiguous_format)
+            )
             hasher.update(sample.view(torch.uint8).numpy().tobytes() if len(sample) else b"")
     elif isinstance(value, np.ndarray):
         most = _MOST_MAPPED_VALUES if isinstance(value, np.memmap) else _MOST_VALUES

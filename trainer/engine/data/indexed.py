@@ -77,8 +77,12 @@ class IndexedLoader(ResumableLoader):
             return None
         known = [length for length in lengths if length is not None]
         if min(known) < max(known) and self.ranks.rank == 0:
-            left = ", ".join(f"{n - min(known)} on rank {rank}" for rank, n in enumerate(known) if n > min(known))
-            log.warning(f"Each epoch ends with the shortest rank, after {min(known)} batches. Left over: {left}.")
+            left = ", ".join(
+                f"{n - min(known)} on rank {rank}" for rank, n in enumerate(known) if n > min(known)
+            )
+            log.warning(
+                f"Each epoch ends with the shortest rank, after {min(known)} batches. Left over: {left}."
+            )
         return min(known)
 
     def __len__(self) -> int:
@@ -157,8 +161,14 @@ class IndexedLoader(ResumableLoader):
         dataset = self.loader.dataset
         size = len(dataset) if hasattr(dataset, "__len__") else 0
         # Only torch's own samplers are sure to use plain integers as keys.
-        plain = self.loader.batch_size is not None and type(self.order.sampler).__module__.startswith("torch.")
-        indices = sorted({index * (size - 1) // (_PROBES - 1) for index in range(_PROBES)}) if plain and size else []
+        plain = self.loader.batch_size is not None and type(self.order.sampler).__module__.startswith(
+            "torch."
+        )
+        indices = (
+            sorted({index * (size - 1) // (_PROBES - 1) for index in range(_PROBES)})
+            if plain and size
+            else []
+        )
         with randomness.preserved():
             probes = [fingerprint.digest(indices and self.reader.samples(0, indices)) for _ in range(2)]
         self.repeatable = probes[0] == probes[1]

@@ -82,4 +82,6 @@ class Order:
 
 def whole(sampler: DistributedSampler) -> DistributedSampler:
     """The same order, before it is dealt out to ranks."""
-    return DistributedSampler(sampler.dataset, num_replicas=1, rank=0, shuffle=sampler.shuffle, seed=sampler.seed)
+    return DistributedSampler(
+        sampler.dataset, num_replicas=1, rank=0, shuffle=sampler.shuffle, seed=sampler.seed
+    )

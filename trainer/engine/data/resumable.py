@@ -111,7 +111,14 @@ def is_ordinary(loader: Any) -> bool:
 
 
 def worker_options(loader: DataLoader) -> dict[str, Any]:
-    names = ("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor")
+    names = (
+        "num_workers",
+        "pin_memory",
+        "timeout",
+        "worker_init_fn",
+        "multiprocessing_context",
+        "prefetch_factor",
+    )
     return {name: getattr(loader, name) for name in names}
 
 

@@ -69,7 +69,9 @@ class StreamLoader(ResumableLoader):
             return (item for item in source if item[1] is not None)
         generator = torch.Generator().manual_seed(self.seed_for("workers", self.ranks.rank))
         options = worker_options(self.loader)
-        return _in_turn(iter(DataLoader(source, None, collate_fn=unchanged, generator=generator, **options)), lanes)
+        return _in_turn(
+            iter(DataLoader(source, None, collate_fn=unchanged, generator=generator, **options)), lanes
+        )
 
     def _fresh_lanes(self) -> Lanes:
         return [(0, None)] * max(1, self.workers)
@@ -116,8 +118,12 @@ class StreamLoader(ResumableLoader):
     def _report_leftovers(self, own: int) -> None:
         counts = self.ranks.collect(own)
         if any(counts) and self.ranks.rank == 0:
-            left = [f"{n}{' or more' * (n == _MOST_COUNTED)} on rank {rank}" for rank, n in enumerate(counts) if n]
-            log.warning(f"The epoch ends with the shortest rank's stream. Batches left over: {', '.join(left)}.")
+            left = [
+                f"{n}{' or more' * (n == _MOST_COUNTED)} on rank {rank}" for rank, n in enumerate(counts) if n
+            ]
+            log.warning(
+                f"The epoch ends with the shortest rank's stream. Batches left over: {', '.join(left)}."
+            )
 
     def _explain_difference(self, first: str) -> None:
         again = next(self._open(self._fresh_lanes()), None)
@@ -154,7 +160,11 @@ class StreamLoader(ResumableLoader):
 
     def _between_epochs(self) -> Position:
         state = copy.deepcopy(self.stream.state_dict()) if self.stateful and not self.workers else None
-        return {"history": copy.deepcopy(self.history), "generators": self._generator_states(), "state": state}
+        return {
+            "history": copy.deepcopy(self.history),
+            "generators": self._generator_states(),
+            "state": state,
+        }
 
     def layout(self) -> list[int | None]:
         return [*super().layout(), self.workers]
@@ -176,7 +186,9 @@ class StreamLoader(ResumableLoader):
                 "only if it gives the same samples again."
             )
         if getattr(self.loader, "num_workers", 0) and not self.ordinary:
-            notes.append(f"Resume may not be exact: {name} runs its own workers, whose random state is not saved.")
+            notes.append(
+                f"Resume may not be exact: {name} runs its own workers, whose random state is not saved."
+            )
         return notes
 
 
@@ -210,7 +222,11 @@ class _Source(StandIn, IterableDataset):
             batch = self._collate(chunk if size else chunk[0])
             # A short batch has run the stream to its end, where it may have rewound itself.
             ended = len(chunk) < (size or 1)
-            state = {"stream": copy.deepcopy(stream.state_dict()), "ended": ended} if is_stateful(stream) else None
+            state = (
+                {"stream": copy.deepcopy(stream.state_dict()), "ended": ended}
+                if is_stateful(stream)
+                else None
+            )
             yield lane, (batch,), state
             if ended:
                 break

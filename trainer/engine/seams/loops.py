@@ -33,7 +33,9 @@ class EpochLoop(_TrainingEpochLoop):
         if stopping and self.strategy.exact_resume:
             return trainer.enable_validation and not is_accumulating(trainer)
         if every is not None:
-            return trainer.enable_validation and not is_accumulating(trainer) and self.global_step % every == 0
+            return (
+                trainer.enable_validation and not is_accumulating(trainer) and self.global_step % every == 0
+            )
         due = super()._should_check_val_fx(data_fetcher)
         by_clock = trainer._val_check_time_interval is not None
         return self.strategy.ranks.share(due) if by_clock else due

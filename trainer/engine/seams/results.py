@@ -32,7 +32,9 @@ def _describe(result: _ResultMetric) -> dict[str, Any]:
         "rank_zero_only": meta.sync.rank_zero_only,
         "has_reset": result.has_reset,
         "value": result.value.detach().cpu().clone() if result.is_tensor else None,
-        "count": result.cumulated_batch_size.cpu().clone() if hasattr(result, "cumulated_batch_size") else None,
+        "count": result.cumulated_batch_size.cpu().clone()
+        if hasattr(result, "cumulated_batch_size")
+        else None,
         "latest": result._forward_cache.detach().cpu() if torch.is_tensor(result._forward_cache) else None,
     }
 
@@ -49,7 +51,11 @@ def _revive(described: dict[str, Any], trainer: pl.Trainer) -> _ResultMetric:
     result.to(trainer.strategy.root_device)
     if not result.is_tensor:
         result.value = trainer.lightning_module.get_submodule(meta.metric_attribute or "")  # type: ignore[assignment]
-    result.has_reset, result._forward_cache, result._update_count = described["has_reset"], described["latest"], 1
+    result.has_reset, result._forward_cache, result._update_count = (
+        described["has_reset"],
+        described["latest"],
+        1,
+    )
     return result
 
 
@@ -76,7 +82,9 @@ def save_training_results(trainer: pl.Trainer) -> dict[str, Any]:
     return {
         "logged": {key: _describe(result) for key, result in trainer.fit_loop.epoch_loop._results.items()},
         "metrics": _metric_states(trainer.lightning_module),
-        "callback_metrics": {name: value.detach().cpu() for name, value in connector._callback_metrics.items()},
+        "callback_metrics": {
+            name: value.detach().cpu() for name, value in connector._callback_metrics.items()
+        },
     }
 
 

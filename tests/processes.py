@@ -1,0 +1,55 @@
+"""Runs a function on real ranks. They fork from a server that has imported Lightning, so they start at once."""
+
+import io
+import logging
+import multiprocessing
+import os
+import tempfile
+import traceback
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["pytorch_lightning", "torch._dynamo", "trainer.engine.strategy"])
+
+
+def on_ranks(size, function, *args, **kwargs):
+    """Each rank's result of a module-level ``function``, called inside a gloo group of ``size``."""
+    with tempfile.TemporaryDirectory() as folder:
+        pipes, processes = [], []
+        for rank in range(size):
+            reader, writer = CONTEXT.Pipe(duplex=False)
+            process = CONTEXT.Process(target=_rank, args=(rank, size, folder, writer, function, args, kwargs))
+            process.start()
+            writer.close()
+            pipes.append(reader)
+            processes.append(process)
+        try:
+            results = {}
+            while len(results) < size:
+                for pipe in wait([pipe for pipe in pipes if pipe not in results]):
+                    failed, value = torch.load(io.BytesIO(pipe.recv_bytes()), weights_only=False)
+                    assert not failed, f"rank {pipes.index(pipe)} failed:\n{value}"
+                    results[pipe] = value
+            return [results[pipe] for pipe in pipes]
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def _rank(rank, size, folder, pipe, function, args, kwargs):
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
+    logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
+    buffer = io.BytesIO()
+    try:
+        if size > 1:
+            dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+        torch.save((False, function(*args, **kwargs)), buffer)
+    except BaseException:
+        torch.save((True, traceback.format_exc()), buffer := io.BytesIO())
+    pipe.send_bytes(buffer.getvalue())
+    # A rank that left early would break the others' last collective.
+    multiprocessing.parent_process().join()
