@@ -1,0 +1,55 @@
+# docs/config.md explains every key.
+defaults:
+  - _self_
+  # A file may choose the groups that are listed before its own.
+  - scheduler: cosine
+  - optimizer: adamw
+  - model: gpt
+  - data: text
+  - task: language_model
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+command: train
+seed: 0
+resume: null
+
+strategy: {}
+param_groups: []
+
+# Any other argument of pl.Trainer may be set here too.
+trainer:
+  accelerator: auto
+  devices: 1
+  num_nodes: 1
+  max_steps: auto
+  max_epochs: null
+  max_time: null
+  val_check_interval: auto
+  log_every_n_steps: 10
+
+checkpoint:
+  every_n_steps: null
+  every_minutes: 10
+  keep: 3
+  monitor: val_loss
+  mode: min
+  max_nonfinite_steps: 25
+  allow_changed_data: false
+  trust: false
+
+cluster:
+  timeout: 900
+
+sweep:
+  stop_on_failure: false
+
+logger: null
+callbacks: null
+
+hydra:
+  output_subdir: null
+  run:
+    dir: outputs/${run_name:}
+  sweep:
+    dir: outputs/${run_name:}

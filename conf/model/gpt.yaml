@@ -1,0 +1,7 @@
+_target_: trainer.tasks.models.gpt.GPT
+vocab_size: from_data
+context: from_data
+layers: 4
+width: 128
+heads: 4
+dropout: 0.0

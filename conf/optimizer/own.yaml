@@ -1,0 +1,5 @@
+# The task's configure_optimizers builds the optimizer and its schedule.
+defaults:
+  - override /scheduler: constant
+
+own: true

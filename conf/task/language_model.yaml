@@ -1,0 +1,1 @@
+_target_: trainer.tasks.language_model.LanguageModel

@@ -1,0 +1,75 @@
+"""Messages: to the screen at once, and to train.log once the run is accepted."""
+
+import logging
+import sys
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+from tqdm import tqdm
+
+log = logging.getLogger("trainer")
+
+# Advice that does not apply here, and a deprecation between the libraries.
+_NOISE = (
+    ".*does not have many workers",
+    ".*is smaller than the logging interval",
+    ".*LeafSpec",
+    ".*It is recommended to use `self.log.*sync_dist",
+    ".*You're resuming from a checkpoint that ended before the epoch ended",
+    ".*is not supported by the model summary",
+    ".*you defined a `validation_step` but have no `val_dataloader`",
+    ".*Consider setting `persistent_workers=True`",
+    ".*is an instance of `nn.Module` and is already saved",
+    ".*The `srun` command is available",
+)
+
+
+class _Screen(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(message)s"))
+        self.lines: list[str] = []
+        self.file: Path | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = self.format(record).rstrip()
+        stream = sys.stdout if record.levelno < logging.WARNING else sys.stderr
+        # A closed pipe or a full disk must not end the run here.
+        with suppress(OSError):
+            tqdm.write(text, file=stream, nolock=True)
+            stream.flush()
+        self.lines.append(f"[{logging.Formatter().formatTime(record, '%Y-%m-%d %H:%M:%S')}] {text}\n")
+        self.flush()
+
+    def flush(self) -> None:
+        if self.file is not None and self.lines:
+            lines, self.lines = self.lines, []
+            with suppress(OSError), self.file.open("a", encoding="utf-8", errors="replace") as file:
+                file.writelines(lines)
+
+
+_screen = _Screen()
+
+
+def start_logging(rank: int = 0) -> None:
+    """Users' own loggers are shown too. Ranks after the first show only errors."""
+    root = logging.getLogger()
+    root.addHandler(_screen)
+    root.setLevel(logging.INFO)
+    _screen.setLevel(logging.ERROR if rank else logging.INFO)
+    for name in ("pytorch_lightning", "lightning_fabric", "hydra"):
+        library = logging.getLogger(name)
+        library.handlers.clear()
+        library.setLevel(logging.WARNING)
+        library.propagate = True
+    logging.captureWarnings(True)
+    for message in _NOISE:
+        warnings.filterwarnings("ignore", message)
+
+
+def log_to(path: Path | None) -> None:
+    """Writes what was held back to ``path``, and all that follows. None forgets it and holds back again."""
+    _screen.file = path
+    _screen.flush()
+    _screen.lines = []

@@ -1,0 +1,149 @@
+"""``resume=``: finding what to go on from, and judging what has changed since."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainer.app.loader import leaves
+from trainer.app.overrides import key_of
+from trainer.app.recipe import Recipe
+from trainer.app.run_folder import RunFolder
+from trainer.app.settings import Config
+from trainer.chain import Refused
+from trainer.chain.problems import Problems, suggest
+
+AUTO = "auto"
+
+_FIXED = {
+    "model": "the saved weights belong to the old model",
+    "task._target_": "the saved weights belong to the old task",
+    "optimizer._target_": "the saved state belongs to the old optimizer",
+    "optimizer.own": "the saved state belongs to the old optimizer",
+    "seed": "the order of the data follows from it",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """What ``resume=`` names."""
+
+    folder: RunFolder | None
+    """None for a checkpoint that lies outside any run."""
+    file: Path | None
+    """None for the folder's newest."""
+
+    @classmethod
+    def named(cls, text: str) -> "Source":
+        path = Path(os.path.abspath(os.path.expanduser(text)))
+        if path.is_file():
+            owners = [RunFolder(parent.parent) for parent in path.parents[:2] if parent.name == "checkpoints"]
+            return cls(next((owner for owner in owners if owner.summary.exists()), None), path)
+        if not path.is_dir():
+            hint = suggest(path.name, sorted(other.name for other in path.parent.glob("[!.]*")), "Beside it")
+            raise Refused(f"resume: {text} does not exist. {hint}")
+        folder = RunFolder(path.parent if path.name == "checkpoints" else path)
+        if (path / "multirun.yaml").exists():
+            raise Refused(
+                f"resume: {text} is a sweep. Repeat its command with resume=auto hydra.sweep.dir={text}."
+            )
+        if not folder.has_checkpoint:
+            raise Refused(
+                f"resume: {text} holds no checkpoint in checkpoints/. Name a run's folder or a checkpoint, or use "
+                "resume=auto with hydra.run.dir to start when there is none."
+            )
+        return cls(folder, None)
+
+    def recipe(self, trust: bool) -> Recipe | None:
+        """The saved config. None for a checkpoint that another program wrote."""
+        if self.file is None and self.folder is not None and (recipe := self.folder.read_recipe()):
+            return recipe
+        saved = read_record(self.checkpoint(), trust).get("recipe")
+        return Recipe(**saved) if saved else None
+
+    def checkpoint(self) -> Path:
+        from trainer.engine.checkpoint_io import find_damage
+        from trainer.engine.running.shelf import Shelf
+
+        if self.file is None:
+            assert self.folder is not None
+            return Shelf(self.folder.checkpoints).newest_whole()
+        if damage := find_damage(self.file):
+            if self.folder is not None and self.file == Shelf(self.folder.checkpoints).last:
+                return Shelf(self.folder.checkpoints).newest_whole()
+            raise Refused(
+                f"resume: {self.file} is damaged: {damage}. Name another checkpoint, or a run's folder."
+            )
+        return self.file
+
+
+def read_record(checkpoint: Path, trust: bool) -> dict[str, Any]:
+    """What a checkpoint says of its run, without its tensors."""
+    from trainer.engine.checkpoint_io import peek
+
+    contents = peek(checkpoint, not trust)
+    if not isinstance(contents, dict) or not {"global_step", "optimizer_states"} <= contents.keys():
+        raise Refused(
+            f"resume: {checkpoint} holds weights only, so a run cannot go on from it. Use a last.ckpt."
+        )
+    return {**contents.get("run", {}), "step": contents["global_step"], "epoch": contents["epoch"]}
+
+
+def primary_config(
+    recipe: Recipe, overrides: Sequence[str], groups: Sequence[str]
+) -> tuple[Config, list[str]]:
+    """The saved config as Hydra's primary one, and the overrides adapted to its lack of a defaults list."""
+    config, adapted = recipe.reopened(), []
+    for line in overrides:
+        key, value = key_of(line), line.partition("=")[2]
+        if key not in groups or key == "strategy" or line.startswith("~") or value.startswith("{"):
+            adapted.append(line)
+        elif recipe.choices.get(key) != value:
+            config.pop(key, None)
+            adapted.append(f"+{key}={value}")
+    data = config.get("data")
+    path = data.get("path") if isinstance(data, dict) else None
+    if isinstance(path, str) and not os.path.exists(path):
+        as_it_was = os.path.join(recipe.working_folder, path)
+        config["data"]["path"] = as_it_was if os.path.exists(as_it_was) else path
+    return config, adapted
+
+
+def differences(before: Config, now: Config) -> dict[str, tuple[Any, Any]]:
+    """By dotted key. A block that came or went counts once."""
+    old, new = (dict(leaves({**config, "resume": None})) for config in (before, now))
+    found = {key: (old.get(key), new.get(key)) for key in {**old, **new} if old.get(key) != new.get(key)}
+    for name in before["strategy"].keys() ^ now["strategy"].keys():
+        found = {key: pair for key, pair in found.items() if not f"{key}.".startswith(f"strategy.{name}.")}
+        found[f"strategy.{name}"] = ("off", "on") if name in now["strategy"] else ("on", "off")
+    found.pop("strategy", None)
+    return found
+
+
+def judge_changes(before: Config, now: Config, step: int) -> list[str]:
+    """Refuses what the saved state cannot follow, and returns a line for each change that applies."""
+    problems, lines = Problems(), []
+    for key, (old, new) in differences(before, now).items():
+        reason = next((why for fixed, why in _FIXED.items() if f"{key}.".startswith(f"{fixed}.")), None)
+        if key == "param_groups" and _layout(old) != _layout(new):
+            reason = (
+                "the optimizer's saved state follows the old groups. Only lr_scale, weight_decay and l1 can"
+            )
+        if reason:
+            problems.append(
+                f"{key} cannot change on resume, from {old} to {new}: {reason}. Keep it, or start anew."
+            )
+        lines.append(f"{key}: {old} -> {new}")
+        if key in ("trainer.max_steps", "trainer.max_epochs") and "warmup" in (now.get("scheduler") or {}):
+            longer = new is None or (old is not None and new > old)
+            lines[-1] += f", which {'stretches' if longer else 'shortens'} the schedule to the new length"
+    limit = now["trainer"].get("max_steps")
+    if limit is not None and 0 <= limit < step:
+        problems.append(f"trainer.max_steps={limit}: the run is already at step {step}. Raise it.")
+    problems.refuse()
+    return lines
+
+
+def _layout(groups: list[Config] | None) -> list[Any]:
+    return [(group.get("match"), group.get("frozen", False)) for group in groups or ()]

@@ -1,0 +1,1 @@
+"""What keeps a run in a folder alive and on record: signals, checkpoints, history and progress."""

@@ -1,0 +1,106 @@
+"""metrics.csv: one row for each step that logged anything, across all resumes."""
+
+import csv
+import io
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+from pytorch_lightning.loggers import Logger
+
+from trainer.engine import files
+
+Row = dict[str, str]
+
+
+class History:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.columns = ["step"]
+        self.last_step = -1
+
+    def read(self) -> list[Row]:
+        if not self.path.exists():
+            return []
+        text = self.path.read_text(encoding="utf-8-sig", errors="replace")
+        # A kill can leave half a line.
+        rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
+        return [
+            {name: value for name, value in row.items() if name and value}
+            for row in rows
+            if (row.get("step") or "").isdigit()
+        ]
+
+    def rewind(self, step: int) -> None:
+        """Drops the rows after ``step``, which a resumed run writes again."""
+        self._rewrite([row for row in self.read() if int(row["step"]) <= step])
+
+    def add(self, step: int, values: Mapping[str, Any]) -> None:
+        row = {"step": str(step), **{name: repr(value) for name, value in values.items() if name != "step"}}
+        if step > self.last_step and row.keys() <= set(self.columns):
+            with self.path.open("a", encoding="utf-8", newline="") as file:
+                csv.DictWriter(file, self.columns, lineterminator="\n").writerow(row)
+            self.last_step = step
+            return
+        rows = self.read()
+        if rows and rows[-1]["step"] == row["step"]:
+            row = rows.pop() | row
+        self._rewrite([*rows, row])
+
+    def _rewrite(self, rows: list[Row]) -> None:
+        names = {name for row in rows for name in row}
+        self.columns = ["step", *sorted(names - {"step"}, key=lambda name: (name != "epoch", name))]
+        text = io.StringIO()
+        writer = csv.DictWriter(text, self.columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+        files.write_text(self.path, text.getvalue())
+        self.last_step = int(rows[-1]["step"]) if rows else -1
+
+    def sync(self) -> None:
+        """A checkpoint must never be on disk ahead of its history."""
+        with self.path.open("a") as file:
+            os.fsync(file.fileno())
+
+
+class HistoryLogger(Logger):
+    """Gathers what is logged for one optimizer step into one row. Only the first rank writes."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.history = History(path)
+        self.trainer: pl.Trainer | None = None
+        self.row: dict[str, Any] = {}
+        self.step = 0
+
+    @property
+    def name(self) -> str:
+        return "lightning_logs"
+
+    @property
+    def version(self) -> int:
+        return 0
+
+    def start(self, trainer: pl.Trainer) -> None:
+        if trainer.is_global_zero:
+            self.trainer = trainer
+            self.history.rewind(trainer.global_step or -1)
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """config.yaml holds them."""
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        if self.trainer is None:
+            return
+        # Lightning's own step counts from zero, and counts batches during validation.
+        if self.trainer.global_step != self.step:
+            self.flush()
+            self.step = self.trainer.global_step
+        self.row.update({name: v if isinstance(v, int) else float(v) for name, v in metrics.items()})
+
+    def flush(self) -> None:
+        row, self.row = self.row, {}
+        if row.keys() - {"epoch"}:
+            self.history.add(self.step, row)

@@ -1,0 +1,28 @@
+"""The ``checkpoint`` settings. Importing this does not import torch."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from trainer.chain.block import Integer, Real
+
+DEFAULT_MONITOR = "val_loss"
+
+
+def _zero_is_never(value: Any) -> Any:
+    return None if value == 0 else value
+
+
+class CheckpointPolicy(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    every_n_steps: Annotated[Integer | None, Field(ge=1), BeforeValidator(_zero_is_never)] = None
+    every_minutes: Annotated[Real | None, Field(gt=0), BeforeValidator(_zero_is_never)] = 10
+    keep: Integer | None = Field(default=3, ge=0)
+    """How many step files stay beside last.ckpt and best.ckpt. None keeps all."""
+    monitor: str | None = DEFAULT_MONITOR
+    mode: Literal["min", "max"] = "min"
+    max_nonfinite_steps: Integer | None = Field(default=25, ge=1)
+    allow_changed_data: bool = False
+    trust: bool = False
+    """Load a checkpoint that holds Python objects, which can run code."""

@@ -1,0 +1,127 @@
+"""How far a run is and how fast it goes: on the screen, and as figures for its summary."""
+
+import logging
+import math
+import resource
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.utilities.data import extract_batch_size
+from tqdm import tqdm
+
+from trainer.engine.running.supervisor import Supervisor
+
+log = logging.getLogger("trainer")
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def total_steps(trainer: pl.Trainer) -> int | None:
+    total = trainer.estimated_stepping_batches
+    return int(total) if 0 <= total < math.inf else None
+
+
+def format_metrics(metrics: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {math.nan if value is None else value:.4f}" for name, value in metrics.items())
+
+
+class Progress(pl.Callback):
+    """A bar on a terminal, and a line now and then anywhere else."""
+
+    def __init__(self, supervisor: Supervisor, show: bool) -> None:
+        self.supervisor, self.show = supervisor, show
+        self.bar: tqdm | None = None
+        self.total: int | None = None
+        self._first_step = 0
+        self._began = self._line_at = 0.0
+        supervisor.after_step.append(self._after_step)
+
+    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self.total, self._first_step = total_steps(trainer), trainer.global_step
+        self._began = self._line_at = time.monotonic()
+        if self.show and trainer.is_global_zero and sys.stdout.isatty():
+            self.bar = tqdm(
+                total=self.total, initial=self._first_step, unit="step", file=sys.stdout, dynamic_ncols=True
+            )
+
+    def _after_step(self, trainer: Any) -> None:
+        if not trainer.is_global_zero:
+            return
+        step, now = trainer.global_step, time.monotonic()
+        due = self.show and self.bar is None and now - self._line_at >= _SECONDS_BETWEEN_LINES
+        if self.bar is not None:
+            self.bar.set_postfix_str(self._figures(trainer), refresh=False)
+            self.bar.update(step - self.bar.n)
+        if self.supervisor.validated_step == step:
+            log.info(f"{self._line(trainer, now)}  |  {format_metrics(self.supervisor.metrics)}")
+        elif due or (self.show and self.bar is None and step == self.total):
+            log.info(self._line(trainer, now))
+
+    def _figures(self, trainer: Any) -> str:
+        loss, rate = (
+            self.supervisor.loss,
+            trainer.optimizers and trainer.optimizers[0].param_groups[0].get("lr"),
+        )
+        return "  ".join(
+            [*([] if loss is None else [f"loss {loss:.4f}"]), *([f"lr {rate:.2e}"] if rate else [])]
+        )
+
+    def _line(self, trainer: pl.Trainer, now: float) -> str:
+        self._line_at, step = now, trainer.global_step
+        speed = (step - self._first_step) / max(now - self._began, 1e-9)
+        line = f"step {step}{f'/{self.total}' if self.total else ''}  {self._figures(trainer)}  {speed:.3g} step/s"
+        return (
+            f"{line}  {tqdm.format_interval(max(0, self.total - step) / speed)} left"
+            if self.total and speed
+            else line
+        )
+
+    def _close(self, *args: Any) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+    on_train_end = on_exception = _close
+
+
+class Meter(pl.Callback):
+    """Measures training alone: validation and saving count neither as time nor as traffic."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self.samples = self.steps = 0
+        self.seconds = self.bytes = 0.0
+        self._since = 0.0, 0.0, 0
+        supervisor.after_save.append(self._mark)
+
+    def _mark(self, trainer: Any, *args: Any) -> None:
+        self._since = time.monotonic(), trainer.strategy.ranks.bytes_sent, trainer.global_step
+
+    on_train_start = on_validation_end = _mark
+
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
+        began, sent, step = self._since
+        self._mark(trainer)
+        self.seconds += self._since[0] - began
+        self.bytes += self._since[1] - sent
+        self.steps += self._since[2] - step
+        # Lightning finds no size in a batch without tensors.
+        with suppress(Exception):
+            self.samples += extract_batch_size(batch) * trainer.world_size
+
+    def figures(self, trainer: pl.Trainer) -> dict[str, Any]:
+        if not self.steps:
+            return {}
+        device = trainer.strategy.root_device
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+            1 if sys.platform == "darwin" else 1024
+        )
+        return {
+            "samples_per_second": round(self.samples / self.seconds, 2),
+            "peak_memory_bytes": torch.cuda.max_memory_allocated(device)
+            if device.type == "cuda"
+            else resident,
+            "bytes_sent_per_step": round(self.bytes / self.steps),
+        }

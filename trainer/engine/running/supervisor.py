@@ -1,0 +1,209 @@
+"""Decides, between updates, when a run saves and when it stops. All ranks decide alike."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+
+from trainer.chain import Refused
+from trainer.chain.problems import suggest
+from trainer.chain.ranks import Ranks
+from trainer.engine.boundary import BoundaryCallback
+from trainer.engine.data.fingerprint import digest
+from trainer.engine.running.divergence import Diverged, DivergenceWatch, is_bad
+from trainer.engine.running.history import HistoryLogger
+from trainer.engine.running.policy import DEFAULT_MONITOR, CheckpointPolicy
+from trainer.engine.running.shelf import Best, Shelf, best_of
+from trainer.engine.running.signals import Stopped, StopRequests
+from trainer.engine.seams.supervision import validation_metrics
+
+log = logging.getLogger("trainer")
+
+
+class Supervisor(BoundaryCallback):
+    def __init__(
+        self,
+        folder: Path,
+        policy: CheckpointPolicy,
+        requests: StopRequests,
+        source: Path | None,
+        extras: dict[str, Any],
+    ) -> None:
+        """``source`` is the checkpoint that the run resumes from. ``extras`` go into every checkpoint."""
+        self.policy, self.requests, self.source, self.extras = policy, requests, source, extras
+        self.shelf = Shelf(folder / "checkpoints")
+        self.logger = HistoryLogger(folder / "metrics.csv")
+        self.watch = DivergenceWatch()
+        self.best: Best | None = None
+        self.metrics: dict[str, float] = {}
+        """The latest validation, which ran at ``validated_step``."""
+        self.validated_step: int | None = None
+        self.loss: float | None = None
+        self.started = False
+        self.after_step: list[Callable[[pl.Trainer], None]] = []
+        self.after_save: list[Callable[[pl.Trainer], None]] = []
+        self._step = 0
+        self._owes_save = False
+        self._saved: tuple[int, str] | None = None
+        self._saved_at = time.monotonic()
+
+    def on_save_checkpoint(self, trainer: pl.Trainer, module: pl.LightningModule, checkpoint: dict) -> None:
+        checkpoint.update(self.extras)
+        checkpoint["supervisor"] = {
+            "best": self.best and asdict(self.best),
+            "metrics": self.metrics,
+            "validated_step": self.validated_step,
+            "streak": self.watch.streak,
+        }
+
+    def on_load_checkpoint(self, trainer: pl.Trainer, module: pl.LightningModule, checkpoint: dict) -> None:
+        if saved := checkpoint.get("supervisor"):
+            self.best, self.watch.streak = best_of(checkpoint), saved["streak"]
+            self.metrics, self.validated_step = saved["metrics"], saved["validated_step"]
+
+    def take_over_folder(self, trainer: pl.Trainer) -> None:
+        """The first change to the folder's checkpoints and history. Nothing can refuse the run any more."""
+        self._step = step = trainer.global_step
+        if trainer.is_global_zero:
+            self.shelf.folder.mkdir(exist_ok=True)
+            if self.source is not None:
+                self.shelf.continue_from(self.source, step)
+                rule = self.policy.monitor or "", self.policy.mode
+                self.best = self.shelf.recover_best(self.best, step, rule, self.policy.trust)
+        self.best = _ranks(trainer).share(self.best)
+        self.logger.start(trainer)
+
+    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self.requests.deferred = self.started = True
+        self.take_over_folder(trainer)
+        self.watch.start(module)
+        self._saved_at = time.monotonic()
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, module: Any, outputs: Any, batch: Any, index: int
+    ) -> None:
+        self.watch.note(outputs)
+        last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+        if 0 <= trainer.max_steps <= trainer.global_step or (last_epoch and trainer.is_last_batch):
+            # Lightning then logs this step and validates, whatever their intervals.
+            trainer.should_stop = True
+
+    def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self.metrics, self.validated_step = validation_metrics(trainer), trainer.global_step
+
+    def on_boundary(self, trainer: pl.Trainer) -> None:
+        step, before, policy = trainer.global_step, self._step, self.policy
+        self._step = step
+        self.logger.flush()
+        self.loss = self.watch.take_loss()
+        minutes = (time.monotonic() - self._saved_at) / 60
+        overdue = policy.every_minutes is not None and minutes >= policy.every_minutes
+        signal, bad, overdue_somewhere = _ranks(trainer).combine(
+            [self.requests.received, is_bad(self.loss), overdue], "max"
+        )
+        self.watch.streak = self.watch.streak + 1 if bad else 0
+        for listener in self.after_step:
+            listener(trainer)
+        self._check_divergence(trainer, before)
+        self._owes_save |= bool(overdue_somewhere) or _crossed(before, step, policy.every_n_steps)
+        ending = trainer.fit_loop.done or (
+            trainer.should_stop and not trainer.min_steps and not trainer.min_epochs
+        )
+        validated = self.validated_step == step
+        judged = validated or (not trainer.enable_validation and (self._owes_save or ending))
+        candidate = self._candidate(trainer) if judged else None
+        best = candidate if candidate is not None and candidate.beats(self.best) else None
+        if ending:
+            self._check_end(trainer)
+        if signal or ending or (not self.watch.streak and (best or self._owes_save)):
+            self._save(trainer, best)
+        if judged and candidate is None:
+            self._check_monitor(trainer)
+        if signal and not ending:
+            raise Stopped(int(signal))
+
+    def _candidate(self, trainer: pl.Trainer) -> Best | None:
+        monitor = self.policy.monitor or ""
+        score = self.metrics.get(monitor, trainer.callback_metrics.get(monitor))
+        score = _ranks(trainer).share(math.nan if score is None else float(score))
+        return Best(monitor, self.policy.mode, score, trainer.global_step) if math.isfinite(score) else None
+
+    def _check_monitor(self, trainer: pl.Trainer) -> None:
+        monitor, logged = self.policy.monitor, _ranks(trainer).share([*trainer.callback_metrics])
+        # A training metric may not exist before the first epoch has ended.
+        if monitor not in (None, DEFAULT_MONITOR, *logged):
+            self._save(trainer, None)
+            raise Refused(
+                f"checkpoint.monitor: the task has not logged {monitor}. {suggest(monitor, logged, 'It logs')} "
+                f"Step {trainer.global_step} is saved: resume with the right name."
+            )
+
+    def _check_divergence(self, trainer: pl.Trainer, before: int) -> None:
+        patience = self.policy.max_nonfinite_steps
+        if patience is not None and self.watch.streak >= patience:
+            self._give_up(f"The loss has not been finite for {self.watch.streak} steps", trainer)
+        manual = not trainer.lightning_module.automatic_optimization
+        # Under manual optimization a step need not return its loss.
+        if manual and _crossed(before, trainer.global_step, patience) and not self._finite(trainer):
+            self._give_up("The weights are not finite", trainer)
+
+    def _check_end(self, trainer: pl.Trainer) -> None:
+        if not self._finite(trainer):
+            self._give_up("The run ended with weights that are not finite", trainer)
+        confirmed = self.validated_step == trainer.global_step and all(
+            map(math.isfinite, self.metrics.values())
+        )
+        if self.watch.streak > 1 and not _ranks(trainer).share(confirmed):
+            self._give_up(f"The run ended on {self.watch.streak} steps whose loss is not finite", trainer)
+
+    def _give_up(self, what: str, trainer: pl.Trainer) -> None:
+        kept = f"{self.shelf.last} is the last good checkpoint. " if self.shelf.last.exists() else ""
+        raise Diverged(
+            f"{what}, at step {trainer.global_step}. {kept}Lower optimizer.lr, or add +strategy=clip."
+        )
+
+    def _finite(self, trainer: pl.Trainer) -> bool:
+        return bool(
+            _ranks(trainer).combine([self.watch.weights_are_finite(trainer.lightning_module)], "min")[0]
+        )
+
+    def _save(self, trainer: pl.Trainer, best: Best | None) -> None:
+        if not self._finite(trainer):
+            log.warning(f"Step {trainer.global_step} is not saved, because its weights are not finite.")
+            return
+        self.best = best or self.best
+        if trainer.is_global_zero:
+            self.logger.history.sync()
+        trainer.save_checkpoint(self.shelf.last, weights_only=False)
+        if trainer.is_global_zero:
+            self.shelf.record(trainer.global_step, best is not None, self.policy.keep)
+        self._owes_save, self._saved_at = False, time.monotonic()
+        self._saved = (trainer.global_step, _digest(trainer)) if trainer.should_stop else None
+        for listener in self.after_save:
+            listener(trainer)
+
+    def on_train_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self.logger.flush()
+        # Hooks after the last update may have moved the weights, as weight averaging does.
+        if _ranks(trainer).share(self._saved != (trainer.global_step, _digest(trainer))):
+            self._check_end(trainer)
+            self._save(trainer, None)
+
+
+def _ranks(trainer: Any) -> Ranks:
+    return trainer.strategy.ranks
+
+
+def _crossed(before: int, step: int, interval: int | None) -> bool:
+    """With several optimizers the step count moves by more than one."""
+    return interval is not None and step // interval > before // interval
+
+
+def _digest(trainer: pl.Trainer) -> str:
+    return digest(list(trainer.lightning_module.parameters()))
