@@ -28,6 +28,8 @@ class LayerwiseOptimizer(Optimizer):
             if not group[OWN_DECAY]:
                 group["weight_decay"] = weight_decay
         super().__init__(base.param_groups, {**base.defaults, "weight_decay": weight_decay})
+        for hooks in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
+            setattr(self, hooks, getattr(base, hooks))
         self.excluded, self.always_adapt = excluded, always_adapt
         self.trust_ratios: list[Tensor] = []
 
@@ -110,7 +112,7 @@ class Replacing(Runtime):
         chunks = [chunk for optimizer in self.optimizers for chunk in optimizer.trust_ratios]
         if not chunks:
             return {}
-        ratios = torch.cat(chunks)
+        ratios = torch.cat([chunk.to(self.site.device) for chunk in chunks])
         return {
             "trust_ratio_min": ratios.min(),
             "trust_ratio_mean": ratios.mean(),

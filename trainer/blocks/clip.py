@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from functools import reduce
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
+from trainer.blocks._tensors import as_real
 from trainer.chain import Block, Phase, Runtime, Site, Step
 from trainer.chain.block import Real
 from trainer.chain.lazy import torch
@@ -46,9 +48,9 @@ class _Clipping(Runtime):
             params = [param for group in step.optimizer.param_groups for param in group["params"]]
         if not self.clipped_locally:
             self.norms = []
-        grads = [grad for grad in dense_values(params) if grad.numel()]
+        grads = [as_real(grad) for grad in dense_values(params) if grad.numel()]
         if grads:
-            wide = torch.float32 if any(grad.dtype.itemsize < 4 for grad in grads) else None
+            wide = reduce(torch.promote_types, {grad.dtype for grad in grads}, torch.float32)
             norms = torch.stack(torch._foreach_norm(grads, 2, dtype=wide))
             # The local call has already measured every tensor for the global norm.
             if not (self.clipped_locally and by == "global_norm"):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
+from trainer.blocks._tensors import Statistics, is_inexact
 from trainer.chain import Block, Phase, Refused, Runtime, Site, Step
 from trainer.chain.block import Integer, Patterns, Real
 from trainer.chain.lazy import torch
@@ -48,17 +49,11 @@ class _Averaging(Runtime):
     def __init__(self, settings: Ema, site: Site) -> None:
         self.settings, self.site = settings, site
         excluded = select_tensors(site.module, settings.exclude, settings.key("exclude"), buffers=True)
-        self.weights = {n: w for n, w in site.weights.items() if n not in excluded and w.is_floating_point()}
-        saved = site.module.state_dict().keys()
-        # Owner and attribute, because a module may replace its buffer. Masks that hold infinities stay live.
-        self.buffers = {
-            name: (site.module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
-            for name, buffer in site.module.named_buffers()
-            if name in saved
-            and name not in excluded
-            and buffer.is_floating_point()
-            and buffer.isfinite().all()
-        }
+        self.weights = {n: w for n, w in site.weights.items() if n not in excluded and is_inexact(w)}
+        self.statistics = Statistics(settings.name, site.module)
+        self.buffers = [name for name in self.statistics.places if name not in excluded]
+        # Buffers that have no mean: masks and bounds that held infinities, and those that changed shape.
+        self.unfit = {name for name in self.buffers if not self._live(name).isfinite().all()}
         if not self.weights and not self.buffers:
             raise Refused(
                 f"{settings.key('exclude')} leaves nothing to average. Exclude less, or remove ema."
@@ -80,19 +75,27 @@ class _Averaging(Runtime):
         self.counts = [0] * len(optimizers)
         self.products = [1.0 if self.settings.zero_debias else 0.0] * len(optimizers)
 
-    def _live(self, name: str) -> Tensor:
-        return self.weights[name] if name in self.weights else getattr(*self.buffers[name])
+    def _live(self, name: str) -> Any:
+        return self.weights[name] if name in self.weights else self.statistics.get(name)
+
+    def _drop_reshaped(self) -> None:
+        for name in self.buffers:
+            live = self._live(name)
+            if live is None or live.shape != self.averages.get(name, live).shape:
+                self.unfit.add(name)
+                self.averages.pop(name, None)
 
     def before_update(self, step: Step) -> None:
+        self._drop_reshaped()
         if step.index >= self.settings.begin_step:
             for name in self.followers[self.optimizers.index(step.optimizer)]:
-                if name not in self.averages:
+                if name not in self.averages and name not in self.unfit:
                     live = self._live(name)
                     self.averages[name] = live.to(torch.promote_types(live.dtype, torch.float32), copy=True)
 
     def after_update(self, step: Step) -> None:
         track = self.optimizers.index(step.optimizer)
-        names = self.followers[track]
+        names = [name for name in self.followers[track] if name in self.averages]
         if step.index < self.settings.begin_step or not names:
             return
         decay, count = self.settings.decay, self.counts[track]
@@ -106,13 +109,15 @@ class _Averaging(Runtime):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        self._drop_reshaped()
         with torch.no_grad():
             kept = {name: self._live(name).clone() for name in self.averages}
         self._write(self.averages)
         try:
             yield
         finally:
-            self._write(kept)
+            self._drop_reshaped()
+            self._write({name: kept[name] for name in self.averages})
 
     def _write(self, values: dict[str, Tensor]) -> None:
         if values:
@@ -120,14 +125,21 @@ class _Averaging(Runtime):
                 torch._foreach_copy_([self._live(name) for name in values], list(values.values()))
 
     def describe(self) -> str:
-        return f"averages {len(self.weights) + len(self.buffers)} tensors with decay {self.settings.decay:g}"
+        count = len(self.weights) + len(self.buffers) - len(self.unfit)
+        return f"averages {count} tensors with decay {self.settings.decay:g}"
 
     def state_dict(self) -> State:
-        return {"averages": dict(self.averages), "counts": list(self.counts), "products": list(self.products)}
+        return {
+            "averages": dict(self.averages),
+            "counts": list(self.counts),
+            "products": list(self.products),
+            "unfit": sorted(self.unfit),
+        }
 
     def load_state_dict(self, state: State) -> None:
+        self.unfit = set(state["unfit"]).intersection(self.buffers)
         self.averages = {
-            name: average.to(self.site.device)
+            name: average.to(self.site.device, copy=True)
             for name, average in state["averages"].items()
             if name in self.weights or name in self.buffers
         }

@@ -73,7 +73,7 @@ class Block(BaseModel):
     conflicts: ClassVar[Mapping[str, str]] = {}
     """Other blocks by name, each with the reason. One side declaring it is enough."""
     rule: ClassVar[str | None] = None
-    """The update rule that a holder of the update phase puts in place."""
+    """The update rule that a holder of the update phase puts in place. By default its name."""
     order: ClassVar[int] = 50
     """The place among the holders of a phase: lower first, then by name."""
     fixed_on_resume: ClassVar[tuple[str, ...]] = ()
@@ -83,6 +83,9 @@ class Block(BaseModel):
         super().__init_subclass__(**kwargs)
         if "name" not in vars(cls):
             cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+        claims: Any = cls.claims
+        if isinstance(claims, Phase):
+            cls.claims = (claims,)
 
     def __init__(self, /, **settings: Any) -> None:
         try:

@@ -1,5 +1,6 @@
 """A started chain: calls its blocks' hooks in the fixed order of a step."""
 
+import difflib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -15,7 +16,7 @@ from trainer.chain.resolve import Plan
 from trainer.chain.runtime import Runtime, Site, Step
 from trainer.chain.window import Window
 
-_HOOKS = {
+HOOKS = {
     Phase.PRECISION: ("forward_context", "loss_scale", "unscale", "conclude"),
     Phase.ACCUMULATE: ("window",),
     Phase.EXCHANGE: ("compressed", "exchange"),
@@ -23,6 +24,7 @@ _HOOKS = {
     Phase.UPDATE: ("replace_optimizer",),
     Phase.AFTER_UPDATE: ("after_update",),
 }
+"""The hooks of ``Runtime`` that run only for the holders of a phase."""
 
 
 class Chain:
@@ -33,7 +35,7 @@ class Chain:
         for block in plan.blocks:
             with problems.collect():
                 if block.name not in self.runtimes:
-                    self.runtimes[block.name] = block.start(site)
+                    self.runtimes[block.name] = _start(block, site)
                     _check_claims(block, self.runtimes[block.name])
         self._holders = {
             phase: [self.runtimes[block.name] for block in plan.holders(phase) if block.name in self.runtimes]
@@ -136,11 +138,24 @@ class Chain:
             runtime.close()
 
 
+def _start(block: Block, site: Site) -> Runtime:
+    runtime = block.start(site)
+    if not isinstance(runtime, Runtime):
+        raise Refused(f"{type(block).__name__}.start must return a Runtime, but it returned {runtime!r}.")
+    return runtime
+
+
 def _check_claims(block: Block, runtime: Runtime) -> None:
-    for phase, hooks in _HOOKS.items():
-        for hook in hooks:
-            if phase not in block.claims and getattr(type(runtime), hook) is not getattr(Runtime, hook):
-                raise Refused(
-                    f"{block.name} defines {hook}(), which runs only for holders of the {phase.value} phase. "
-                    f"Add Phase.{phase.name} to {type(block).__name__}.claims."
-                )
+    """Refuses a hook that would never be called."""
+    cls = type(runtime)
+    helpers = [name for name in set(dir(cls)) - set(dir(Runtime)) if not name.startswith("_")]
+    for phase, hooks in HOOKS.items():
+        defined = [hook for hook in hooks if getattr(cls, hook) is not getattr(Runtime, hook)]
+        if defined and phase not in block.claims:
+            raise Refused(
+                f"{block.name} defines {defined[0]}(), which runs only for holders of the {phase.value} "
+                f"phase. Add Phase.{phase.name} to {type(block).__name__}.claims."
+            )
+        for hook in hooks if phase in block.claims and not defined else ():
+            for near in difflib.get_close_matches(hook, helpers, n=1, cutoff=0.7):
+                raise Refused(f"{block.name} defines {near}(), which is never called. Did you mean {hook}()?")

@@ -52,13 +52,18 @@ def dense_values(params: Iterable[Tensor]) -> list[Tensor]:
     return values
 
 
+def l1_of(optimizer: Optimizer, group: Group) -> float:
+    """The group's ``l1``, unless that is one of the optimizer's own options."""
+    return 0.0 if "l1" in optimizer.defaults else group.get("l1") or 0.0
+
+
 def add_l1(optimizer: Optimizer, params: Iterable[Tensor]) -> None:
-    """g += λ·sign(w) for those of ``params`` whose group has an ``l1`` that the optimizer itself ignores."""
-    groups = [group for group in optimizer.param_groups if group.get("l1")]
-    if not groups or "l1" in optimizer.defaults:
+    """g += λ·sign(w) for those of ``params`` whose group has an ``l1``."""
+    groups = [group for group in optimizer.param_groups if l1_of(optimizer, group)]
+    if not groups:
         return
     chosen = set(params)
     for group in groups:
         for param in group["params"]:
             if param.grad is not None and param in chosen:
-                param.grad = param.grad.to_dense().add_(param.sign(), alpha=group["l1"])
+                param.grad = param.grad.to_dense().add_(param.sgn(), alpha=group["l1"])

@@ -66,7 +66,7 @@ def _select(
                 found.update(map(id, inside if tensors else [module]))
         if not found:
             names = [name for name, _ in tensors or modules]
-            classes = [type(module).__name__ for _, module in modules]
+            classes = [name for _, module in modules for name in _class_names(module)]
             hint = suggest(pattern, _spellings(pattern, names, classes), "Names")
             problems.append(f"{key}: '{pattern}' matches no {'parameter' if tensors else 'module'}. {hint}")
         chosen |= found

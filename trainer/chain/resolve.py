@@ -80,12 +80,19 @@ def _unmet_needs(block: Block, blocks: Sequence[Block], context: Context) -> Ite
         yield f"{name} needs at least {needs.min_ranks} processes. Raise trainer.devices, or remove {name}."
 
     rules = " or ".join(needs.rules)
-    replacers = [] if block.rule else [other for other in blocks if other.rule]
+    replacers = [] if Phase.UPDATE in block.claims else [b for b in blocks if Phase.UPDATE in b.claims]
     for other in replacers:
-        if needs.rules and other.rule not in needs.rules:
+        if needs.rules and (other.rule or other.name) not in needs.rules:
             yield (
                 f"{name} and {other.name} cannot run together: {name} has a rule shown to converge over "
                 f"{rules} only. Remove one of them."
+            )
+    for other in () if replacers or Phase.UPDATE in block.claims else blocks[blocks.index(block) + 1 :]:
+        theirs = other.requirements().rules
+        if needs.rules and theirs and set(needs.rules).isdisjoint(theirs):
+            yield (
+                f"{name} and {other.name} cannot run together: {name} works over {rules}, and {other.name} "
+                f"over {' or '.join(theirs)}. Remove one of them."
             )
     for optimizer in context.optimizers:
         if needs.rules and not replacers and optimizer.rule not in needs.rules:

@@ -1,14 +1,15 @@
 """Autocast, unscaling and the overflow check."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
+from trainer.blocks._tensors import Statistics, as_real, refuse_lazy
 from trainer.blocks._wrapping import ForwardWrapper, callable_layers
 from trainer.blocks.amp import Amp
 from trainer.blocks.amp.masters import MasterWeights
@@ -19,6 +20,8 @@ from trainer.chain.patterns import select_modules
 from trainer.chain.runtime import State
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+# The numbers of skipped steps in a row at which the run warns.
+_STALLS = (10, 100, 1000, 10000)
 _CPU_PROBES = {
     "bf16": ("_is_avx512_bf16_supported", "_is_amx_tile_supported"),
     "fp16": ("_is_amx_fp16_supported",),
@@ -39,32 +42,39 @@ class MixedPrecision(Runtime):
                 f"amp cannot unscale the gradient of {halves[0]}, which is stored in fp16. Build the model "
                 f"in fp32, and set {settings.key('master_weights')}=true to store it in 16 bits."
             )
-        self.kept = callable_layers(
-            select_modules(site.module, settings.keep_fp32, settings.key("keep_fp32"))
-        )
-        self.wrappers = [_InFp32(module, site.device.type).install() for module in self.kept.values()]
+        if settings.master_weights:
+            refuse_lazy(settings.key("master_weights"), site.weights.items())
+        self.statistics = Statistics(settings.name, site.module)
+        self.named = select_modules(site.module, settings.keep_fp32, settings.key("keep_fp32"))
+        self.kept = {
+            name: module
+            for name, module in site.module.named_modules()
+            if name in self.named or _lacks_kernel(module, self.format, site.device)
+        }
+        self.wrappers = {
+            name: _InFp32(module, site.device.type).install()
+            for name, module in callable_layers(self.kept).items()
+        }
         self.masters: MasterWeights | None = None
-        self.skipped = 0
-        self.buffer_names: list[str] = []
-        self.good_buffers: list[Tensor] = []
+        self.optimizers: Sequence[Optimizer] = ()
+        self.skipped = self.hopeless = 0
+        self.checked = False
+        self.good_buffers: dict[str, Tensor] = {}
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
+        self.optimizers = optimizers
         if self.settings.master_weights:
             self.masters = MasterWeights(self.site.module, _DTYPES[self.format], self.kept.values())
         if optimizers:
-            saved = self.site.module.state_dict().keys()
-            buffers = [(name, b) for name, b in self.site.module.named_buffers() if name in saved]
-            self.buffer_names = [name for name, b in buffers if b.is_floating_point() and b.isfinite().all()]
-            self.good_buffers = [buffer.clone() for buffer in self._buffers()]
+            self._guard_buffers(overflowed=False)
             if not is_native(self.format, self.site.device):
                 self.site.say(
                     f"amp: this hardware only emulates {self.format}, so the run will be slower than fp32."
                 )
 
-    def _buffers(self) -> list[Tensor]:
-        return [self.site.module.get_buffer(name) for name in self.buffer_names]
-
     def forward_context(self) -> AbstractContextManager[Any]:
+        if self.masters:
+            self.masters.follow_freezing(self.optimizers)
         # With the cache of cast weights, a shared layer's gradients would be summed in 16 bits.
         return torch.autocast(self.site.device.type, _DTYPES[self.format], cache_enabled=False)
 
@@ -73,13 +83,12 @@ class MixedPrecision(Runtime):
 
     def unscale(self, step: Step) -> Tensor:
         if self.masters:
-            self.masters.take_gradients(step.params.values())
+            self.masters.begin_update(step.params.values())
         overflow = torch.zeros(1, device=self.site.device)
         inverse = torch.full((1,), 1 / self.loss_scale(), device=self.site.device)
         by_dtype: dict[torch.dtype, list[Tensor]] = {}
-        for grad in dense_values(step.params.values()):
-            real = torch.view_as_real(grad) if grad.is_complex() else grad
-            by_dtype.setdefault(real.dtype, []).append(real)
+        for grad in map(as_real, dense_values(step.params.values())):
+            by_dtype.setdefault(grad.dtype, []).append(grad)
         for dtype, grads in by_dtype.items():
             if dtype == torch.bfloat16:
                 # The CUDA kernel has no bf16 version.
@@ -92,6 +101,9 @@ class MixedPrecision(Runtime):
     def conclude(self, step: Step, overflowed: bool) -> None:
         self.skipped += overflowed
         self._guard_buffers(overflowed)
+        self._report_stall(overflowed and not (self.scaler and self.scaler.can_fall))
+        if overflowed:
+            self.weights_changed()
         if self.scaler is None:
             return
         before = self.scaler.scale
@@ -102,21 +114,56 @@ class MixedPrecision(Runtime):
             if waiting:
                 torch._foreach_mul_(waiting, self.scaler.scale / before)
 
+    def _report_stall(self, hopeless: bool) -> None:
+        self.hopeless = self.hopeless + 1 if hopeless else 0
+        if self.hopeless in _STALLS:
+            self.site.say(
+                f"amp has skipped {self.hopeless} steps in a row, and is learning nothing: the gradients are "
+                "not finite, and the loss scale cannot fall. Check the data and the rate, or name the module "
+                f"that overflows in {self.settings.key('keep_fp32')}."
+            )
+
     def _guard_buffers(self, overflowed: bool) -> None:
         """An overflow in the forward pass reaches running statistics before anything can skip the step."""
-        for position, buffer in enumerate(self._buffers()):
-            good = self.good_buffers[position]
-            if buffer.shape != good.shape:
-                self.good_buffers[position] = buffer.clone()
-            elif overflowed and not buffer.isfinite().all():
+        goods, buffers = [], []
+        for name in self.statistics.places:
+            buffer, good = self.statistics.get(name), self.good_buffers.get(name)
+            if buffer is None:
+                continue
+            if good is None or buffer.shape != good.shape:
+                self.good_buffers[name] = buffer.detach().clone()
+                continue
+            if overflowed and not buffer.isfinite().all():
                 buffer.copy_(good)
-        if self.good_buffers:
-            torch._foreach_copy_(self.good_buffers, self._buffers())
+            goods.append(good)
+            buffers.append(buffer)
+        if goods:
+            torch._foreach_copy_(goods, buffers)
+
+    def before_update(self, step: Step) -> None:
+        if self.checked:
+            return
+        if idle := [
+            name for name, wrapper in self.wrappers.items() if name in self.named and not wrapper.called
+        ]:
+            self.site.say(
+                f"{self.settings.key('keep_fp32')}: the first step did not call {idle[0]}. If its parent "
+                "uses its weights directly, they are still cast to 16 bits: name the parent."
+            )
+        self.checked = True
 
     def weights_changed(self) -> None:
         if self.masters:
             self.masters.refresh()
-            self.masters.drop_gradients()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        # The chain refreshes the 16-bit model at both ends, which would undo a callback's changes to it.
+        if self.masters:
+            self.masters.take_edits()
+        yield
+        if self.masters:
+            self.masters.take_edits()
 
     def describe(self) -> str:
         parts = [self.format]
@@ -124,8 +171,8 @@ class MixedPrecision(Runtime):
             parts.append(f"loss scale {self.scaler.scale:g}")
         if self.masters:
             parts.append("16-bit model with fp32 master weights")
-        if self.kept:
-            parts.append(f"{len(self.kept)} modules in fp32")
+        if self.wrappers:
+            parts.append(f"{len(self.wrappers)} modules in fp32")
         return ", ".join(parts)
 
     def metrics(self) -> Mapping[str, float | Tensor]:
@@ -140,7 +187,7 @@ class MixedPrecision(Runtime):
             self.scaler.load_state_dict(state["scaler"])
 
     def close(self) -> None:
-        for wrapper in self.wrappers:
+        for wrapper in self.wrappers.values():
             wrapper.remove()
         if self.masters:
             self.masters.close()
@@ -149,16 +196,42 @@ class MixedPrecision(Runtime):
 class _InFp32(ForwardWrapper):
     def __init__(self, module: nn.Module, device_type: str) -> None:
         super().__init__(module)
-        self.device_type = device_type
+        self.device_type, self.called = device_type, False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = tree_map_only(Tensor, _widen, (args, kwargs))
+        self.called = True
+        args, kwargs = _widened((args, kwargs), {})
         with torch.autocast(self.device_type, enabled=False):
             return self.inner(*args, **kwargs)
 
 
-def _widen(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in _DTYPES.values() else tensor
+def _widened(value: Any, done: dict[int, Tensor]) -> Any:
+    """Arguments in fp32. A container with nothing to cast stays the caller's, as the module may fill it."""
+    if isinstance(value, Tensor):
+        if value.dtype in _DTYPES.values() and id(value) not in done:
+            done[id(value)] = value.float()
+        return done.get(id(value), value)
+    if not isinstance(value, list | tuple | dict):
+        return value
+    before = dict(value) if isinstance(value, dict) else dict(enumerate(value))
+    after = {key: _widened(item, done) for key, item in before.items()}
+    if all(after[key] is item for key, item in before.items()):
+        return value
+    if isinstance(value, tuple):
+        return getattr(value, "_make", type(value))(after.values())
+    result = copy.copy(value)
+    for key, item in after.items():
+        result[key] = item
+    return result
+
+
+def _lacks_kernel(module: nn.Module, number_format: str, device: torch.device) -> bool:
+    """Layers that fail under torch's CPU autocast."""
+    if device.type != "cpu":
+        return False
+    if isinstance(module, nn.LSTM):
+        return number_format == "fp16" or not is_native(number_format, device)
+    return isinstance(module, nn.Bilinear)
 
 
 def _trains_in_fp16(weight: Tensor) -> bool:

@@ -14,13 +14,17 @@ class LossScaler:
         self.scale = settings.init_loss_scaling
         self.good = self.bad = 0
 
+    @property
+    def can_fall(self) -> bool:
+        return self.settings.use_dynamic_loss_scaling and self.settings.decr_ratio < 1 < self.scale
+
     def update(self, overflowed: bool) -> None:
         settings = self.settings
         if not settings.use_dynamic_loss_scaling:
             return
         self.good, self.bad = (0, self.bad + 1) if overflowed else (self.good + 1, 0)
         if self.bad >= settings.decr_every_n_nan_or_inf:
-            self.scale, self.bad = max(1.0, self.scale * settings.decr_ratio), 0
+            self.scale, self.bad = max(min(1.0, self.scale), self.scale * settings.decr_ratio), 0
         if self.good >= settings.incr_every_n_steps:
             self.good = 0
             if self.scale * settings.incr_ratio <= _LARGEST_FP32:

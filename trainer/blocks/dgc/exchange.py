@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainer.blocks._tensors import refuse_lazy
 from trainer.blocks.dgc import Dgc, rules
 from trainer.blocks.dgc.selection import top_k_indices
 from trainer.chain import Refused, Runtime, Site, Step
@@ -28,6 +29,7 @@ class _Update:
 
 class SparseExchange(Runtime):
     def __init__(self, settings: Dgc, site: Site) -> None:
+        refuse_lazy(settings.name, site.weights.items())
         self.settings, self.site = settings, site
         self.memories: dict[str, rules.Memory] = {}
         self.updates: list[_Update] = []
@@ -116,7 +118,8 @@ class SparseExchange(Runtime):
     def describe(self) -> str:
         settings = self.settings
         start = f", from update {settings.rampup_begin_step}" if settings.rampup_begin_step else ""
-        return f"sends the top {100 * (1 - settings.sparsity[-1]):.3g}% of {len(self.large)} large tensors{start}"
+        count = sum(self.site.weights[name].requires_grad for name in self.large)
+        return f"sends the top {100 * (1 - settings.sparsity[-1]):.3g}% of {count} large tensors{start}"
 
     def metrics(self) -> Mapping[str, float | Tensor]:
         residuals = [memory["residual"] for memory in self.memories.values()]

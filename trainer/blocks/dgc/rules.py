@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.chain.optimizers import Group
+from trainer.chain.optimizers import Group, l1_of
 
 Memory = dict[str, Any]
 """One rank's state for one tensor: flat ``residual``, and ``velocity`` or ``second_moment`` and ``step``."""
@@ -24,7 +24,7 @@ def new_memory(param: Tensor, optimizer: Optimizer, group: Group) -> Memory:
         return dense[key].to_dense().to(dtype).reshape(-1)
 
     memory: Memory = {"residual": param.new_zeros(param.numel(), dtype=dtype)}
-    if "betas" in group:
+    if "betas" in optimizer.defaults:
         memory.update(second_moment=carried("exp_avg_sq"), step=int(dense.get("step", 0)))
     else:
         memory.update(velocity=carried("momentum_buffer"))
@@ -34,9 +34,11 @@ def new_memory(param: Tensor, optimizer: Optimizer, group: Group) -> Memory:
 def accumulate(memory: Memory, param: Tensor, optimizer: Optimizer, group: Group) -> float:
     """Adds this step to the residual, using up the gradient. Returns the decay left to apply to w."""
     residual = memory["residual"]
-    grad = (
-        torch.zeros_like(residual) if param.grad is None else param.grad.to_dense().reshape(-1).to(residual)
-    )
+    if param.grad is None:
+        # Another rank used the tensor. The chain adds L1 only to gradients that exist.
+        grad = param.sign().reshape(-1).to(residual).mul_(l1_of(optimizer, group))
+    else:
+        grad = param.grad.to_dense().reshape(-1).to(residual)
     decay, adapt, decoupled = group["weight_decay"], False, group.get("decoupled_weight_decay", False)
     if hasattr(optimizer, "treatment"):
         (decay, adapt), decoupled = optimizer.treatment(param, group), True

@@ -15,6 +15,8 @@ class LambOptimizer(LayerwiseOptimizer):
 
     def __init__(self, base: Optimizer, settings: Lamb, excluded: set[Tensor]) -> None:
         super().__init__(base, settings.weight_decay, excluded, settings.always_adapt)
+        # Moments that were loaded into Adam mean the same here.
+        self.state.update(base.state)
         self.use_fused = hasattr(torch, "_fused_adamw_")
 
     def _update(
@@ -30,6 +32,12 @@ class LambOptimizer(LayerwiseOptimizer):
         steps, means, squares = (
             [state[key] for state in states] for key in ("step", "exp_avg", "exp_avg_sq")
         )
+        if params[0].is_complex():
+            # As in Adam, the two parts have a moment each.
+            params, grads, means, squares = (
+                [torch.view_as_real(tensor.resolve_conj()) for tensor in tensors]
+                for tensors in (params, grads, means, squares)
+            )
         torch._foreach_add_(steps, 1)
         direction = _fused_direction if self.use_fused and _fusable(params, grads, means) else _direction
         directions = direction(group, params, grads, means, squares, steps, decay)
@@ -90,11 +98,11 @@ def _direction(
     torch._foreach_lerp_(means, grads, 1 - beta1)
     torch._foreach_mul_(squares, beta2)
     torch._foreach_addcmul_(squares, grads, grads, value=1 - beta2)
-    counts = torch.stack(steps).double()
-    roots = torch._foreach_div(squares, (1 - beta2**counts).float().unbind())
+    counts, dtype = torch.stack(steps).double(), torch.promote_types(params[0].dtype, torch.float32)
+    roots = torch._foreach_div(squares, (1 - beta2**counts).to(dtype).unbind())
     torch._foreach_sqrt_(roots)
     torch._foreach_add_(roots, group["eps"])
-    directions = list(torch._foreach_div(means, (1 - beta1**counts).float().unbind()))
+    directions = list(torch._foreach_div(means, (1 - beta1**counts).to(dtype).unbind()))
     torch._foreach_div_(directions, roots)
     if decay:
         torch._foreach_add_(directions, params, alpha=decay)

@@ -1,42 +1,67 @@
 """Finding a model's repeated layers."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 def repeated_layers(root: nn.Module) -> dict[str, nn.Module]:
     """Layers made of several modules if the model repeats any, or else its repeated single modules."""
-    return _search(root, "", composite=True) or _search(root, "", composite=False)
+    return _search(root, composite=True) or _search(root, composite=False)
 
 
 def is_composite(module: nn.Module) -> bool:
-    return next(module.children(), None) is not None or not type(module).__module__.startswith("torch.nn")
+    return bool(_children(module)) or not _kind(module).__module__.startswith("torch.nn")
 
 
-def _search(parent: nn.Module, prefix: str, composite: bool) -> dict[str, nn.Module]:
+def _kind(module: nn.Module) -> type:
+    # torch gives each parametrized module a class of its own.
+    return parametrize.type_before_parametrizations(module)
+
+
+def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     # named_children() would count a layer that a list holds several times only once.
-    children = [
+    return [
         (name, child)
-        for name, child in parent._modules.items()
-        if child is not None and next(child.parameters(), None) is not None
+        for name, child in module._modules.items()
+        if child is not None and name != "parametrizations"
     ]
-    kinds = Counter(type(child) for _, child in children)
+
+
+def _search(parent: nn.Module, composite: bool) -> dict[str, nn.Module]:
+    children = [
+        (name, child) for name, child in _children(parent) if next(child.parameters(), None) is not None
+    ]
+    kinds = Counter(_kind(child) for _, child in children)
+    listed = isinstance(parent, _CONTAINERS)
     found: dict[str, nn.Module] = {}
     for name, child in children:
-        repeated = kinds[type(child)] > 1 and (not composite or _is_layer(child, parent))
+        # Outside a list, a model's own childless class is usually a norm or a projection.
+        large = bool(_children(child)) or (listed and is_composite(child))
+        repeated = kinds[_kind(child)] > 1 and (large or not composite)
         # Stages, and an encoder beside its decoder, are repeated too, but the layers inside save more.
-        holds_layers = isinstance(child, _CONTAINERS) or type(child).__name__.endswith("Stage")
-        is_layer = repeated and isinstance(parent, _CONTAINERS) and not holds_layers
-        inside = {} if is_layer else _search(child, f"{prefix}{name}.", composite)
-        found.update(inside or ({prefix + name: child} if repeated else {}))
+        is_layer = repeated and listed and not _is_stage(child)
+        inside = {} if is_layer else _search(child, composite)
+        # A hybrid model lists layers of several kinds, and some of them only once.
+        single = listed and bool(_children(child)) and not isinstance(child, _CONTAINERS)
+        if inside and (not single or _lists_any(child, inside)):
+            found.update({f"{name}.{path}": layer for path, layer in inside.items()})
+        elif repeated or single:
+            found[name] = child
     return found
 
 
-def _is_layer(module: nn.Module, parent: nn.Module) -> bool:
-    """Outside a list, a model's own childless class is usually a norm or a projection."""
-    return is_composite(module) and (
-        isinstance(parent, _CONTAINERS) or next(module.children(), None) is not None
+def _is_stage(module: nn.Module) -> bool:
+    return (
+        isinstance(module, _CONTAINERS)
+        or type(module).__name__.endswith("Stage")
+        or isinstance(module._modules.get("blocks"), _CONTAINERS)
     )
+
+
+def _lists_any(module: nn.Module, paths: Iterable[str]) -> bool:
+    return any(isinstance(module.get_submodule(path.rpartition(".")[0]), _CONTAINERS) for path in paths)

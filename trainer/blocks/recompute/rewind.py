@@ -1,89 +1,186 @@
 """Lets a layer's second run see what its first run saw, and leave no trace."""
 
-import dis
-import inspect
 import random
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from dataclasses import dataclass
+from operator import is_
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainer.blocks.recompute.inputs import copy_with_strides, is_plain_object
 from trainer.chain import randomness
 
-_VALUES = (Tensor, bool, int, float, str, type(None))
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+_INTERNALS = frozenset(vars(nn.Module()))
+_TABLES = ("_parameters", "_buffers", "_modules", *(name for name in _INTERNALS if "_forward_" in name))
+_SCALARS = frozenset({bool, int, float, str, type(None)})
+_DEPTH = 4
+# Longer collections are rewound, but what they hold is not looked into.
+_MOST_ITEMS = 64
 # Smaller buffers are kept without asking, because on a GPU the comparison waits for the device.
 _LARGE_BUFFER = 1 << 14
 
 
+@dataclass
+class Habits:
+    """What is known of a layer across its calls."""
+
+    name: str
+    tallies: frozenset[str]
+    written: frozenset[int] | None = None
+    """Which of its parameters the layer itself writes to, as a codebook does. None until it has run."""
+
+
 class Snapshot:
-    """A layer's buffers, plain attributes and random state, taken just before its forward pass.
+    """A layer's attributes, tensors, hooks and random state, taken just before its forward pass.
 
     torch's checkpoint rewinds torch's global generators, and nothing else.
     """
 
-    def __init__(self, layer: nn.Module) -> None:
-        self.slots: list[tuple[dict[str, Any], str, Any]] = []
+    def __init__(self, roots: Iterable[nn.Module], habits: Habits) -> None:
+        self.habits = habits
+        self.contents: list[tuple[Any, Any]] = []
+        """Each dict, list or set that the layer holds, with a shallow copy."""
         self.copies: dict[int, tuple[Tensor, Tensor]] = {}
         self.generators: list[Any] = [random, np.random]
-        for module in layer.modules():
+        self.seen: set[int] = set()
+        self.modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
+        params: dict[int, Tensor] = {}
+        for module in self.modules:
             attributes = vars(module)
-            for name, value in attributes.items():
-                if name in _MODULE_INTERNALS or (type(value) is int and name in _tallies(type(module))):
-                    continue
-                if isinstance(value, _VALUES):
-                    self.slots.append((attributes, name, value))
-                elif randomness.is_generator(value):
-                    self.generators.append(value)
-            for name, buffer in module._buffers.items():
-                self.slots.append((module._buffers, name, buffer))
-                if buffer is not None and id(buffer) not in self.copies:
-                    self.copies[id(buffer)] = buffer, buffer.clone()
+            self.contents += [
+                (table, table.copy()) for table in (attributes, *map(attributes.__getitem__, _TABLES))
+            ]
+            params.update((id(param), param) for param in module._parameters.values() if param is not None)
+            self.seen.update(map(id, module._parameters.values()))
+            for value in (
+                *module._buffers.values(),
+                *(v for k, v in attributes.items() if k not in _INTERNALS),
+            ):
+                self._visit(value, _DEPTH)
+        self.params = list(params.values())
+        for position, param in enumerate(self.params):
+            if habits.written is None or position in habits.written:
+                self.copies[id(param)] = param, copy_with_strides(param.detach())
+        self.trainable = {id(param): param.requires_grad for param in self.params}
+        self.versions = {id(param): (param, _version(param)) for param in self.params}
         self.states = [randomness.get_state(generator) for generator in self.generators]
 
+    def _visit(self, value: Any, depth: int) -> None:
+        if type(value) in _SCALARS or id(value) in self.seen:
+            return
+        self.seen.add(id(value))
+        members: Any = ()
+        if isinstance(value, Tensor):
+            if not value.requires_grad and not isinstance(value, nn.Parameter):
+                self.copies[id(value)] = value, copy_with_strides(value)
+        elif randomness.is_generator(value):
+            self.generators.append(value)
+        elif isinstance(value, tuple):
+            members = value
+        elif isinstance(value, dict | list | deque | set):
+            self.contents.append((value, _shallow(value)))
+            members = value.values() if isinstance(value, dict) else value
+        elif hasattr(value, "__dict__") and is_plain_object(value) and not isinstance(value, nn.Module):
+            members = (vars(value),)
+        if depth and len(members) <= _MOST_ITEMS:
+            for member in members:
+                self._visit(member, depth - 1)
+
     def drop_unchanged(self) -> None:
-        """Frees the copies of large buffers that the forward pass only read, such as masks."""
-        for key, (buffer, copy) in list(self.copies.items()):
-            if buffer.numel() >= _LARGE_BUFFER and not buffer.is_sparse and torch.equal(buffer, copy):
+        """Frees the copies of the parameters and large buffers that the forward pass only read."""
+        if self.habits.written is None:
+            self.habits.written = frozenset(
+                position
+                for position, param in enumerate(self.params)
+                if _version(param) != self.versions[id(param)][1] or not _equal(*self.copies[id(param)])
+            )
+            for position, param in enumerate(self.params):
+                if position not in self.habits.written:
+                    del self.copies[id(param)]
+        for key, (tensor, copy) in list(self.copies.items()):
+            if key not in self.versions and tensor.numel() >= _LARGE_BUFFER and _equal(tensor, copy):
                 del self.copies[key]
+                self.versions[key] = tensor, _version(tensor)
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
-        live = [(owner, name, owner[name]) for owner, name, _ in self.slots if name in owner]
+        if any(key not in self.copies and _version(t) != was for key, (t, was) in self.versions.items()):
+            raise RuntimeError(
+                f"recompute: a weight or buffer of {self.habits.name} was changed in place between forward "
+                "and backward, so its old value is lost. Change it after backward, or leave the module out "
+                "of strategy.recompute.checkpoints."
+            )
+        live = [(container, _shallow(container)) for container, _ in self.contents]
         # Fresh copies each time, since a retained graph is replayed more than once.
-        scratch = {key: copy.clone() for key, (_, copy) in self.copies.items()}
+        scratch = {key: copy_with_strides(copy) for key, (_, copy) in self.copies.items()}
+        for param in self.params:
+            # Which parameters train decides which tensors autograd saves.
+            if id(param) in scratch or param.requires_grad != self.trainable[id(param)]:
+                value = scratch.get(id(param), param.detach())
+                scratch[id(param)] = nn.Parameter(value, self.trainable[id(param)])
         with randomness.preserved(self.generators[2:]):
             for generator, state in zip(self.generators, self.states, strict=True):
                 randomness.set_state(generator, state)
-            for owner, name, value in self.slots:
-                owner[name] = scratch.get(id(value), value)
+            for container, content in self.contents:
+                _fill(container, _substituted(content, scratch) if scratch else content)
+            before = self._counts()
             try:
                 yield
             finally:
-                for owner, name, value in live:
-                    owner[name] = value
+                after = self._counts()
+                for container, content in live:
+                    _fill(container, content)
+                for module, name in before.keys() & after.keys():
+                    vars(module)[name] += after[module, name] - before[module, name]
+
+    def _counts(self) -> dict[tuple[nn.Module, str], int]:
+        return {
+            (module, name): vars(module)[name]
+            for name in self.habits.tallies
+            for module in self.modules
+            if type(vars(module).get(name)) is int
+        }
 
 
-@cache
-def _tallies(cls: type) -> frozenset[str]:
-    """Attributes that the class only ever raises by a constant. They steer nothing, and count real calls."""
-    raised: set[str] = set()
-    read: set[str] = set()
-    members = [
-        member for base in cls.__mro__ if base not in nn.Module.__mro__ for member in vars(base).values()
-    ]
-    functions = [inspect.unwrap(getattr(member, "fget", member)) for member in members]
-    pending = [function.__code__ for function in functions if inspect.isfunction(function)]
-    while pending:
-        code = pending.pop()
-        pending += filter(inspect.iscode, code.co_consts)
-        ops = list(dis.get_instructions(code))
-        for op, operand, operator in zip(ops, ops[1:], [*ops[2:], ops[-1]], strict=False):
-            if op.opname == "LOAD_ATTR":
-                adds = operand.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and operator.argrepr == "+="
-                (raised if adds else read).add(op.argval)
-    return frozenset(raised - read)
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _equal(tensor: Tensor, copy: Tensor) -> bool:
+    return tensor.layout == torch.strided and torch.equal(tensor, copy)
+
+
+def _shallow(container: Any) -> Any:
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
+def _substituted(content: Any, scratch: dict[int, Tensor]) -> Any:
+    def swap(value: Any) -> Any:
+        if isinstance(value, tuple) and len(value) <= _MOST_ITEMS:
+            members = list(map(swap, value))
+            return value if all(map(is_, members, value)) else getattr(value, "_make", type(value))(members)
+        return scratch.get(id(value), value)
+
+    return {k: swap(v) for k, v in content.items()} if isinstance(content, dict) else list(map(swap, content))
+
+
+def _fill(container: Any, content: Any) -> None:
+    """Writes only where there is a difference, since some collections are read-only."""
+    same = len(container) == len(content) and all(map(is_, container, content))
+    if isinstance(container, dict):
+        same = same and all(map(is_, container.values(), content.values()))
+    if same:
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in content.items():
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(content)
+    else:
+        container.extend(content)

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from trainer.blocks._tensors import refuse_lazy
 from trainer.blocks._wrapping import ForwardWrapper, callable_layers
 from trainer.blocks.recompute import Recompute
 from trainer.blocks.recompute.inputs import KeptTensor, rebuild
 from trainer.blocks.recompute.layers import is_composite, repeated_layers
-from trainer.blocks.recompute.rewind import Snapshot
+from trainer.blocks.recompute.rewind import Habits, Snapshot
+from trainer.blocks.recompute.tallies import tallies_of
 from trainer.chain import Refused, Runtime, Site, Step
 from trainer.chain.patterns import select_modules
 
@@ -24,7 +26,7 @@ class Recomputing(Runtime):
             layers = callable_layers(repeated_layers(site.module))
             if layers and not any(map(is_composite, layers.values())):
                 site.say(
-                    f"recompute found only single layers, which saves little. Name larger parts in {self.key}."
+                    f"recompute found only single layers, which saves little. Name larger ones in {self.key}."
                 )
         if not layers:
             names = [name for name, _ in site.module.named_modules() if name]
@@ -37,14 +39,19 @@ class Recomputing(Runtime):
                 raise Refused(
                     f"recompute cannot wrap {name}, a TorchScript module. Name others in {self.key}."
                 )
-        self.wrappers = [_Checkpointed(layer, name, site.device).install() for name, layer in layers.items()]
+            refuse_lazy(settings.name, [*layer.named_parameters(name), *layer.named_buffers(name)])
+        tallies = tallies_of(site.module)
+        self.wrappers = [
+            _Checkpointed(layer, Habits(name, tallies), site.device).install()
+            for name, layer in layers.items()
+        ]
         self.checked = False
 
     def before_update(self, step: Step) -> None:
         if not self.checked and not any(wrapper.called for wrapper in self.wrappers):
             self.site.say(
-                f"recompute has saved nothing so far: the first step did not call {self.wrappers[0].name} or any "
-                f"other chosen module with gradients on. Check {self.key}."
+                f"recompute has saved nothing so far: the first step did not call {self.wrappers[0].name} "
+                f"or any other chosen module with gradients on. Check {self.key}."
             )
         self.checked = True
 
@@ -59,9 +66,9 @@ class Recomputing(Runtime):
 
 
 class _Checkpointed(ForwardWrapper):
-    def __init__(self, module: nn.Module, name: str, device: torch.device) -> None:
+    def __init__(self, module: nn.Module, habits: Habits, device: torch.device) -> None:
         super().__init__(module)
-        self.name, self.device = name, device
+        self.name, self.habits, self.device = habits.name, habits, device
         self.called = False
         # Which tensor arguments get overwritten before backward. Until a step has shown that, all are copied.
         self.volatile: set[int] | None = None
@@ -81,9 +88,10 @@ class _Call:
         self.layer = layer
         self.first: tuple[tuple[Any, ...], dict[str, Any]] | None = args, kwargs
         self.tensors: list[KeptTensor] = []
-        self.arguments = rebuild(self.first, Tensor, self._keep)
+        modules = [layer.module]
+        self.arguments = rebuild(self.first, Tensor, self._keep, modules)
         with torch.no_grad():
-            self.snapshot = Snapshot(layer.module)
+            self.snapshot = Snapshot(modules, layer.habits)
 
     def _keep(self, tensor: Tensor) -> KeptTensor:
         volatile = self.layer.volatile
@@ -105,6 +113,6 @@ class _Call:
                 "of strategy.recompute.checkpoints."
             )
         self.layer.volatile = overwritten | (self.layer.volatile or set())
-        args, kwargs = rebuild(self.arguments, KeptTensor, KeptTensor.restore)
+        args, kwargs = rebuild(self.arguments, KeptTensor, KeptTensor.restore, [])
         with self.snapshot.rewound():
             return self.layer.inner(*args, **kwargs)

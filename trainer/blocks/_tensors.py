@@ -1,0 +1,52 @@
+"""Checks on a model's tensors that several blocks share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from trainer.chain import Refused
+from trainer.chain.lazy import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+
+def refuse_lazy(who: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    for name, tensor in tensors:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise Refused(
+                f"{who} needs the shape of {name}, which belongs to a lazy module. "
+                "Run one batch through the model before training, or give the module its sizes."
+            )
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """The tensor itself, or a complex one's memory as pairs of reals, for changes that ignore the sign."""
+    if not tensor.is_complex():
+        return tensor
+    return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
+
+
+class Statistics:
+    """A model's saved floating-point buffers, by name. A module may replace or resize one at any time."""
+
+    def __init__(self, who: str, root: nn.Module) -> None:
+        refuse_lazy(who, root.named_buffers())
+        self.places: dict[str, tuple[nn.Module, str]] = {}
+        seen: set[int] = set()
+        for prefix, module in root.named_modules():
+            for name, buffer in module._buffers.items():
+                saved = name not in module._non_persistent_buffers_set
+                if buffer is None or not saved or id(buffer) in seen:
+                    continue
+                if is_inexact(buffer) and buffer.layout == torch.strided:
+                    self.places[f"{prefix}.{name}" if prefix else name] = module, name
+                    seen.add(id(buffer))
+
+    def get(self, name: str) -> Tensor | None:
+        return getattr(*self.places[name], None)
