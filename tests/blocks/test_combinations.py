@@ -1,0 +1,152 @@
+"""Every pair of registered blocks, and random larger sets, on two real processes. Names no block."""
+
+import random
+from functools import cache
+from itertools import combinations
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+from tests.blocks.harness import Task, adamw, assert_same, differs, fit, regression_batches, sgd
+from tests.processes import on_ranks
+from trainer import Refused
+from trainer.blocks import BLOCKS
+from trainer.chain import Context, Runtime, resolve
+from trainer.chain.chain import HOOKS
+from trainer.chain.resolve import OptimizerFacts
+
+OPTIMIZERS = {"adamw": adamw(lr=1e-3), "sgd": sgd(lr=1e-3)}
+# A square layer of this width is large enough to be compressed by default.
+WIDTH = 128
+
+
+def problems(names, rule):
+    return resolve(
+        [BLOCKS[name]() for name in names], Context((OptimizerFacts(rule),), world_size=2)
+    ).problems
+
+
+def rule_for(names):
+    return min(OPTIMIZERS, key=lambda rule: len(problems(names, rule)))
+
+
+def allowed(names):
+    return not problems(names, rule_for(names))
+
+
+def larger_sets():
+    """Random sets, and for each a set grown in the same order for as long as it is allowed."""
+    chance = random.Random(0)
+    for _ in range(6):
+        order, grown = chance.sample(sorted(BLOCKS), len(BLOCKS)), []
+        for name in order:
+            grown += [name] * allowed([*grown, name])
+        yield tuple(sorted(order[: chance.randint(3, 5)]))
+        yield tuple(sorted(grown))
+
+
+SETS = list(dict.fromkeys([*combinations(sorted(BLOCKS), 2), *larger_sets()]))
+
+
+class Layer(nn.Module):
+    calls = 0
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Tanh(), nn.Dropout(0.1))
+
+    def forward(self, x):
+        Layer.calls += 1
+        return x + self.inner(x)
+
+
+class Steep(Task):
+    def training_step(self, batch, index):
+        # Large and uneven, so that a limit on the gradient matters even to Adam.
+        return super().training_step(batch, index) * 10 * (1 + index % 3)
+
+
+def spying(cls, idle):
+    """Patches a block so that ``idle`` holds the hooks of its phases that it defines and that never ran."""
+    real = cls.start
+
+    def start(block, site):
+        runtime = real(block, site)
+        for hook in (hook for phase in cls.claims for hook in HOOKS.get(phase, ())):
+            if getattr(type(runtime), hook) is not getattr(Runtime, hook):
+                key, method = f"{cls.name}.{hook}", getattr(runtime, hook)
+                idle.add(key)
+                setattr(runtime, hook, lambda *a, key=key, method=method: idle.discard(key) or method(*a))
+        return runtime
+
+    return mock.patch.object(cls, "start", start)
+
+
+@cache
+def run(names, rule):
+    torch.manual_seed(0)
+    task, idle, Layer.calls = Steep(nn.Sequential(Layer(), Layer()), OPTIMIZERS[rule]), set(), 0
+    patches = [spying(BLOCKS[name], idle) for name in names]
+    for patch in patches:
+        patch.start()
+    try:
+        trainer = fit(task, regression_batches(8, width=WIDTH), [BLOCKS[name]() for name in names], [0])
+    except Refused as refusal:
+        return {"refusal": refusal.problems, "calls": Layer.calls}
+    finally:
+        mock.patch.stopall()
+    return {
+        "weights": {name: param.detach() for name, param in task.model.named_parameters()},
+        "evaluated": task.evaluated[-1],
+        "bytes": trainer.strategy.ranks.bytes_sent,
+        "calls": Layer.calls,
+        "idle": idle,
+        "chain": trainer.strategy.chain.plan.names,
+    }
+
+
+def examine(names):
+    rule = rule_for(names)
+    result = dict(run(names, rule))
+    if "refusal" in result:
+        return result
+    result["reversed"] = run(names[::-1], rule)
+    result["effects"] = {}
+    for name in names:
+        without = run(tuple(other for other in names if other != name), rule)
+        # If the others need this block, its hooks are the evidence.
+        result["effects"][name] = "refusal" in without or (
+            any(differs(result[key], without[key]) for key in ("weights", "evaluated"))
+            or any(result[key] != without[key] for key in ("bytes", "calls"))
+        )
+    return result
+
+
+def examine_all():
+    return {names: examine(names) for names in SETS}
+
+
+@pytest.fixture(scope="module")
+def results():
+    return on_ranks(2, examine_all)
+
+
+@pytest.mark.parametrize("names", SETS, ids="+".join)
+def test_a_set_trains_with_every_block_acting_or_is_refused_by_name(results, names):
+    first, second = (of_rank[names] for of_rank in results)
+    clashes = [pair for pair in combinations(names, 2) if not allowed(pair)]
+    if clashes:
+        assert first == second
+        assert first["calls"] == 0
+        for one, other in clashes:
+            assert any({one, other} <= set(problem.split()) for problem in first["refusal"])
+        return
+    assert sorted(first["chain"]) == list(names)
+    assert first["idle"] == set()
+    assert first["effects"] == dict.fromkeys(names, True)
+    assert all(weight.isfinite().all() for weight in first["weights"].values())
+    for key in ("weights", "evaluated"):
+        assert_same(second[key], first[key])
+        assert_same(first["reversed"][key], first[key])
