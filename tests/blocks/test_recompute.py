@@ -219,6 +219,15 @@ def test_a_value_that_is_lost_stops_the_run(victim):
         fit(Spoiling(Stack(Layer)), regression_batches(2), [Recompute()])
 
 
+def test_a_weight_written_through_data_before_backward_stops_the_run():
+    class Spoiling(Task):
+        def on_before_backward(self, loss):
+            self.model.layers[2].up.bias.data.mul_(0.5)
+
+    with pytest.raises(RuntimeError, match=r"weight or buffer of model\.layers\.2 was changed"):
+        fit(Spoiling(Stack(Layer)), regression_batches(1), [Recompute()])
+
+
 @pytest.mark.parametrize(
     ("build", "settings", "message"),
     [

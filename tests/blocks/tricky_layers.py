@@ -269,6 +269,20 @@ class LargeBuffers(Layer):
         return out
 
 
+class QueueFilledByParent(Layer):
+    def prepare(self):
+        self.register_buffer("queue", torch.zeros(4096, WIDTH))
+
+    def middle(self, hidden):
+        return hidden + self.queue.sum(0)
+
+    @staticmethod
+    def drive(model, x):
+        x = Layer.drive(model, x)
+        model.layers[1].queue[:4] = x.detach()
+        return x
+
+
 class TemporaryHook(Layer):
     @staticmethod
     def drive(model, x):

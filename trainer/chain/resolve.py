@@ -67,6 +67,10 @@ def _clashes(first: Block, second: Block) -> Iterator[str]:
         yield f"{first.name} and {second.name} cannot run together: {reason}. Remove one of them."
 
 
+def _either(words: Sequence[str]) -> str:
+    return " or ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
 def _unmet_needs(block: Block, blocks: Sequence[Block], context: Context) -> Iterator[str]:
     needs, name = block.requirements(), block.name
     if not block.claims:
@@ -79,7 +83,7 @@ def _unmet_needs(block: Block, blocks: Sequence[Block], context: Context) -> Ite
     if context.world_size is not None and context.world_size < needs.min_ranks:
         yield f"{name} needs at least {needs.min_ranks} processes. Raise trainer.devices, or remove {name}."
 
-    rules = " or ".join(needs.rules)
+    rules = _either(needs.rules)
     replacers = [] if Phase.UPDATE in block.claims else [b for b in blocks if Phase.UPDATE in b.claims]
     for other in replacers:
         if needs.rules and (other.rule or other.name) not in needs.rules:
@@ -92,7 +96,7 @@ def _unmet_needs(block: Block, blocks: Sequence[Block], context: Context) -> Ite
         if needs.rules and theirs and set(needs.rules).isdisjoint(theirs):
             yield (
                 f"{name} and {other.name} cannot run together: {name} works over {rules}, and {other.name} "
-                f"over {' or '.join(theirs)}. Remove one of them."
+                f"over {_either(theirs)}. Remove one of them."
             )
     for optimizer in context.optimizers:
         if needs.rules and not replacers and optimizer.rule not in needs.rules:

@@ -33,6 +33,8 @@ class Habits:
     tallies: frozenset[str]
     written: frozenset[int] | None = None
     """Which of its parameters the layer itself writes to, as a codebook does. None until it has run."""
+    disturbed: bool | None = None
+    """Whether a large buffer that it only reads changes before backward. None until it has run again."""
 
 
 class Snapshot:
@@ -46,6 +48,9 @@ class Snapshot:
         self.contents: list[tuple[Any, Any]] = []
         """Each dict, list or set that the layer holds, with a shallow copy."""
         self.copies: dict[int, tuple[Tensor, Tensor]] = {}
+        self.only_read: list[int] = []
+        self.sums: dict[int, Tensor] = {}
+        """Taken on the layer's first call, to notice writes through ``.data``, which no version counts."""
         self.generators: list[Any] = [random, np.random]
         self.seen: set[int] = set()
         self.modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
@@ -101,15 +106,26 @@ class Snapshot:
             )
             for position, param in enumerate(self.params):
                 if position not in self.habits.written:
-                    del self.copies[id(param)]
+                    self.sums[id(param)] = self.copies.pop(id(param))[1].sum()
         for key, (tensor, copy) in list(self.copies.items()):
             if key not in self.versions and tensor.numel() >= _LARGE_BUFFER and _equal(tensor, copy):
-                del self.copies[key]
                 self.versions[key] = tensor, _version(tensor)
+                self.only_read.append(key)
+                if self.habits.disturbed is False:
+                    del self.copies[key]
+
+    def _lost_a_value(self) -> bool:
+        return any(
+            _version(tensor) != version or (key in self.sums and _sum_differs(tensor, self.sums[key]))
+            for key, (tensor, version) in self.versions.items()
+            if key not in self.copies
+        )
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
-        if any(key not in self.copies and _version(t) != was for key, (t, was) in self.versions.items()):
+        changed = any(not _equal(*self.copies[key]) for key in self.only_read if key in self.copies)
+        self.habits.disturbed = self.habits.disturbed or changed
+        if self._lost_a_value():
             raise RuntimeError(
                 f"recompute: a weight or buffer of {self.habits.name} was changed in place between forward "
                 "and backward, so its old value is lost. Change it after backward, or leave the module out "
@@ -153,6 +169,10 @@ def _version(tensor: Tensor) -> int:
 
 def _equal(tensor: Tensor, copy: Tensor) -> bool:
     return tensor.layout == torch.strided and torch.equal(tensor, copy)
+
+
+def _sum_differs(param: Tensor, before: Tensor) -> bool:
+    return bool(before.isfinite()) and not torch.equal(copy_with_strides(param.detach()).sum(), before)
 
 
 def _shallow(container: Any) -> Any:
