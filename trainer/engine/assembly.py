@@ -1,7 +1,8 @@
-"""Which blocks a Trainer asks for, and the checks that need Lightning to answer."""
+"""Starts the chain that a Trainer asks for, with the checks that need Lightning to answer."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning as pl
 from pytorch_lightning.plugins.precision import MixedPrecision, Precision
@@ -9,9 +10,62 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainer.blocks._spellings import with_spellings
-from trainer.chain import Block, Phase, Plan, Site
-from trainer.chain.optimizers import rule_of
+from trainer.chain import Block, Context, Phase, Plan, Site, resolve
+from trainer.chain.chain import Chain
+from trainer.chain.optimizers import facts_of, rule_of
+from trainer.chain.problems import Problems
+from trainer.engine import optimizer_state
+from trainer.engine.boundary import BoundaryCallback
+from trainer.engine.precision import ChainPrecision
 from trainer.engine.seams.trainer import clips_itself
+
+if TYPE_CHECKING:
+    from trainer.engine.strategy import ChainStrategy
+
+
+def start_chain(strategy: "ChainStrategy", trainer: pl.Trainer, fitting: bool, undo: ExitStack) -> Chain:
+    """Starts the blocks and, for a fit, builds the optimizers. ``undo`` takes every change back."""
+    module, plugin, problems = trainer.lightning_module, strategy.precision_plugin, Problems()
+    blocks, precision = list(strategy.blocks), strategy.requested_precision
+    # Lightning would run bf16 instead.
+    fp16_on_cpu = str(precision) in ("16", "16-mixed") and strategy.root_device.type == "cpu"
+    if blocks or strategy.exact_resume or fp16_on_cpu:
+        with problems.collect():
+            blocks = requested_blocks(trainer, blocks, precision, plugin)
+        problems.extend(plugin_problems(plugin, precision))
+    plan = resolve(blocks)
+    site = Site(module, strategy.root_device, strategy.ranks, dict(module.named_parameters()))
+    chain = Chain(plan, site, problems)
+    undo.callback(chain.close)
+    optimizers: list[Optimizer] = []
+    if fitting:
+        if plan.holders(Phase.ACCUMULATE):
+            undo.callback(setattr, trainer, "accumulate_grad_batches", trainer.accumulate_grad_batches)
+            trainer.accumulate_grad_batches = chain.batches_per_update
+        strategy.setup_optimizers(trainer)
+        facts = tuple(map(facts_of, strategy.optimizers))
+        plan = resolve(blocks, Context(facts, module.automatic_optimization, strategy.world_size))
+        problems.extend(callback_problems(trainer, strategy.exact_resume))
+    problems.extend(plan.problems)
+    problems.refuse()
+    if fitting:
+        for old in strategy.optimizers:
+            optimizers.append(new := chain.holder(Phase.UPDATE).replace_optimizer(old))
+            if new is not old:
+                optimizer_state.hand_over(old, new, strategy.lr_scheduler_configs)
+        strategy.optimizers = optimizers
+        if blocks or strategy.exact_resume:
+            problems.extend(sparse_gradient_problems(plan, site, optimizers))
+    chain.attach(optimizers, problems)
+    problems.refuse()
+    if plan.holders(Phase.PRECISION):
+        undo.callback(setattr, strategy, "precision_plugin", plugin)
+        strategy.precision_plugin = ChainPrecision(chain.precision, precision_name(plan))
+        if fp16_on_cpu:
+            site.say("The run uses fp16 as asked, whatever Lightning said about bf16.")
+    else:
+        strategy.setup_precision_plugin()
+    return chain
 
 
 def requested_blocks(
@@ -39,13 +93,28 @@ def precision_name(plan: Plan) -> str:
     return "16-mixed" if dtype == "fp16" else "bf16-mixed"
 
 
-def plugin_problems(plan: Plan, plugin: Precision) -> Iterator[str]:
-    steps_itself = type(plugin).optimizer_step is not Precision.optimizer_step
-    if plan.blocks and steps_itself and type(plugin) is not MixedPrecision:
+def plugin_problems(plugin: Precision, precision: Any) -> Iterator[str]:
+    if type(plugin) is MixedPrecision:
+        if precision is None and plugin.scaler is not None:
+            yield (
+                "The MixedPrecision plugin's loss scaler would not be used, because the amp block does the "
+                "scaling. "
+                'Remove the plugin, and use Amp(dtype="fp16").'
+            )
+    elif type(plugin).optimizer_step is not Precision.optimizer_step:
         yield (
-            f"The precision plugin {type(plugin).__name__} steps the optimizer itself, so {plan.names[0]} could "
-            "not act. Remove the plugin, and use the amp block."
+            f"The precision plugin {type(plugin).__name__} steps the optimizer itself, so no block could "
+            "act. Remove the plugin, and use the amp block."
         )
+
+
+def callback_problems(trainer: pl.Trainer, exact_resume: bool) -> Iterator[str]:
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, BoundaryCallback) and not exact_resume:
+            yield (
+                f"{type(callback).__name__}.on_boundary would never be called. "
+                "Pass exact_resume=True to ChainStrategy."
+            )
 
 
 def sparse_gradient_problems(plan: Plan, site: Site, optimizers: Sequence[Optimizer]) -> Iterator[str]:

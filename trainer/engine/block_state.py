@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from trainer.chain import Phase, Refused
 from trainer.chain.chain import Chain
 from trainer.chain.problems import Problems
-from trainer.chain.runtime import State
+from trainer.chain.runtime import Runtime, State
 from trainer.engine.checkpoint_io import read_in
 from trainer.engine.data.fingerprint import digest
 
@@ -55,7 +55,8 @@ def load_own_state(chain: Chain, states: Sequence[State]) -> None:
 def _mean(values: list[Any]) -> Any:
     first = values[0]
     if isinstance(first, dict):
-        return {key: _mean([value[key] for value in values if key in value]) for key in first}
+        keys = dict.fromkeys(key for value in values for key in value)
+        return {key: _mean([value[key] for value in values if key in value]) for key in keys}
     if isinstance(first, Tensor) and first.is_floating_point():
         total = torch.zeros_like(first)
         for value in values:
@@ -66,27 +67,41 @@ def _mean(values: list[Any]) -> Any:
 
 def check_changes(chain: Chain, saved: State) -> None:
     """Refuses the changes to the blocks that the saved state cannot follow, and reports lost state."""
-    problems = Problems()
+    problems, changes = Problems(), []
     if saved["rule"] != _rule(chain):
         name = _rule(chain) or saved["rule"]
         problems.append(
-            f"strategy.{name} cannot be {'added' if _rule(chain) else 'removed'} on resume: the optimizer's saved "
-            "state belongs to another update rule. Keep the blocks as they were, or start a new run."
+            f"strategy.{name} cannot be {'added' if _rule(chain) else 'removed'} on resume: the optimizer's "
+            "saved state belongs to another update rule. Keep the blocks as they were, or start a new run."
         )
     for block in chain.plan.blocks:
         before, now = saved["settings"].get(block.name), block.model_dump(mode="json", fallback=str)
-        problems.extend(
-            f"{block.key(key)} cannot change on resume, from {before[key]} to {now[key]}: the saved state "
-            "depends on it. Keep it, or start a new run."
-            for key in block.fixed_on_resume
-            if before and key in before and before[key] != now[key]
-        )
+        for key in (key for key in now if before and key in before and before[key] != now[key]):
+            changes.append(f"{block.key(key)} changes from {before[key]} to {now[key]}.")
+            if key in block.fixed_on_resume:
+                problems.append(
+                    f"{block.key(key)} cannot change on resume, from {before[key]} to {now[key]}: the saved "
+                    "state depends on it. Keep it, or start a new run."
+                )
     if problems:
         raise Refused(*problems)
-    for name in saved["settings"].keys() - chain.runtimes.keys():
+    for change in changes:
+        chain.site.say(change)
+    for name in sorted(saved["settings"].keys() - chain.runtimes.keys()):
         chain.site.say(f"{name} is no longer in the chain, so any state that it saved is dropped.")
-    for name in chain.runtimes.keys() - saved["settings"].keys():
+    for name in sorted(chain.runtimes.keys() - saved["settings"].keys()):
         chain.site.say(f"{name} is new to this run, and starts from its initial state.")
+
+
+def no_state(updates: list[int]) -> State:
+    """Stands for the chain of a checkpoint that plain Lightning wrote."""
+    return {"settings": {}, "rule": None, "updates": updates, "blocks": {}}
+
+
+def say_what_evaluation_lacks(chain: Chain, saved: State | None) -> None:
+    for name, runtime in chain.runtimes.items():
+        if type(runtime).evaluating is not Runtime.evaluating and name not in (saved or {}).get("blocks", ()):
+            chain.site.say(f"{name} has no state for these weights, so they are evaluated as they are.")
 
 
 class Carried:

@@ -5,6 +5,7 @@ import mmap
 import pickle
 import sys
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -47,7 +48,11 @@ class SafeCheckpointIO(TorchCheckpointIO):
 
 
 class CheckpointNotWritten(OSError):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.origin
+
     def __init__(self, path: Path, cause: OSError) -> None:
+        self.origin = path, cause
         super().__init__(
             cause.errno,
             f"Could not write {path}: {cause.strerror or cause}. Earlier checkpoints are whole: "
@@ -56,6 +61,8 @@ class CheckpointNotWritten(OSError):
 
 
 def _save(checkpoint: dict[str, Any], file: IO[bytes]) -> None:
+    checksums = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
     try:
         torch.save(checkpoint, file)
     except RuntimeError as error:
@@ -63,11 +70,15 @@ def _save(checkpoint: dict[str, Any], file: IO[bytes]) -> None:
         if isinstance(error.__context__, OSError):
             raise error.__context__ from None
         raise
+    finally:
+        torch.serialization.set_crc32_options(checksums)
 
 
 def _is_before_zip_format(path: Path) -> bool:
-    with path.open("rb") as file:
+    # Whatever keeps the file from being read is reported by find_damage.
+    with suppress(OSError), path.open("rb") as file:
         return file.read(4) == b"\x80\x02\x8a\x0a"
+    return False
 
 
 def find_damage(path: Path) -> str | None:
@@ -76,10 +87,13 @@ def find_damage(path: Path) -> str | None:
         with zipfile.ZipFile(path) as archive:
             if not any(name.endswith("/data.pkl") for name in archive.namelist()):
                 return "it is not a checkpoint"
-            return "its contents fail their checksum" if archive.testzip() else None
-    except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError, OSError) as error:
-        if isinstance(error, PermissionError):
-            raise Refused(f"{path} cannot be read: {error.strerror}. Fix its permissions.") from None
+            # torch can be told to write no checksums.
+            checked = any(record.CRC for record in archive.infolist())
+            return "its contents fail their checksum" if checked and archive.testzip() else None
+    except PermissionError as error:
+        raise Refused(f"{path} cannot be read: {error.strerror}. Fix its permissions.") from None
+    except Exception:
+        # A damaged header can send zipfile down any of its paths, decompression and decryption included.
         return "it is cut short, or is not a checkpoint"
 
 
@@ -95,11 +109,15 @@ def peek(path: Path, weights_only: bool = True) -> dict[str, Any]:
             f"{path} holds Python objects ({names}), and loading those can run code. If you trust the file, "
             "set checkpoint.trust=true, or pass weights_only=False to the Trainer's method."
         ) from error
+    except RuntimeError as error:
+        raise Refused(
+            f"{path} is damaged: torch cannot read it. Resume from an earlier checkpoint."
+        ) from error
     version = checkpoint.get("format_version", 0) if isinstance(checkpoint, dict) else 0
     if version > FORMAT_VERSION:
         raise Refused(
-            f"{path} has checkpoint format version {version}, newer than the version {FORMAT_VERSION} that this "
-            "release reads. Upgrade chain-trainer."
+            f"{path} has checkpoint format version {version}, newer than the version {FORMAT_VERSION} that "
+            "this release reads. Upgrade chain-trainer."
         )
     return checkpoint
 

@@ -1,162 +1,209 @@
 """Exact resume: what each rank saves about its place in the run, and how it returns there."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
-from trainer.chain import Refused, randomness
+from trainer.chain import Refused
 from trainer.chain.chain import Chain
 from trainer.chain.runtime import State
-from trainer.engine import storable
+from trainer.engine import hook_state, storable
 from trainer.engine.checkpoint_io import read_in
 from trainer.engine.data.fingerprint import digest
-from trainer.engine.data.resumable import ALLOW_CHANGED_DATA
-from trainer.engine.optimizer_state import hyperparameters
+from trainer.engine.data.resumable import ALLOW_CHANGED_DATA, ResumableLoader
+from trainer.engine.module_state import ModuleState
 from trainer.engine.seams import results
-from trainer.engine.seams.exact_loops import make_exact
+from trainer.engine.seams.exact_loops import ExactFitLoop
+
+_INEXACT = {
+    "batch": "This checkpoint was taken in the middle of a batch, which is done again",
+    "hooks": "This checkpoint was taken before the last hooks of its step had run",
+    "weights": "The weights changed after the run that wrote this checkpoint had stopped",
+}
 
 
 class Continuation:
-    def __init__(self, trainer: pl.Trainer, chain: Chain, allow_changed_data: bool) -> None:
-        self.trainer, self.chain, self.allow_changed_data = trainer, chain, allow_changed_data
+    def __init__(self, trainer: pl.Trainer, chain: Chain) -> None:
+        assert isinstance(trainer.fit_loop, ExactFitLoop)
+        self.trainer, self.chain, self.loop = trainer, chain, trainer.fit_loop
+        self.strategy: Any = trainer.strategy
         self.ranks, self.say = chain.site.ranks, chain.site.say
-        self.loop = make_exact(trainer)
+        self.module_state = ModuleState(trainer)
         self.fingerprint = ""
-        self.checkpoint: State | None = None
+        self._fingerprinted: list[ResumableLoader] | None = None
         self.saved: State | None = None
         self.same_ranks = True
-        self._hyperparameters: list[list[State]] = []
+        self._weights: State = {}
+        self._as_read: State | None = None
+        self._cut: tuple[State, State, str] | None = None
 
-    def state_dict(self) -> State:
-        weights = self.chain.site.weights
-        merging = self.chain.window.count > 0
-        gradients = {
-            name: p.grad for name, p in self.chain.site.module.named_parameters() if p.grad is not None
+    # Saving
+
+    def state_dict(self, path: str) -> State:
+        if self._cut is None:
+            early = self.loop.note_save(path)
+            state = self._state(all_buffers=self.ranks.rank > 0 and not self.strategy.buffers_in_step)
+            inexact = "batch" if state["position"]["disturbed"] else "hooks" if early else None
+            return storable.encode(state | {"inexact": inexact, "rewind": {}})
+        state, before_hooks, weights = self._cut
+        rewind = hook_state.changed_since(before_hooks, self.trainer, "on_train_epoch_end")
+        inexact = None if weights == digest(self.chain.site.weights) else "weights"
+        return storable.encode(state | {"inexact": inexact, "rewind": rewind})
+
+    def note_cut(self) -> None:
+        """A stop has cut the epoch short. Later checkpoints go back to here, before its closing hooks."""
+        before_hooks = hook_state.take(self.trainer, "on_train_epoch_end")
+        self._cut = self._state(all_buffers=True), before_hooks, digest(self.chain.site.weights)
+
+    def _state(self, all_buffers: bool) -> State:
+        # Under manual optimization, only the module knows whether its gradients are spent.
+        gradients = self.chain.window.count > 0 or not self.trainer.lightning_module.automatic_optimization
+        return {
+            "position": self.loop.position(),
+            "layouts": [loader.layout() for loader in self.loop.loaders],
+            "fingerprint": self.fingerprint,
+            "window": self.chain.window.state_dict(),
+            "batches_per_update": self.chain.batches_per_update,
+            "buffers_in_step": self.strategy.buffers_in_step,
+            "module": self.module_state.save(self.loop.training_modes(), all_buffers, gradients),
         }
-        return storable.encode(
-            {
-                "position": self.loop.position(),
-                "layouts": [loader.layout() for loader in self.loop.loaders],
-                "fingerprint": self.fingerprint,
-                "generators": [randomness.get_state(generator) for generator in self._generators()],
-                "frozen": [name for name, weight in weights.items() if not weight.requires_grad],
-                "window": self.chain.window.state_dict(),
-                # Under manual optimization, only the module knows whether its gradients are spent.
-                "gradients": gradients
-                if merging or not self.trainer.lightning_module.automatic_optimization
-                else {},
-            }
-        )
 
-    def _generators(self) -> list[Any]:
-        modules = self.chain.site.module.modules()
-        return [
-            value for module in modules for value in vars(module).values() if randomness.is_generator(value)
-        ]
+    # Loading
 
-    def load(self, checkpoint: State) -> None:
+    def load(self, checkpoint: State, as_read: State | None) -> None:
+        """Comes before the optimizers are loaded from ``checkpoint``."""
         shares = [share.get("continuation") for share in checkpoint.get("chain", {}).get("ranks", [{}])]
         if shares[0] is None:
             self.say(
-                "This checkpoint was written without exact_resume, so the data's position is not restored."
+                "This checkpoint has no data position, as it was written without exact_resume or outside a "
+                "fit. The run goes on with a new epoch."
             )
             return
         self.same_ranks = len(shares) == self.ranks.size
-        self.saved = storable.decode(read_in(shares[self.ranks.rank if self.same_ranks else 0]))
-        if self.saved["window"]["count"] and not self.same_ranks:
+        self.saved = saved = storable.decode(read_in(shares[self.ranks.rank % len(shares)]))
+        same_window = saved["batches_per_update"] == self.chain.batches_per_update
+        if saved["window"]["count"] and not (self.same_ranks and same_window):
             raise Refused(
-                "trainer.devices cannot change, because this checkpoint was taken between merged batches. "
-                "Keep it, or resume from a checkpoint that follows an update."
+                f"{'trainer.devices' if same_window else 'strategy.gradient_merge.k_steps'} cannot change, "
+                "because this checkpoint was taken between merged batches. Keep it, or resume from one that "
+                "follows an update."
             )
-        self.checkpoint = {
-            key: checkpoint[key] for key in ("state_dict", "callbacks", "pytorch-lightning_version")
-        }
+        if saved["inexact"]:
+            self.say(f"{_INEXACT[saved['inexact']]}, so this resume is not exact.")
+        hook_state.put_into(saved["rewind"], checkpoint)
+        self._weights, self._as_read = checkpoint["state_dict"], as_read
+        self.loop.skip_sanity_check()
 
     def before_fit(self) -> None:
-        loop, saved = self.loop, self.saved
+        loop, saved, self._cut = self.loop, self.saved, None
         loop.forget_restart()
-        if saved is not None:
-            loop.load_counters(saved["position"])
+        same_loaders = saved is not None and loop.return_to(saved["position"])
         loop.setup_data()
-        own = getattr(self.trainer.datamodule, "fingerprint", None)  # type: ignore[attr-defined]
-        prints = [loader.take_fingerprint() for loader in loop.loaders]
-        self.fingerprint = digest(own() if callable(own) else prints)
-        for caveat in dict.fromkeys(caveat for loader in loop.loaders for caveat in loader.caveats()):
+        self.take_fingerprint()
+        for caveat in dict.fromkeys(self._caveats()):
             self.say(caveat)
-        if self.chain.site.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
-            self.say(
-                "Some CUDA kernels vary from run to run. For the same bits, set trainer.deterministic=true."
-            )
         if saved is not None:
-            self._return_to(saved)
+            self._restore(saved)
+            if same_loaders:
+                self._place_loaders(saved)
         if not loop.resuming:
-            self.checkpoint = None
+            self._forget_checkpoint()
 
-    def _return_to(self, saved: State) -> None:
-        loop, position = self.loop, saved["position"]
-        loop.keep_reload_rhythm(position)
-        self.trainer.strategy.last_step_skipped = position["skipped"]  # type: ignore[attr-defined]
-        results.load_training_results(self.trainer, position["results"], self.same_ranks)
-        self._place_loaders(saved)
-        self._restore_generators()
-        self._hyperparameters = [hyperparameters(optimizer) for optimizer in self.chain.optimizers]
-        for name, weight in self.chain.site.weights.items():
-            # What a callback thawed in an earlier epoch stays thawed.
-            if name not in saved["frozen"] and not weight.requires_grad:
-                weight.requires_grad_(True)
+    def _forget_checkpoint(self) -> None:
+        self.saved, self._weights, self._as_read = None, {}, None
+
+    def take_fingerprint(self) -> None:
+        if self._fingerprinted != self.loop.loaders:
+            self._fingerprinted = list(self.loop.loaders)
+            own = getattr(self.trainer.datamodule, "fingerprint", None)  # type: ignore[attr-defined]
+            prints = [loader.take_fingerprint() for loader in self.loop.loaders]
+            self.fingerprint = digest(own() if callable(own) else prints)
+
+    def _caveats(self) -> Iterator[str]:
+        for loader in self.loop.loaders:
+            yield from loader.caveats()
+        if self.chain.site.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
+            yield "Some CUDA kernels vary from run to run. For the same bits, set trainer.deterministic=true."
+        model = self.strategy.model
+        in_ddp = isinstance(model, DistributedDataParallel)
+        if in_ddp and self.ranks.size > 2 and (model.static_graph or not model.find_unused_parameters):
+            yield (
+                "Resume will be exact only to rounding: with static_graph, or without "
+                "find_unused_parameters, DDP orders its sums anew after each start."
+            )
+
+    def _restore(self, saved: State) -> None:
+        self.strategy.last_step_skipped = saved["position"]["skipped"]
+        if isinstance(self.strategy.model, DistributedDataParallel) and self.same_ranks:
+            self.strategy.model.require_forward_param_sync = saved["buffers_in_step"]
+        hook_state.put_back(saved["rewind"], self.trainer)
+        results.load_training_results(self.trainer, saved["position"]["results"], self.same_ranks)
+        if asked := self.module_state.load(saved["module"]):
+            self.say(f"Frozen or thawed from here on: {', '.join(asked[:8])}{', ...' * (len(asked) > 8)}.")
         self.chain.window.load_state_dict(saved["window"])
-        params = dict(self.chain.site.module.named_parameters())
-        gradients = {
-            params[name]: grad.to(params[name].device) for name, grad in saved.pop("gradients").items()
-        }
-        trainable = [param for param in gradients if param.requires_grad]
-        if trainable and self.same_ranks:
-            # Through autograd, so that DDP learns that these parameters were used.
-            torch.autograd.backward(trainable, [gradients[param] for param in trainable])
+        gradients = saved["module"].pop("gradients")
+        if self.same_ranks:
+            self.module_state.load_gradients(gradients)
 
     def _place_loaders(self, saved: State) -> None:
         loop, positions = self.loop, saved["position"]["loaders"]
+        if not positions:
+            return
         # With another number of ranks, only the first is sure to see what it saw before.
         differs = saved["fingerprint"] != self.fingerprint and (self.same_ranks or self.ranks.rank == 0)
-        reloads = self.trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
-        if self.ranks.combine([differs and not reloads], "max")[0] or len(positions) != len(loop.loaders):
-            if not self.allow_changed_data:
+        if self.ranks.combine([differs], "max")[0] or len(positions) != len(loop.loaders):
+            if not self.strategy.allow_changed_data:
                 raise Refused(
                     f"The training data has changed since the checkpoint was written. {ALLOW_CHANGED_DATA}"
                 )
             self.say("The training data has changed, so the run goes on with a new epoch.")
             loop.end_epoch_here()
             return
-        left = []
+        left, any_moved = [], False
         for loader, position, layout in zip(loop.loaders, positions, saved["layouts"], strict=True):
-            moved = layout != loader.layout()
+            any_moved |= (moved := layout != loader.layout())
             if moved and not position["over"]:
                 left.append(loader.batches_left(position))
-            if not moved or position.get("shared"):
+            if not moved or loader.can_take_over(position, layout):
                 loader.load(position)
+            elif position["over"]:
+                self.say(
+                    "Under the new settings, what the sampler or stream kept from earlier epochs is not "
+                    "restored."
+                )
+        if left and saved["window"]["count"]:
+            self.say("The update under way mixes batches of the old and the new size.")
         if left:
-            loop.move_in_epoch(max(left))
-            self.say(
-                f"The epoch goes on from the samples consumed, with {max(left)} batches of the new size left."
+            # Shorter loaders start again, so the longest one says when the epoch ends.
+            loader, position = max(
+                zip(loop.loaders, positions, strict=True), key=lambda pair: pair[0].length or 0
             )
+            loop.move_in_epoch(count := loader.batches_left(position))
+            self.say(
+                f"The epoch goes on from the samples consumed, with {count} batches of the new size left."
+            )
+        elif any_moved and loop.resuming and saved["position"]["fetched"] and loop.loaders[0].length:
+            loop.move_in_epoch(0)
 
-    def _restore_generators(self) -> None:
-        assert self.saved is not None
-        for generator, state in zip(self._generators(), self.saved["generators"], strict=False):
-            randomness.set_state(generator, state)
-
-    def after_epoch_start(self) -> None:
-        """The hooks of a resumed epoch's start have run a second time: take back what they did twice."""
-        checkpoint, self.checkpoint = self.checkpoint, None
-        if checkpoint is None:
+    @contextmanager
+    def starting_epoch(self) -> Iterator[None]:
+        """The hooks at a resumed epoch's start run a second time: this takes back what they do twice."""
+        saved, trainer = self.saved, self.trainer
+        if saved is None:
+            yield
             return
-        strategy: Any = self.trainer.strategy
-        strategy.restore_weights(checkpoint["state_dict"])
-        for optimizer, groups in zip(self.chain.optimizers, self._hyperparameters, strict=True):
-            for group, values in zip(optimizer.param_groups, groups, strict=False):
-                group.update(values)
-        self.loop.restore_callbacks(checkpoint)
-        self._restore_generators()
-        assert self.saved is not None
-        results.load_training_results(self.trainer, self.saved["position"]["results"], self.same_ranks)
+        before = hook_state.take(trainer, "on_train_epoch_start")
+        with hook_state.unlogged(trainer):
+            yield
+        if self._as_read is not None:
+            trainer.lightning_module.on_load_checkpoint(copy.copy(self._as_read))
+        self.strategy.restore_weights(self._weights)
+        hook_state.put_back(hook_state.changed_since(before, trainer, "on_train_epoch_start"), trainer)
+        self.module_state.load(saved["module"])
+        results.load_training_results(trainer, saved["position"]["results"], self.same_ranks)
+        self._forget_checkpoint()

@@ -1,12 +1,17 @@
 """Replacing optimizers under their schedulers, and restoring both when their settings have changed."""
 
 import copy
+import functools
+import inspect
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
+from types import FunctionType
 from typing import Any
 
 from pytorch_lightning.utilities.types import LRSchedulerConfig
+from torch import Tensor
 from torch.optim import Optimizer
 
 from trainer.chain import Refused
@@ -60,16 +65,94 @@ def hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:
     ]
 
 
-def as_built(optimizers: Sequence[Optimizer], schedulers: Sequence[LRSchedulerConfig]) -> dict[str, Any]:
+def members(optimizers: Sequence[Optimizer], weights: Mapping[str, Tensor]) -> list[list[list[str]]]:
+    """The names in each group of each optimizer."""
+    names = {weight: name for name, weight in weights.items()}
+    return [
+        [[names.get(param, "") for param in group["params"]] for group in optimizer.param_groups]
+        for optimizer in optimizers
+    ]
+
+
+def as_built(
+    optimizers: Sequence[Optimizer], schedulers: Sequence[LRSchedulerConfig], weights: Mapping[str, Tensor]
+) -> dict[str, Any]:
     """The settings before any step. A resumed run whose own differ was asked to change them."""
     return {
         "rules": [rule_of(optimizer) for optimizer in optimizers],
         "groups": [plain(hyperparameters(optimizer)) for optimizer in optimizers],
+        "members": members(optimizers, weights),
         "schedulers": [
-            digest([type(config.scheduler).__name__, plain(config.scheduler.state_dict())])
+            digest(
+                [
+                    config.interval,
+                    config.frequency,
+                    plain(config.scheduler.state_dict()),
+                    _code(config.scheduler),
+                ]
+            )
             for config in schedulers
         ],
+        "rhythms": [[config.interval, config.frequency] for config in schedulers],
+        "plateaus": [config.reduce_on_plateau for config in schedulers],
     }
+
+
+def same_settings(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    return all(digest(first[key]) == digest(second[key]) for key in ("groups", "schedulers"))
+
+
+def _code(value: Any, depth: int = 4) -> Any:
+    """What a scheduler's state leaves out: its class, and the numbers that its functions close over."""
+    inside: list[Any]
+    if isinstance(value, int | float) or depth == 0:
+        return plain(value) if depth else None
+    if isinstance(value, functools.partial):
+        inside = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, FunctionType):
+        cells = inspect.getclosurevars(value).nonlocals.values()
+        inside = [*cells, *(value.__defaults__ or ()), *value.__code__.co_consts]
+        # A closure may also hold a whole module.
+        inside = [item for item in inside if isinstance(item, int | float | FunctionType)]
+    elif hasattr(value, "optimizer"):
+        lists = [item for item in vars(value).values() if isinstance(item, list | tuple)]
+        inside = [item for items in lists for item in items if callable(item) or hasattr(item, "optimizer")]
+    else:
+        inside = []
+    return [type(value).__name__, *(_code(item, depth - 1) for item in inside)]
+
+
+def regroup(
+    optimizers: Sequence[Optimizer],
+    saved: dict[str, Any],
+    built: dict[str, Any],
+    weights: Mapping[str, Tensor],
+) -> None:
+    """Makes sure that saved state, which goes by position, reaches the tensors that it belongs to."""
+    before = saved["built"]
+    if before["rules"] != built["rules"]:
+        raise Refused(
+            f"optimizer cannot change on resume, from {', '.join(before['rules'])} to "
+            f"{', '.join(built['rules'])}: the saved state belongs to the old one. Keep it, or start a new "
+            "run."
+        )
+    for optimizer, now, then in zip(optimizers, members(optimizers, weights), saved["members"], strict=True):
+        if now == then:
+            continue
+        added = then[len(now) :]
+        named = all(name in weights for group in added for name in group)
+        if before["members"] != built["members"] or now != then[: len(now)] or not named:
+            pairs = zip_longest(
+                *([(n, name) for n, group in enumerate(groups) for name in group] for groups in (now, then))
+            )
+            first = next(((new or old)[1] for new, old in pairs if new != old), "an empty group")
+            raise Refused(
+                "param_groups cannot change on resume: the optimizer's groups differ from the saved ones, "
+                f"first at {first}. Keep the groups and what is frozen as they were, or start a new run."
+            )
+        # Groups that a hook added in an earlier epoch.
+        for group in added:
+            optimizer.add_param_group({"params": [weights[name] for name in group]})
 
 
 def restore(
@@ -83,24 +166,21 @@ def restore(
     Lightning loads the schedulers afterwards, from ``checkpoint``, which is adjusted to match.
     """
     before = checkpoint["chain"]["built"]
-    if before["rules"] != built["rules"]:
-        raise Refused(
-            f"optimizer cannot change on resume, from {', '.join(before['rules'])} to {', '.join(built['rules'])}: "
-            "the saved state belongs to the old one. Keep it, or start a new run."
-        )
     changes, rates_change = [], before["schedulers"] != built["schedulers"]
     fresh = [hyperparameters(optimizer) for optimizer in optimizers]
     for number, (optimizer, state) in enumerate(zip(optimizers, checkpoint["optimizer_states"], strict=True)):
+        rows = state["param_groups"], fresh[number], built["groups"][number], before["groups"][number]
+        for group, values, asked, was in zip(*rows, strict=False):
+            for key in [key for key in was if key not in asked]:
+                group.pop(key, None)
+                changes += [] if key in _SCHEDULERS_KEYS else [f"{key} {was[key]} -> None"]
+            for key in [key for key in asked if digest(asked[key]) != digest(was.get(key))]:
+                rates_change |= key in ("lr", "initial_lr")
+                changes += [] if key in _SCHEDULERS_KEYS else [f"{key} {was.get(key)} -> {asked[key]}"]
+                # A rate that a plateau has lowered stays lowered by the same factor.
+                group[key] = values[key] * group[key] / was[key] if key == "lr" and was[key] else values[key]
         optimizer.load_state_dict(state)
-        pairs = zip(optimizer.param_groups, fresh[number], before["groups"][number], strict=False)
-        for group, asked, was in pairs:
-            for key, value in asked.items():
-                if digest(plain(value)) != digest(was.get(key)) and key not in ("fused", "foreach"):
-                    rates_change |= key in ("lr", "initial_lr")
-                    changes.append(f"{key} {was.get(key)} -> {value}")
-                    # A rate that a plateau has lowered stays lowered by the same factor.
-                    group[key] = value * group[key] / was[key] if key == "lr" and was[key] else value
-    if rates_change:
+    if rates_change and (schedulers or before["schedulers"]):
         changes.append("the schedule is computed anew")
         _replay(optimizers, schedulers, checkpoint, fresh)
     return list(dict.fromkeys(changes))
@@ -113,23 +193,31 @@ def _replay(
     fresh: list[list[dict[str, Any]]],
 ) -> None:
     """Takes the new schedulers through as many steps as the saved ones had made."""
-    saved = checkpoint["lr_schedulers"]
-    if any(config.reduce_on_plateau for config in schedulers):
-        for config, state in zip(schedulers, saved, strict=False):
-            if config.reduce_on_plateau:
-                history = {key: state[key] for key in _PLATEAU_HISTORY if key in state}
-                state.clear()
-                state.update(config.scheduler.state_dict() | history)
+    plateaus = [config.reduce_on_plateau for config in schedulers]
+    if any(plateaus) and any(checkpoint["chain"]["built"]["plateaus"]):
+        if not all(plateaus) or plateaus != checkpoint["chain"]["built"]["plateaus"]:
+            raise Refused(
+                "optimizer.lr and scheduler cannot change on resume: ReduceLROnPlateau and another "
+                "scheduler have both moved the rate, so it cannot be computed anew. Keep them, or start a "
+                "new run."
+            )
+        checkpoint["lr_schedulers"] = [
+            config.scheduler.state_dict() | {key: state[key] for key in _PLATEAU_HISTORY if key in state}
+            for config, state in zip(schedulers, checkpoint["lr_schedulers"], strict=True)
+        ]
         return
-    if not schedulers:
-        return
-    for optimizer, groups in zip(optimizers, fresh, strict=True):
-        for group, asked in zip(optimizer.param_groups, groups, strict=False):
+    for optimizer, groups, built in zip(
+        optimizers, fresh, checkpoint["chain"]["built"]["groups"], strict=True
+    ):
+        for group, asked in zip(optimizer.param_groups[: len(built)], groups, strict=False):
             group.update(asked)
-    steps = [_steps_made(config, checkpoint, position) for position, config in enumerate(schedulers)]
+    steps = [
+        0 if config.reduce_on_plateau else _steps_made(config, checkpoint, position)
+        for position, config in enumerate(schedulers)
+    ]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for step in range(max(steps)):
+        for step in range(max(steps, default=0)):
             for config, made in zip(schedulers, steps, strict=True):
                 if step < made:
                     config.scheduler.step()  # type: ignore[call-arg]
@@ -137,11 +225,13 @@ def _replay(
 
 
 def _steps_made(config: LRSchedulerConfig, checkpoint: dict[str, Any], position: int) -> int:
-    saved = checkpoint["lr_schedulers"]
-    if position < len(saved) and "last_epoch" in saved[position] and "patience" not in saved[position]:
+    saved, built = checkpoint["lr_schedulers"], checkpoint["chain"]["built"]
+    same_rhythm = built["rhythms"][position : position + 1] == [[config.interval, config.frequency]]
+    if same_rhythm and "last_epoch" in saved[position] and not built["plateaus"][position]:
         return saved[position]["last_epoch"]
     made = checkpoint["chain"]["updates"][0] if config.interval == "step" else checkpoint["epoch"]
     return made // config.frequency
 
 
+_SCHEDULERS_KEYS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")
 _PLATEAU_HISTORY = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")

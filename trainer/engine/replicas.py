@@ -1,6 +1,7 @@
 """Keeps the ranks' copies of the model equal where DDP does not."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,19 @@ class BufferSync:
                 if anywhere:
                     del self.constant[name]
         self.ranks.copy_from_first_([buffer for name, buffer in buffers.items() if name not in self.constant])
+
+
+@contextmanager
+def first_ranks_buffers(module: nn.Module, ranks: Ranks, give_back: bool) -> Iterator[None]:
+    """Every rank evaluates the same model. With ``give_back``, training then goes on with its own buffers."""
+    own = {name: buffer.clone() for name, buffer in module.named_buffers() if give_back and ranks.rank}
+    copy_from_first(module.named_buffers(), module, ranks)
+    own = {name: value for name, value in own.items() if not value.equal(module.get_buffer(name))}
+    try:
+        yield
+    finally:
+        for name, value in own.items():
+            module.get_buffer(name).detach().copy_(value)
 
 
 def ignored_by_ddp(module: nn.Module) -> set[str]:

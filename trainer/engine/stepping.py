@@ -24,6 +24,7 @@ class Stepper:
         self.strategy, self.chain, self.ranks = strategy, strategy.chain, strategy.ranks
         self.module: Any = self.chain.site.module
         self.loss_factor = 1.0
+        self.told_short_window = False
         self.rates: dict[str, float] = {}
         ignored = ignored_by_ddp(self.module)
         params = {name: p for name, p in self.module.named_parameters() if in_ddp and name not in ignored}
@@ -41,23 +42,43 @@ class Stepper:
         if not self.module.automatic_optimization:
             return
         k = trainer.accumulate_grad_batches
-        if self.strategy.is_stock and k > 1:
-            return
-        if trainer.fit_loop.batch_idx % k == 0:
+        place = trainer.fit_loop.batch_idx % k
+        if place == 0:
             window.reset()
-        weight = 0.0
-        if output is not None:
-            loaders = self.strategy.continuation.loop.loaders if self.strategy.continuation else []
-            weight = window.add(_weight_of(output), loaders[0].share if len(loaders) == 1 else 1.0)
+        own = _weight_of(output)
+        if self.strategy.is_stock and own is None and not window.count:
+            self.loss_factor = 1.0
+            if place < k - 1 and not seams.is_accumulating(trainer):
+                self._say_short_window(place + 1, k)
+            return
+        continuation = self.strategy.continuation
+        weight = 0.0 if output is None else window.add(own, continuation.loop.share if continuation else 1.0)
         if seams.is_accumulating(trainer):
             self.loss_factor = window.early_factor(weight)
         else:
             self.loss_factor = window.close(weight, k, self.module.parameters())
 
+    def _say_short_window(self, count: int, k: int) -> None:
+        if not self.told_short_window:
+            self.told_short_window = True
+            self.chain.site.say(
+                f"The epoch's last update has {count} of {k} batches, and Lightning still divides by {k}. "
+                f"To divide by the real count, use GradientMerge(k_steps={k})."
+            )
+
     def step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         strategy, chain = self.strategy, self.chain
         self.ranks.count_all_reduce(self.ddp_bytes)
+        known = optimizer in chain.optimizers
+        if not known and not strategy.is_stock:
+            raise Refused(
+                f"{type(optimizer).__name__} took the place of the optimizer during the run, so the blocks "
+                "and the checkpoints would lose track of it. Return every optimizer from "
+                "configure_optimizers."
+            )
         if strategy.is_stock:
+            if known:
+                chain.updates[chain.optimizers.index(optimizer)] += 1
             return DDPStrategy.optimizer_step(strategy, optimizer, closure, **kwargs)
         steps: list[Step] = []
 
@@ -71,7 +92,7 @@ class Stepper:
             if thawed := [param for param in self.frozen if param.requires_grad]:
                 self.ranks.average_gradients_(thawed)
             steps.append(chain.begin_step(optimizer))
-            self._note_rates(optimizer)
+            self._note_rates()
             if not chain.prepare_update(steps[-1], show_gradients):
                 raise _Overflow
             return loss
@@ -94,10 +115,10 @@ class Stepper:
             chain.finish_update(steps[-1])
         return result
 
-    def _note_rates(self, optimizer: Optimizer) -> None:
-        number = self.chain.optimizers.index(optimizer)
-        if "lr" in optimizer.param_groups[0] and optimizer.param_groups[0]["lr"] is not None:
-            self.rates[f"lr_{number}" if number else "lr"] = float(optimizer.param_groups[0]["lr"])
+    def _note_rates(self) -> None:
+        for number, optimizer in enumerate(self.chain.optimizers):
+            if optimizer.param_groups and optimizer.param_groups[0].get("lr") is not None:
+                self.rates[f"lr_{number}" if number else "lr"] = float(optimizer.param_groups[0]["lr"])
 
 
 def _weight_of(output: Any) -> float | None:
@@ -109,7 +130,7 @@ def _weight_of(output: Any) -> float | None:
         weight = -1.0
     if not 0 <= weight < float("inf"):
         raise Refused(
-            f"training_step returned weight={output['weight']!r}, but a batch's weight is one number, zero or "
-            "more, such as its token count. Fix it, or use another key."
+            f"training_step returned weight={output['weight']!r}, but a batch's weight is one number, zero "
+            "or more, such as its token count. Fix it, or use another key."
         )
     return weight

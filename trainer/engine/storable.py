@@ -1,5 +1,6 @@
 """Turns state into what ``torch.load(weights_only=True)`` accepts."""
 
+from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from pathlib import PurePath
@@ -36,23 +37,33 @@ def _map(value: Any, function: Any) -> Any:
     return value
 
 
-def plain(value: Any) -> Any:
-    """Settings as plain containers, for the record. Objects are left out of mappings, and named in lists."""
+def plain(value: Any, keep_objects: bool = False) -> Any:
+    """Settings as plain containers, for the record. Other objects are named, or else kept as they are."""
+    if type(value) in _BASIC or isinstance(value, torch.Tensor):
+        return value
+    if isinstance(value, Mapping):
+        return {plain(key, keep_objects): plain(_item(value, key), keep_objects) for key in value}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        if keep_objects and isinstance(value, tuple) and type(value) is not tuple:
+            return value
+        items = [plain(_item(value, index), keep_objects) for index in range(len(value))]
+        return tuple(items) if isinstance(value, tuple) else items
+    if keep_objects:
+        return value
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     if isinstance(value, Enum):
         return plain(value.value)
-    if isinstance(value, PurePath):
+    if isinstance(value, PurePath | str):
         return str(value)
-    if isinstance(value, _BASIC):
-        return value
-    if isinstance(value, Mapping):
-        return {plain(key): plain(item) for key, item in value.items() if _has_plain_form(item)}
-    if isinstance(value, Sequence):
-        items = [plain(item) for item in value]
-        return tuple(items) if isinstance(value, tuple) else items
-    return type(value).__name__
+    if isinstance(value, Namespace):
+        return plain(vars(value))
+    return f"<{type(value).__name__}>"
 
 
-def _has_plain_form(value: Any) -> bool:
-    return isinstance(value, (*_BASIC, np.generic, np.ndarray, Enum, PurePath, Mapping, Sequence))
+def _item(container: Any, key: Any) -> Any:
+    try:
+        return container[key]
+    except Exception:
+        # A config raises its own errors for a value that is missing or cannot be resolved.
+        return "???"

@@ -18,6 +18,7 @@ class EvaluationShard:
     """
 
     def __init__(self, loader: DataLoader, ranks: Ranks) -> None:
+        self.given = loader
         # Any shuffling has to be the same on all ranks.
         private = randomness.generators_in(_units(loader))
         with randomness.preserved(private):
@@ -27,7 +28,7 @@ class EvaluationShard:
                 self.batches, self.count = _split(samples, loader.batch_size, ranks)
                 filler: Any = samples[:1]
             else:
-                batches = list(_units(loader))
+                batches = [copy.copy(unit) for unit in _units(loader)]
                 self.batches, self.count = batches[ranks.rank :: ranks.size], -(-len(batches) // ranks.size)
                 filler = batches[0] if batches else None
         self.real = len(self.batches)

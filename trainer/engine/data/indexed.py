@@ -7,12 +7,13 @@ from itertools import chain, count, islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler
 
 from trainer.chain import Refused, randomness
 from trainer.engine.data import fingerprint
 from trainer.engine.data.order import Order, whole
 from trainer.engine.data.resumable import (
+    Feed,
     LoaderContext,
     Position,
     ResumableLoader,
@@ -36,10 +37,11 @@ class IndexedLoader(ResumableLoader):
     def __init__(self, loader: DataLoader, context: LoaderContext, shard: bool) -> None:
         super().__init__(loader, context)
         # A unit is a sample, or a whole batch if a batch sampler makes them.
-        self.units_per_batch = loader.batch_size or 1
-        by_batch = loader.batch_size is None and loader.batch_sampler is not None
-        sampler: Any = loader.batch_sampler if by_batch else loader.sampler
-        self.drop_tail = loader.drop_last
+        batcher: Any = loader.batch_sampler
+        self.by_sample = type(batcher) is BatchSampler
+        self.units_per_batch = batcher.batch_size if self.by_sample else 1
+        self.drop_tail = self.by_sample and batcher.drop_last
+        sampler: Any = batcher.sampler if self.by_sample else loader.sampler if batcher is None else batcher
         self.drop_uneven = False
         if type(sampler) is DistributedSampler and sampler.num_replicas == self.ranks.size:
             self.drop_uneven, sampler, shard = sampler.drop_last, whole(sampler), True
@@ -51,16 +53,9 @@ class IndexedLoader(ResumableLoader):
         self.hands = self.ranks.size if self.shared else 1
         self.hand = self.ranks.rank if self.shared else 0
         self.reader = _Reader(loader)
-        self.feed = _Feed()
-        self.workers = DataLoader(
-            self.reader,
-            batch_size=None,
-            sampler=self.feed,
-            collate_fn=unchanged,
-            persistent_workers=loader.persistent_workers,
-            generator=torch.Generator(),
-            **worker_options(loader),
-        )
+        self.feed = Feed()
+        self.worker_seeds = torch.Generator()
+        self.workers: DataLoader | None = None
         self.length = self._common_length()
         self.repeatable = True
 
@@ -85,28 +80,53 @@ class IndexedLoader(ResumableLoader):
             )
         return min(known)
 
-    def __len__(self) -> int:
-        if self.length is None:
-            raise TypeError("the sampler has no length")
-        return self.length
+    def _start_workers(self) -> Iterator[Any]:
+        # Persistent workers keep the seed that they started with.
+        moment = () if self.loader.persistent_workers else (self.epoch, self.cycle)
+        self.worker_seeds.manual_seed(self.seed_for("workers", self.ranks.rank, *moment))
+        if self.workers is None:
+            self.workers = DataLoader(
+                self.reader,
+                batch_size=None,
+                sampler=self.feed,
+                collate_fn=unchanged,
+                generator=self.worker_seeds,
+                **worker_options(self.loader),
+            )
+        return iter(self.workers)
+
+    def close(self) -> None:
+        self.workers = None
+
+    def _restore(self, start: Position) -> None:
+        self.order.restore(start["order"])
+
+    def _since_mark(self) -> Position:
+        # Training may change a sampler, as hard-example mining does, after it gave this epoch's order.
+        return {"order_now": self.order.state() if self.order.drawn_at_once else None}
 
     def _read(self, start: Position | None) -> Iterator[tuple[Any, Position]]:
-        consumed = 0
-        if start is not None:
-            self.order.restore(start["order"])
-            consumed = start.get("consumed", 0)
+        consumed = 0 if start is None else start["consumed"]
         state = self.order.state()
         if self.hands > 1 and self.order.generators:
             state["generators"] = self.ranks.share(state["generators"])
             self.order.restore_generators(state["generators"])
         assert self.epoch is not None
-        units = self.order.draw(self.epoch, self.seed_for("order", None if self.shared else self.ranks.rank))
+        seed = self.seed_for("order", self.epoch, self.cycle, None if self.shared else self.ranks.rank)
+        units = self.order.draw(self.epoch, seed)
+        if start is not None and start.get("order_now"):
+            self.order.restore(start["order_now"])
         opening = list(islice(units, 64))
-        mark = {"order": state, "opening": fingerprint.digest(opening), "shared": self.shared}
+        mark: Position = {
+            "order": state,
+            "opening": fingerprint.digest(opening),
+            "shared": self.shared,
+            "unit": self._unit(),
+        }
         self._check_order(mark["opening"], start)
         dealt: deque[tuple[int, float]] = deque()
         self.feed.requests = self._deal(islice(chain(opening, units), consumed, None), consumed, dealt)
-        batches = iter(self.workers)
+        batches = self._start_workers()
         while True:
             batch = next(batches, _END)
             # Without a length, a rank cannot know that another has run out.
@@ -114,19 +134,20 @@ class IndexedLoader(ResumableLoader):
                 return
             if batch is _END:
                 return
-            consumed, self.share = dealt.popleft()
-            yield batch, {**mark, "consumed": consumed}
+            consumed, share = dealt.popleft()
+            yield batch, {**mark, "consumed": consumed, "share": share}
 
     def _check_order(self, opening: str, start: Position | None) -> None:
-        if start is not None and start.get("opening", opening) != opening:
+        if start is not None and start["opening"] != opening:
             log.warning(
                 "The sampler gave another order than before the checkpoint, so this resume is not exact. "
                 "Give the sampler state_dict and load_state_dict."
             )
         if self.hands > 1 and len(set(self.ranks.collect(opening))) > 1:
             raise Refused(
-                f"{type(self.order.sampler).__name__} gives each rank another order, so it cannot be dealt out "
-                "to them. If it splits the data itself, set trainer.use_distributed_sampler=false; otherwise seed it."
+                f"{type(self.order.sampler).__name__} gives each rank another order, so it cannot be dealt "
+                "out to them. If it splits the data itself, set trainer.use_distributed_sampler=false; "
+                "otherwise seed it."
             )
 
     def _deal(self, units: Iterator[Any], consumed: int, dealt: deque[tuple[int, float]]) -> Iterator[Any]:
@@ -138,22 +159,36 @@ class IndexedLoader(ResumableLoader):
             if not round_ or (self.drop_tail and len(round_) < size):
                 return
             own = round_[self.hand :: self.hands]
-            seed = self.seed_for("batch", self.ranks.rank, consumed)
+            seed = self.seed_for("batch", self.epoch, self.cycle, self.ranks.rank, consumed)
             consumed += len(round_)
             dealt.append((consumed, len(own) * self.hands / len(round_)))
             # A rank with nothing left still joins the exchange, on a sample that weighs nothing.
             own = own or round_[:1]
-            yield seed, own if self.loader.batch_size else own[0]
+            yield seed, own if self.by_sample else own[0]
 
     def _between_epochs(self) -> Position:
         return {"order": self.order.state(), "shared": self.shared}
 
+    def layout(self) -> list[int | None]:
+        return [self.ranks.size, self.units_per_batch, self._unit()]
+
+    def _unit(self) -> int | None:
+        """Changes with the size of the batches that a sampler of the user's makes."""
+        if self.by_sample or self.loader.batch_sampler is None:
+            return None
+        size = getattr(self.order.sampler, "batch_size", None)
+        return size if isinstance(size, int) else None
+
+    def can_take_over(self, position: Position, layout: list[int | None]) -> bool:
+        return (self.shared and position["shared"]) or layout[0] == self.ranks.size
+
     def batches_left(self, position: Position) -> int:
         units = self.order.length()
-        if not (self.shared and position["shared"]) or units is None:
+        if not (self.shared and position["shared"]) or units is None or position["unit"] != self._unit():
             raise Refused(
-                "trainer.devices and data.batch_size cannot change in the middle of this epoch, because its sampler "
-                "has no length or splits the data itself. Keep them, or resume from a checkpoint at an epoch's end."
+                "trainer.devices and data.batch_size cannot change in the middle of this epoch, because its "
+                "sampler has no length, or splits or batches the data itself. Keep them, or resume from a "
+                "checkpoint at an epoch's end."
             )
         return self._batches_in(units - position["consumed"])
 
@@ -161,18 +196,20 @@ class IndexedLoader(ResumableLoader):
         dataset = self.loader.dataset
         size = len(dataset) if hasattr(dataset, "__len__") else 0
         # Only torch's own samplers are sure to use plain integers as keys.
-        plain = self.loader.batch_size is not None and type(self.order.sampler).__module__.startswith(
-            "torch."
-        )
+        plain = self.by_sample and self.order.is_torchs
         indices = (
             sorted({index * (size - 1) // (_PROBES - 1) for index in range(_PROBES)})
             if plain and size
             else []
         )
-        with randomness.preserved():
+        held = fingerprint.contents(dataset)
+        before = [fingerprint.digest(value) for value in held]
+        with randomness.preserved(randomness.generators_in(dataset)):
             probes = [fingerprint.digest(indices and self.reader.samples(0, indices)) for _ in range(2)]
         self.repeatable = probes[0] == probes[1]
-        return fingerprint.digest([size, fingerprint.of_contents(dataset), self.repeatable and probes[0]])
+        # What reading changes is a cache or a counter, and not the data.
+        steady = [old for old, value in zip(before, held, strict=True) if old == fingerprint.digest(value)]
+        return fingerprint.digest([size, steady, self.repeatable and probes[0]])
 
     def caveats(self) -> list[str]:
         if self.repeatable:
@@ -181,15 +218,6 @@ class IndexedLoader(ResumableLoader):
             f"Resume will not be exact: {type(self.loader.dataset).__name__} gives different samples for the "
             "same index and seed. Draw its randomness from torch, random or numpy.random."
         ]
-
-
-class _Feed:
-    """A sampler whose requests can be replaced while persistent workers live on."""
-
-    requests: Iterator[Any] = iter(())
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.requests
 
 
 class _Reader(StandIn, Dataset):

@@ -1,6 +1,7 @@
 """The order in which a sampler gives its indices, made repeatable."""
 
 import copy
+from collections import deque
 from collections.abc import Iterator, Sized
 from itertools import chain, islice
 from typing import Any
@@ -8,9 +9,11 @@ from typing import Any
 from torch.utils.data import DistributedSampler
 
 from trainer.chain import randomness
+from trainer.engine.data.fingerprint import digest
 from trainer.engine.data.resumable import is_stateful
 
-# How far ahead a sampler without a length is read.
+# How far ahead a sampler is read: one with a length, and one without.
+_MOST_AT_ONCE = 1 << 22
 _CHUNK = 1024
 
 
@@ -19,15 +22,14 @@ class Order:
 
     def __init__(self, sampler: Any) -> None:
         self.sampler = sampler
-        inner = getattr(sampler, "sampler", None)
-        self.parts = [sampler] if inner is None else [sampler, inner]
+        self.parts = [sampler]
+        while (inner := getattr(self.parts[-1], "sampler", None)) is not None and len(self.parts) < 4:
+            self.parts.append(inner)
         self.stateful = [part for part in self.parts if is_stateful(part)]
         self.generators = randomness.generators_in(sampler)
-        self.history: list[tuple[int, int]] = []
-        """The epoch and seed of each pass, if the sampler may keep state that it does not report."""
-        self._secretive = not self.stateful and not all(
-            type(part).__module__.startswith("torch.") for part in self.parts
-        )
+        self.is_torchs = all(type(part).__module__.startswith("torch.") for part in self.parts)
+        self.history: list[list[int]] = []
+        """The epoch, seed and chunks drawn of each pass, unless the sampler is known to remember none."""
 
     def length(self) -> int | None:
         try:
@@ -35,18 +37,24 @@ class Order:
         except (TypeError, NotImplementedError):
             return None
 
+    @property
+    def drawn_at_once(self) -> bool:
+        return 0 < (self.length() or 0) <= _MOST_AT_ONCE
+
     def state(self) -> dict[str, Any]:
         return {
             "parts": [copy.deepcopy(part.state_dict()) for part in self.stateful],
             "generators": [randomness.get_state(generator) for generator in self.generators],
-            "history": list(self.history),
+            "history": [list(record) for record in self.history],
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        for epoch, seed in state["history"][len(self.history) :]:
-            self.draw(epoch, seed)
+        # Samplers disagree on what a state from the end of a pass means, so earlier passes are drawn again.
+        for epoch, seed, chunks in state["history"][len(self.history) :]:
+            deque(islice(self._pass(epoch, seed), chunks), maxlen=0)
         for part, saved in zip(self.stateful, state["parts"], strict=False):
-            part.load_state_dict(copy.deepcopy(saved))
+            if digest(part.state_dict()) != digest(saved):
+                part.load_state_dict(copy.deepcopy(saved))
         self.restore_generators(state["generators"])
 
     def restore_generators(self, states: list[Any]) -> None:
@@ -54,30 +62,36 @@ class Order:
             randomness.set_state(generator, state)
 
     def draw(self, epoch: int, seed: int) -> Iterator[Any]:
-        if self._secretive:
-            self.history.append((epoch, seed))
-        for part in self.parts:
-            if hasattr(part, "set_epoch"):
-                part.set_epoch(epoch)
+        # A state saved at the end of a pass can make the next pass empty.
         for _ in range(2):
-            chunks = self._chunks(seed)
-            # A state saved at the end of a pass can make the next pass empty.
-            if (first := next(chunks, None)) is not None:
+            chunks = self._pass(epoch, seed)
+            if first := next(chunks):
                 return chain(first, chain.from_iterable(chunks))
         return iter(())
 
-    def _chunks(self, seed: int) -> Iterator[list[Any]]:
-        size, source = self.length() or _CHUNK, None
+    def _pass(self, epoch: int, seed: int) -> Iterator[list[Any]]:
+        record = [epoch, seed, 0]
+        if not self.is_torchs:
+            self.history.append(record)
+        for part in self.parts:
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+        size, source = min(self.length() or _CHUNK, _MOST_AT_ONCE), None
         while True:
             with randomness.preserved():
                 randomness.reseed(seed := randomness.derive(seed))
                 source = iter(self.sampler) if source is None else source
                 # One more than its length, so that the code after the sampler's loop runs now.
-                chunk = list(islice(source, size + 1))
-            if chunk:
-                yield chunk
+                chunk = [_kept(unit) for unit in islice(source, size + 1)]
+            record[2] += 1
+            yield chunk
             if len(chunk) <= size:
                 return
+
+
+def _kept(unit: Any) -> Any:
+    """A batch sampler may fill one list again and again."""
+    return list(unit) if type(unit) is list else unit
 
 
 def whole(sampler: DistributedSampler) -> DistributedSampler:

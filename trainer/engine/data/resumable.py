@@ -1,6 +1,5 @@
 """What every training loader under exact resume has in common."""
 
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -27,58 +26,80 @@ class ResumableLoader:
     """Wraps a user's loader. It reads nothing until an epoch has begun or a position is loaded,
     because Lightning iterates over loaders just to check them."""
 
+    length: int | None
+    estimate: int | None = None
+    """About how many batches there are, where the length is not known."""
+
     def __init__(self, loader: Any, context: LoaderContext) -> None:
         self.loader, self.context = loader, context
+        self.given = loader
+        """The loader as the user gave it."""
         self.number = 0
         """Its place among several training loaders."""
         self.epoch: int | None = None
         self.cycle = -1
         """Lightning starts a shorter loader again while a longer one lasts."""
-        self.share = 1.0
-        """The size of the latest batch against the mean over ranks."""
-        self._pending: Position | None = None
-        self._trail: deque[Position] = deque(maxlen=2)
+        self.mark: Position | None = None
+        """The position after the latest batch."""
+        self._start: Position | None = None
+        self._unsettled = False
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("loader", "state_dict", "load_state_dict"):
             raise AttributeError(name)
         return getattr(self.loader, name)
 
+    def __len__(self) -> int:
+        if self.length is None:
+            raise TypeError("the loader has no length")
+        return self.length
+
     @property
     def ranks(self) -> Ranks:
         return self.context.ranks
 
     def seed_for(self, *keys: object) -> int:
-        return randomness.derive(self.context.seed(), self.number, self.epoch, self.cycle, *keys)
+        return randomness.derive(self.context.seed(), self.number, *keys)
 
     def begin_epoch(self, epoch: int) -> None:
-        self.epoch, self.cycle = epoch, -1
-        self._trail.clear()
+        self.epoch, self.cycle, self._start = epoch, -1, None
+        self.mark = self.position(None)
 
     def __iter__(self) -> Iterator[Any]:
         if self.epoch is None:
             return
-        start, self._pending = self._pending, None
-        if start is None or start["over"]:
-            self.cycle += 1
-        else:
-            self.cycle = start["cycle"]
+        start, self._start = self._start, None
+        self.cycle = self.cycle + 1 if start is None else start["cycle"]
         for batch, mark in self._read(start):
-            self._trail.append({**mark, "epoch": self.epoch, "cycle": self.cycle, "over": False})
+            self.mark = {**mark, "epoch": self.epoch, "cycle": self.cycle, "over": False}
             yield batch
 
-    def position(self, unused: int, epoch_over: bool) -> Position:
-        """Where to go on from, leaving out the last ``unused`` batches."""
-        if self._pending is not None:
-            return self._pending
-        if epoch_over or len(self._trail) <= unused:
+    def position(self, mark: Position | None) -> Position:
+        """What it takes to go on from ``mark``, or from the end of the epoch."""
+        if self._unsettled and self.mark is not None:
+            return self.mark
+        if mark is None:
             return {**self._between_epochs(), "epoch": self.epoch, "cycle": -1, "over": True}
-        return self._trail[-1 - unused]
+        return mark if mark["over"] or self._start is not None else {**mark, **self._since_mark()}
 
     def load(self, position: Position) -> None:
-        self._pending, self.epoch, self.cycle = position, position["epoch"], -1
-        if not position["over"]:
-            self._trail.append(position)
+        self.mark, self.epoch, self._unsettled = position, position["epoch"], True
+        self._start = None if position["over"] else position
+
+    def settle(self) -> None:
+        """Brings the user's objects to the loaded position. Hooks change them too, so the time matters."""
+        if self._unsettled and self.mark is not None:
+            self._unsettled = False
+            self._restore(self.mark)
+
+    def close(self) -> None:
+        """Ends any persistent workers."""
+
+    def _restore(self, start: Position) -> None:
+        raise NotImplementedError
+
+    def _since_mark(self) -> Position:
+        return {}
 
     def _read(self, start: Position | None) -> Iterator[tuple[Any, Position]]:
         """Batches from ``start`` on, each with the position that follows it."""
@@ -90,6 +111,10 @@ class ResumableLoader:
     def layout(self) -> list[int | None]:
         """What the meaning of a batch count depends on."""
         return [self.ranks.size, getattr(self.loader, "batch_size", None)]
+
+    def can_take_over(self, position: Position, layout: list[int | None]) -> bool:
+        """Whether what another layout's position says of the sampler or the stream holds for this one."""
+        raise NotImplementedError
 
     def batches_left(self, position: Position) -> int:
         """How much of the epoch remains from a position that another layout wrote. May refuse."""
@@ -118,8 +143,18 @@ def worker_options(loader: DataLoader) -> dict[str, Any]:
         "worker_init_fn",
         "multiprocessing_context",
         "prefetch_factor",
+        "persistent_workers",
     )
     return {name: getattr(loader, name) for name in names}
+
+
+class Feed:
+    """A sampler whose requests can be replaced while persistent workers live on."""
+
+    requests: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.requests
 
 
 class StandIn:

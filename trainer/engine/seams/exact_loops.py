@@ -1,103 +1,34 @@
-"""Lightning's fit loops, made to continue from exactly where a checkpoint was taken.
+"""Lightning's fit loop, made to continue from exactly where a checkpoint was taken.
 
 Lightning guesses that place from its counters. Here a checkpoint records it, as the first piece of
 work still owed, and a resumed run does that work through Lightning's own methods.
 """
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import pytorch_lightning as pl
 from pytorch_lightning.loops import _FitLoop, _Loop
-from pytorch_lightning.loops.fetchers import _DataFetcher
-from pytorch_lightning.trainer import call
-from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from trainer.chain import randomness
 from trainer.engine.boundary import BoundaryCallback
 from trainer.engine.data.resumable import ResumableLoader
 from trainer.engine.seams import results
-from trainer.engine.seams.loops import EpochLoop
-from trainer.engine.seams.trainer import is_accumulating
+from trainer.engine.seams.exact_epoch import ExactEpochLoop, ExactValidationLoop
+from trainer.engine.seams.trainer import hooks_follow
 
 Owed = Literal["batch_end", "validation", "schedulers", "batch", "epoch_end", "epoch"]
 
 
-class ExactEpochLoop(EpochLoop):
-    @property
-    def fit(self) -> "ExactFitLoop":
-        assert isinstance(self.trainer.fit_loop, ExactFitLoop)
-        return self.trainer.fit_loop
-
-    @property
-    def done(self) -> bool:
-        if self.fit.resuming and self.fit.owed != "batch":
-            return self.fit.owed == "epoch_end"
-        # A request to stop waits for the update that is under way.
-        waits = self.strategy.chain.window.count > 0 and not self._is_training_done
-        return not waits and super().done
-
-    def reset(self) -> None:
-        if not self.fit.resuming:
-            super().reset()
-
-    def on_run_start(self, data_fetcher: _DataFetcher) -> None:
-        if not self.fit.resuming:
-            for loader in self.fit.loaders:
-                loader.begin_epoch(self.trainer.current_epoch)
-        if not (self.fit.resuming and self._num_ready_batches_reached()):
-            iter(data_fetcher)
-        data_fetcher.fetched += self.batch_progress.current.ready
-        data_fetcher._start_profiler = self._on_before_fetch
-        data_fetcher._stop_profiler = self._on_after_fetch
-
-    def _on_after_fetch(self) -> None:
-        super()._on_after_fetch()
-        self.fit.reseed("batch")
-
-    def _broadcast_sigterm_tensor(self) -> None:
-        if not self.fit.boundary_callbacks:
-            super()._broadcast_sigterm_tensor()
-
-    def advance(self, data_fetcher: _DataFetcher) -> None:
-        fit = self.fit
-        if fit.resuming and fit.owed != "batch":
-            self._finish_saved_batch()
-            return
-        fit.resuming, fit.owed = False, "batch"
-        super().advance(data_fetcher)
-        fit.owed = "validation"
-        fit.save_again()
-
-    def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
-        # This is the last thing that Lightning does before the hooks at a batch's end.
-        if not update_plateau_schedulers:
-            self.fit.owed = "batch_end"
-        super().update_lr_schedulers(interval, update_plateau_schedulers)
-
-    def _finish_saved_batch(self) -> None:
-        connector = self.trainer._logger_connector
-        connector._first_loop_iter = False
-        if self.fit.owed == "batch_end":
-            self.batch_progress.increment_completed()
-            connector.update_train_step_metrics()
-        self._skip_next_val = self.fit.owed == "schedulers"
-        self.fit.resuming = False
-
-    def on_advance_end(self, data_fetcher: _DataFetcher) -> None:
-        self.fit.reseed("validation")
-        self.fit.owed = "schedulers"
-        super().on_advance_end(data_fetcher)
-        self.fit.owed = "batch"
-        if not self._num_ready_batches_reached() and not is_accumulating(self.trainer):
-            self.fit.at_boundary()
-
-
 class ExactFitLoop(_FitLoop):
+    epoch_loop: ExactEpochLoop
     owed: Owed = "epoch"
     resuming = False
     """Whether the epoch under way began in the run that wrote the checkpoint."""
-    cut: dict[str, Any] | None = None
-    """The position where a stop cut the epoch short. Lightning goes on to count that epoch as finished."""
+    fetched = 0
+    """The batches that that run took from the loaders in this epoch."""
     early_saves: tuple[str, ...] = ()
 
     @property
@@ -114,9 +45,10 @@ class ExactFitLoop(_FitLoop):
         return [callback for callback in callbacks if isinstance(callback, BoundaryCallback)]
 
     @property
-    def unused_batches(self) -> int:
-        """Batches that Lightning has fetched ahead."""
-        return len(getattr(self._data_fetcher, "batches", ()))
+    def share(self) -> float:
+        """The size of this rank's current batch against the mean over ranks."""
+        marks = self.epoch_loop.data_place()["marks"]
+        return marks[0].get("share", 1.0) if len(marks) == 1 else 1.0
 
     @property
     def done(self) -> bool:
@@ -125,9 +57,8 @@ class ExactFitLoop(_FitLoop):
     def _owes_work(self) -> bool:
         return self.resuming and (self.owed != "batch" or self.epoch_loop._num_ready_batches_reached())
 
-    def reseed(self, moment: str) -> None:
+    def reseed(self, moment: str, *position: int) -> None:
         """Randomness follows from the position, so there is none to save, and validation uses none up."""
-        position = self.trainer.current_epoch if moment == "epoch" else self.epoch_loop.total_batch_idx
         seed = randomness.derive(self.strategy.seed, self.trainer.global_rank, moment, position)
         randomness.reseed(seed, device=self.strategy.root_device)
 
@@ -136,26 +67,55 @@ class ExactFitLoop(_FitLoop):
             callback.on_boundary(self.trainer)
 
     def run(self) -> None:
-        self.owed, self.resuming, self.cut = "epoch", False, None
+        self.start_afresh()
         self.strategy.continuation.before_fit()
+        if self.loaders and any(loader.length is None for loader in self.loaders):
+            self.max_batches = _length_of(self._combined_loader)
         super().run()
 
+    def start_afresh(self) -> None:
+        self.owed, self.resuming, self.fetched, self.early_saves = "epoch", False, 0, ()
+        self.epoch_loop.saved = self.epoch_loop.before_batch = self.epoch_loop.val_loop.before = None
+
+    def teardown(self) -> None:
+        self.fetched = self.epoch_loop.data_place()["fetched"]
+        super().teardown()
+        for loader in self.loaders:
+            loader.close()
+
     def setup_data(self) -> None:
-        before = self._combined_loader
-        super().setup_data()
-        if self._combined_loader is not before:
-            for number, loader in enumerate(self.loaders):
-                loader.number = number
+        if self._combined_loader is not None and not self._should_reload_train_dl:
+            return
+        with randomness.preserved():
+            # The same on every rank, as a random split needs.
+            randomness.reseed(randomness.derive(self.strategy.seed, "data", self.trainer.current_epoch))
+            super().setup_data()
+        for number, loader in enumerate(self.loaders):
+            loader.number = number
+        if self.strategy.continuation is None and len(self.loaders) == 1 and self.max_batches == float("inf"):
+            # Until the loop runs, the count only serves to estimate the length of a schedule.
+            self.max_batches = self.loaders[0].estimate or self.max_batches
 
     def on_advance_start(self) -> None:
+        continuation = self.strategy.continuation
         if self.resuming:
             # The hooks may set things that no checkpoint holds, such as an annealed temperature.
             self._set_epoch_progress(started=False)
-        self.reseed("epoch")
-        super().on_advance_start()
-        self.strategy.continuation.after_epoch_start()
+        else:
+            self.epoch_loop.saved = None
+            self._settle_loaders()
+        self.setup_data()
+        continuation.take_fingerprint()
+        self.reseed("epoch", self.trainer.current_epoch)
+        with continuation.starting_epoch():
+            super().on_advance_start()
+        self._settle_loaders()
         if not self.resuming:
             self.owed = "batch"
+
+    def _settle_loaders(self) -> None:
+        for loader in self.loaders:
+            loader.settle()
 
     def _set_epoch_progress(self, started: bool) -> None:
         for tracker in (self.epoch_progress.total, self.epoch_progress.current):
@@ -165,17 +125,20 @@ class ExactFitLoop(_FitLoop):
 
     def on_advance_end(self) -> None:
         hooks_done = self.resuming and self.owed == "epoch_end"
-        self.resuming = False
-        if not self.epoch_loop._num_ready_batches_reached() and super().done:
-            self.cut = self.position()
-        self.owed = "epoch_end"
+        cut = not hooks_done and not self.epoch_loop._num_ready_batches_reached() and self.epoch_loop.done
+        if cut:
+            # Lightning goes on to end the epoch, but a longer run would not have.
+            self.strategy.continuation.note_cut()
+        self.resuming, self.owed = False, "epoch_end"
+        self.strategy.chain.window.reset()
         if hooks_done:
             self._finish_saved_epoch()
         else:
-            self.reseed("epoch end")
+            self.reseed("epoch end", self.total_batch_idx)
             super().on_advance_end()
         self.owed = "epoch"
-        if self.cut is None:
+        self.save_again()
+        if not cut:
             self.at_boundary()
 
     def _finish_saved_epoch(self) -> None:
@@ -191,62 +154,131 @@ class ExactFitLoop(_FitLoop):
         self.epoch_loop._batches_that_stepped += 1
         self.epoch_progress.increment_completed()
 
-    def note_save(self, path: str) -> None:
-        if self.owed == "batch_end" and is_overridden("on_train_batch_end", self.trainer.lightning_module):
-            self.early_saves += (path,)
+    # Saving
+
+    def note_save(self, path: str) -> bool:
+        """Whether hooks that may change the state have yet to run. The file is then written again."""
+        early = hooks_follow(self.trainer)
+        self.early_saves += (path,) * early
+        return early
 
     def save_again(self) -> None:
-        """Callbacks save before the module's own ``on_train_batch_end``, which may move weights."""
         paths, self.early_saves = self.early_saves, ()
-        for path in paths:
-            self.trainer.save_checkpoint(path, weights_only=False)
+        for path in dict.fromkeys(paths):
+            if self.strategy.ranks.share("://" in path or os.path.exists(path)):
+                self.trainer.save_checkpoint(path, weights_only=False)
 
     def position(self) -> dict[str, Any]:
         """This rank's place in the run."""
-        if self.cut is not None:
-            return self.cut
-        over = self.owed in ("epoch_end", "epoch") or self.epoch_loop._num_ready_batches_reached()
+        loop, counters = self.epoch_loop, self.state_dict()
+        place, validating = loop.before_batch or loop.data_place(), loop.val_loop.before
+        progress = counters["epoch_loop.batch_progress"]
+        disturbed = False
+        if loop.before_batch is not None:
+            # A resumed run does this batch again.
+            disturbed = progress["total"]["started"] > progress["total"]["processed"]
+            progress["is_last_batch"] = False
+            for counter in (progress["total"], progress["current"]):
+                counter["ready"] = counter["started"] = counter["processed"]
+        over = self.owed in ("epoch_end", "epoch") or (
+            not loop.before_batch and loop._num_ready_batches_reached()
+        )
+        logged = results.save_training_results(self.trainer)
+        if validating is not None:
+            logged["metrics"] = validating["metrics"]
         return {
             "owed": self.owed,
-            "loop": self.state_dict(),
+            "loop": counters,
+            "disturbed": disturbed,
+            "accumulating": loop._should_accumulate(),
+            "step_before": loop.step_before,
+            "fetched": place["fetched"],
             "reloaded": self._last_train_dl_reload_epoch,
             "skipped": self.strategy.last_step_skipped,
-            "results": results.save_training_results(self.trainer),
-            "loaders": [loader.position(self.unused_batches, over) for loader in self.loaders],
+            "health": self.strategy.health() if self.owed == "batch_end" else {},
+            "results": logged,
+            "validation": loop.val_loop.lasting_state() if validating is None else validating["lasting"],
+            "loaders": [
+                loader.position(None if over else mark)
+                for loader, mark in zip(self.loaders, place["marks"], strict=True)
+            ],
         }
 
-    def load_counters(self, position: dict[str, Any]) -> None:
+    def training_modes(self) -> dict[str, bool]:
+        """Which modules are in training mode when no validation runs."""
+        modes = {name: module.training for name, module in self.trainer.lightning_module.named_modules()}
+        return modes | (self.epoch_loop.val_loop._module_mode.mode if self.trainer.validating else {})
+
+    # Resuming
+
+    def skip_sanity_check(self) -> None:
+        """The run has had one, and a second could change what the module keeps."""
+        self.epoch_loop.val_loop._restarting = True
+
+    def return_to(self, position: dict[str, Any]) -> bool:
+        """Sets the counters and builds the loaders. False if the next epoch builds new ones anyway."""
         self.load_state_dict(position["loop"])
-        self.owed, self.resuming = position["owed"], position["owed"] != "epoch"
-        self._set_epoch_progress(started=self.resuming)
         self.forget_restart()
-        self.epoch_loop.val_loop.batch_progress.reset_on_run()
+        self.owed, self.resuming, self.fetched = (
+            position["owed"],
+            position["owed"] != "epoch",
+            position["fetched"],
+        )
+        self._set_epoch_progress(started=self.resuming)
+        loop = self.epoch_loop
+        loop.saved, loop.step_before = position, position["step_before"]
+        loop.val_loop.saved = position["validation"]
+        loop.val_loop.batch_progress.reset_on_run()
+        every = self.trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
+        built_in = max(0, position["reloaded"])
+        goes_on = self.resuming or not every or self.trainer.current_epoch - built_in < every
+        with self._as_in_epoch(built_in if goes_on else self.trainer.current_epoch):
+            self.setup_data()
+        return goes_on
+
+    @contextmanager
+    def _as_in_epoch(self, epoch: int) -> Iterator[None]:
+        counter: Any = self.epoch_progress.current
+        now, counter.completed = counter.completed, epoch
+        try:
+            yield
+        finally:
+            counter.completed = now
 
     def forget_restart(self) -> None:
         _Loop.restarting.fset(self, False)  # type: ignore[attr-defined]
         for loop in (self, self.epoch_loop, self.epoch_loop.val_loop):
             loop.on_iteration_done()
 
-    def keep_reload_rhythm(self, position: dict[str, Any]) -> None:
-        self._last_train_dl_reload_epoch = position["reloaded"]
-
     def move_in_epoch(self, batches_left: int) -> None:
         """Counts the epoch in batches of a new size."""
-        progress = self.epoch_loop.batch_progress
-        length = max(len(loader) for loader in self.loaders)  # type: ignore[arg-type]
-        counter: Any = progress.current
-        shift = length - batches_left - counter.ready
-        counter.increment_by(shift)
-        progress.is_last_batch = counter.ready >= self.max_batches
+        length = max(loader.length or 0 for loader in self.loaders)
+        counter: Any = self.epoch_loop.batch_progress.current
+        was_over = self.epoch_loop.batch_progress.is_last_batch
+        counter.increment_by(min(length - batches_left, self.max_batches) - counter.ready)
+        self.fetched = counter.ready
+        if not was_over and counter.ready >= self.max_batches:
+            self.end_epoch_here()
 
     def end_epoch_here(self) -> None:
-        self.epoch_loop.batch_progress.is_last_batch = True
+        loop = self.epoch_loop
+        if self.resuming and self.owed != "epoch_end" and not loop.batch_progress.is_last_batch:
+            loop.batch_progress.is_last_batch = True
+            # Lightning does this in the epoch's last batch, which will not come.
+            loop._update_learning_rates("epoch", update_plateau_schedulers=False)
 
-    def restore_callbacks(self, checkpoint: dict[str, Any]) -> None:
-        call._call_callbacks_load_state_dict(self.trainer, checkpoint)
+
+def _length_of(loader: Any) -> float:
+    try:
+        return len(loader)
+    except TypeError:
+        return float("inf")
 
 
 def make_exact(trainer: pl.Trainer) -> ExactFitLoop:
     loop: Any = trainer.fit_loop
     loop.__class__, loop.epoch_loop.__class__ = ExactFitLoop, ExactEpochLoop
+    loop.epoch_loop.val_loop.__class__ = ExactValidationLoop
+    loop.start_afresh()
+    loop.epoch_loop.val_loop.saved = None
     return loop

@@ -1,9 +1,10 @@
 """Lightning's loops, with what every chain needs added. The Trainer's own loop objects take these classes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import pytorch_lightning as pl
-from pytorch_lightning.loops import _EvaluationLoop, _TrainingEpochLoop
+from pytorch_lightning.loops import _EvaluationLoop, _PredictionLoop, _TrainingEpochLoop
 from pytorch_lightning.loops.fetchers import _DataFetcher
 
 from trainer.engine.data.evaluation import EvaluationShard
@@ -12,6 +13,9 @@ from trainer.engine.seams.trainer import is_accumulating
 
 
 class EpochLoop(_TrainingEpochLoop):
+    step_before = 0
+    """The step count when the latest batch began. Under manual optimization a batch makes any number."""
+
     @property
     def strategy(self) -> Any:
         return self.trainer.strategy
@@ -21,11 +25,14 @@ class EpochLoop(_TrainingEpochLoop):
             super().update_lr_schedulers(interval, update_plateau_schedulers)
 
     def advance(self, data_fetcher: _DataFetcher) -> None:
-        step = self.global_step
+        self.step_before = self.global_step
         super().advance(data_fetcher)
+        self.log_health(self.strategy.health)
+
+    def log_health(self, health: Callable[[], dict[str, Any]]) -> None:
         connector = self.trainer._logger_connector
-        if self.global_step > step and self.trainer.loggers and connector.should_update_logs:
-            connector.log_metrics(self.strategy.health())
+        if self.global_step > self.step_before and self.trainer.loggers and connector.should_update_logs:
+            connector.log_metrics(health())
 
     def _should_check_val_fx(self, data_fetcher: _DataFetcher) -> bool:
         every, trainer = self.strategy.validate_every_n_steps, self.trainer
@@ -33,20 +40,23 @@ class EpochLoop(_TrainingEpochLoop):
         if stopping and self.strategy.exact_resume:
             return trainer.enable_validation and not is_accumulating(trainer)
         if every is not None:
-            return (
-                trainer.enable_validation and not is_accumulating(trainer) and self.global_step % every == 0
-            )
+            return trainer.enable_validation and self.global_step // every > self.step_before // every
         due = super()._should_check_val_fx(data_fetcher)
-        by_clock = trainer._val_check_time_interval is not None
+        by_clock = trainer._val_check_time_interval is not None  # type: ignore[attr-defined]
         return self.strategy.ranks.share(due) if by_clock else due
 
 
 class EvaluationLoop(_EvaluationLoop):
+    def _on_evaluation_start(self, *args: Any, **kwargs: Any) -> None:
+        # Lightning tells the strategy last, but the hooks should see the weights that are evaluated.
+        self.trainer.strategy.begin_evaluation()  # type: ignore[attr-defined]
+        super()._on_evaluation_start(*args, **kwargs)
+
     def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
         assert self._combined_loader is not None
         shard = getattr(self._combined_loader.flattened[dataloader_idx], "chain_shard", None)
         if isinstance(shard, EvaluationShard) and self._is_sequential and shard.is_filler(batch_idx):
-            with results.uncounted(self._results, self.trainer.lightning_module):
+            with results.uncounted(self._results, self.trainer):
                 super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
         else:
             super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
@@ -58,9 +68,20 @@ class EvaluationLoop(_EvaluationLoop):
         super()._store_dataloader_outputs()
 
 
+class PredictionLoop(_PredictionLoop):
+    def _on_predict_start(self) -> None:
+        self.trainer.strategy.begin_evaluation()  # type: ignore[attr-defined]
+        super()._on_predict_start()
+
+
 def extend_loops(trainer: pl.Trainer) -> None:
     epoch_loop = trainer.fit_loop.epoch_loop
-    if not isinstance(epoch_loop, EpochLoop):
-        epoch_loop.__class__ = EpochLoop
-    for loop in (epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
-        loop.__class__ = EvaluationLoop
+    for loop, cls in (
+        (epoch_loop, EpochLoop),
+        (epoch_loop.val_loop, EvaluationLoop),
+        (trainer.validate_loop, EvaluationLoop),
+        (trainer.test_loop, EvaluationLoop),
+        (trainer.predict_loop, PredictionLoop),
+    ):
+        if not isinstance(loop, cls):
+            loop.__class__ = cls

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import deepcopy
+from copy import copy
 from typing import Any
 
 import pytorch_lightning as pl
@@ -13,6 +13,7 @@ from pytorch_lightning.trainer.connectors.logger_connector.result import (
     _ResultMetric,
     _Sync,
 )
+from pytorch_lightning.utilities import move_data_to_device
 from torchmetrics import Metric
 
 from trainer.chain.ranks import Ranks
@@ -21,7 +22,22 @@ _META = (
     "fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "enable_graph",
     "add_dataloader_idx", "dataloader_idx", "metric_attribute",
 )  # fmt: skip
-_REDUCTIONS = {"mean": torch.sum, "sum": torch.sum, "max": torch.amax, "min": torch.amin}
+_REDUCTIONS: dict[str, Any] = {"mean": torch.sum, "sum": torch.sum, "max": torch.amax, "min": torch.amin}
+
+
+class _Revived(_Metadata):
+    """Gives way to the arguments of the first ``self.log`` call, which may hold a group or a function."""
+
+    def __ne__(self, other: object) -> bool:
+        if isinstance(other, _Metadata) and _reduction(other) == _reduction(self):
+            vars(self).update(vars(other))
+            self.__class__ = _Metadata  # type: ignore[assignment]
+            return False
+        return True
+
+
+def _reduction(meta: _Metadata) -> tuple[str, bool]:
+    return meta.reduce_fx.__name__, meta.on_epoch
 
 
 def _describe(result: _ResultMetric) -> dict[str, Any]:
@@ -40,7 +56,7 @@ def _describe(result: _ResultMetric) -> dict[str, Any]:
 
 
 def _revive(described: dict[str, Any], trainer: pl.Trainer) -> _ResultMetric:
-    meta = _Metadata(**described["meta"])
+    meta = _Revived(**described["meta"])
     meta.sync = _Sync(
         fn=trainer.strategy.reduce, _should=described["sync"], rank_zero_only=described["rank_zero_only"]
     )
@@ -50,7 +66,7 @@ def _revive(described: dict[str, Any], trainer: pl.Trainer) -> _ResultMetric:
         result.cumulated_batch_size = described["count"]
     result.to(trainer.strategy.root_device)
     if not result.is_tensor:
-        result.value = trainer.lightning_module.get_submodule(meta.metric_attribute or "")  # type: ignore[assignment]
+        result.value = trainer.lightning_module.get_submodule(meta.metric_attribute or "")
     result.has_reset, result._forward_cache, result._update_count = (
         described["has_reset"],
         described["latest"],
@@ -59,31 +75,51 @@ def _revive(described: dict[str, Any], trainer: pl.Trainer) -> _ResultMetric:
     return result
 
 
-def _metric_states(module: torch.nn.Module) -> dict[str, dict[str, Any]]:
+def _metrics(trainer: pl.Trainer) -> dict[str, Metric]:
+    modules = dict(trainer.lightning_module.named_modules())
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        for name, value in vars(callback).items():
+            if isinstance(value, torch.nn.Module) and not isinstance(value, pl.LightningModule):
+                modules.update(value.named_modules(prefix=f"{callback.state_key}:{name}"))
+    return {name: module for name, module in modules.items() if isinstance(module, Metric)}
+
+
+def metric_states(trainer: pl.Trainer) -> dict[str, dict[str, Any]]:
     """torchmetrics leaves its running state out of ``state_dict``."""
     return {
-        name: deepcopy({**metric.metric_state, "_update_count": metric._update_count})
-        for name, metric in module.named_modules()
-        if isinstance(metric, Metric)
+        name: _copied({**metric.metric_state, "_update_count": metric._update_count})
+        for name, metric in _metrics(trainer).items()
     }
 
 
-def _load_metric_states(module: torch.nn.Module, states: dict[str, dict[str, Any]]) -> None:
-    for name, metric in module.named_modules():
-        if isinstance(metric, Metric) and name in states:
-            for key, value in states[name].items():
-                setattr(metric, key, value)
+def _copied(state: dict[str, Any]) -> dict[str, Any]:
+    """Metrics add to tensors in place, but only append to lists and clear them."""
+    return {
+        key: value.detach().clone() if torch.is_tensor(value) else copy(value) for key, value in state.items()
+    }
+
+
+def _load_metric_states(trainer: pl.Trainer, states: dict[str, dict[str, Any]]) -> None:
+    for name, metric in _metrics(trainer).items():
+        if name in states:
+            for key, value in _copied(states[name]).items():
+                setattr(metric, key, move_data_to_device(value, metric.device))
             metric._computed = None
-            metric.to(metric.device)
 
 
 def save_training_results(trainer: pl.Trainer) -> dict[str, Any]:
-    connector = trainer._logger_connector
+    connector, epoch_loop = trainer._logger_connector, trainer.fit_loop.epoch_loop
+    states = metric_states(trainer)
+    # Lightning resets what a validation logged only after the hooks that save checkpoints.
+    spent = [r.value for r in epoch_loop.val_loop._results.values() if trainer.validating and not r.is_tensor]
+    for name, metric in _metrics(trainer).items():
+        if any(metric is part for whole in spent for part in whole.modules()):
+            states[name] = _copied({**metric._defaults, "_update_count": 0})
     return {
-        "logged": {key: _describe(result) for key, result in trainer.fit_loop.epoch_loop._results.items()},
-        "metrics": _metric_states(trainer.lightning_module),
+        "logged": {key: _describe(result) for key, result in epoch_loop._results.items()},
+        "metrics": states,
         "callback_metrics": {
-            name: value.detach().cpu() for name, value in connector._callback_metrics.items()
+            name: torch.as_tensor(value).detach().cpu() for name, value in connector._callback_metrics.items()
         },
     }
 
@@ -93,11 +129,11 @@ def load_training_results(trainer: pl.Trainer, saved: dict[str, Any], same_ranks
     if same_ranks:
         results = trainer.fit_loop.epoch_loop._results
         results.update({key: _revive(described, trainer) for key, described in saved["logged"].items()})
-        _load_metric_states(trainer.lightning_module, saved["metrics"])
+        _load_metric_states(trainer, saved["metrics"])
 
 
 @contextmanager
-def uncounted(results: _ResultCollection, module: torch.nn.Module) -> Iterator[None]:
+def uncounted(results: _ResultCollection, trainer: pl.Trainer) -> Iterator[None]:
     """Takes back whatever is logged or fed to a torchmetrics metric inside."""
     fields = ("value", "cumulated_batch_size")
     before = {
@@ -105,16 +141,22 @@ def uncounted(results: _ResultCollection, module: torch.nn.Module) -> Iterator[N
         for key, result in results.items()
         if result.is_tensor
     }
-    metrics = _metric_states(module)
+    metrics = metric_states(trainer)
     yield
     for key, result in results.items():
         if result.is_tensor:
-            for name, value in before.get(key, deepcopy(result._defaults)).items():
+            for name, value in before.get(key, _copied(result._defaults)).items():
                 setattr(result, name, value.to(result.value.device))
-    for name, state in _metric_states(module).items():
+    for name, after in metric_states(trainer).items():
+        state = metrics.setdefault(name, after)
         # A metric that believes it saw nothing warns, though the other ranks' samples will reach it.
-        metrics.setdefault(name, state)["_update_count"] = state["_update_count"]
-    _load_metric_states(module, metrics)
+        state["_update_count"] = after["_update_count"]
+        for key, value in after.items():
+            if isinstance(value, list):
+                # Gathering needs entries of the same type and number on every rank, so they stay, emptied.
+                added = value[len(state[key]) :]
+                state[key] += [torch.atleast_1d(entry)[:0] for entry in added if torch.is_tensor(entry)]
+    _load_metric_states(trainer, metrics)
 
 
 def merge_over_ranks(results: _ResultCollection, trainer: pl.Trainer, ranks: Ranks, everything: bool) -> None:

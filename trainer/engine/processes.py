@@ -1,0 +1,120 @@
+"""DDPStrategy's handling of processes, extended to a run that has only one."""
+
+import inspect
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from pytorch_lightning.strategies import DDPStrategy
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from trainer.chain import Refused
+from trainer.chain.problems import suggest
+from trainer.chain.ranks import Ranks
+from trainer.engine.checkpoint_io import CheckpointNotWritten, SafeCheckpointIO
+from trainer.engine.seams import trainer as seams
+
+
+class ProcessStrategy(DDPStrategy):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        # One process never builds DDP, and so would never notice a misspelt argument.
+        known = inspect.signature(DistributedDataParallel).parameters
+        for name in self._ddp_kwargs.keys() - known.keys():
+            choices = [
+                *inspect.signature(type(self)).parameters,
+                *inspect.signature(DDPStrategy).parameters,
+                *known,
+            ]
+            raise Refused(f"{type(self).__name__} has no argument {name}. {suggest(name, choices)}")
+        self.ranks = Ranks()
+        self.requested_precision: Any = None
+        self.uneven_batches = False
+        """Whether the ranks' batches may differ in size at this moment."""
+
+    @property
+    def checkpoint_io(self) -> Any:
+        return SafeCheckpointIO() if self._checkpoint_io is None else super().checkpoint_io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, io: Any) -> None:
+        self._checkpoint_io = io
+
+    @property
+    def broadcasts_buffers(self) -> bool:
+        return self.world_size > 1 and self._ddp_kwargs.get("broadcast_buffers", True)
+
+    @property
+    def spawns(self) -> bool:
+        """Whether the ranks end with each Trainer call, and the first process only waits for them."""
+        return isinstance(self._launcher, seams.ReturningLauncher)
+
+    def _configure_launcher(self) -> None:
+        self.requested_precision = seams.requested_precision()
+        if self.num_processes * self.num_nodes == 1:
+            self._launcher = None
+        elif self._start_method == "popen":
+            super()._configure_launcher()
+        else:
+            self._launcher = seams.ReturningLauncher(self, start_method=self._start_method)
+
+    def setup_distributed(self) -> None:
+        if self.world_size == 1:
+            return
+        super().setup_distributed()
+        if self.ranks.size == 1:
+            host = (
+                None
+                if dist.get_backend() == "gloo"
+                else dist.new_group(backend="gloo", timeout=self._timeout)
+            )
+            self.ranks = Ranks(self.global_rank, self.world_size, host)
+
+    def wrap_in_ddp(self, fixed_buckets: bool) -> None:
+        if fixed_buckets and not self._ddp_kwargs.get("static_graph"):
+            # With this DDP never reorders its buckets, so sums round alike before and after a resume.
+            self._ddp_kwargs.setdefault("find_unused_parameters", True)
+        self.configure_ddp()
+        if self._ddp_comm_hook is not None and self.root_device.type != "cuda":
+            wrap = self._ddp_comm_wrapper or (lambda hook: hook)
+            self.model.register_comm_hook(self._ddp_comm_state, wrap(self._ddp_comm_hook))  # type: ignore
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        if self.world_size > 1:
+            super().barrier()
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return super().broadcast(obj, src) if self.world_size > 1 else obj
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if self.world_size == 1:
+            return tensor
+        if isinstance(tensor, Tensor) and reduce_op in ("mean", "avg") and not tensor.is_floating_point():
+            # Lightning rounds the mean of an integer down, and so miscounts samples.
+            tensor = tensor.to(torch.get_default_dtype())
+        return super().reduce(tensor, group, reduce_op)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if self.world_size == 1:
+            return tensor
+        if self.uneven_batches and group in (None, dist.group.WORLD):
+            shapes = self.ranks.collect(tuple(tensor.shape))
+            if len(set(shapes)) > 1:
+                raise Refused(
+                    "all_gather needs one shape on every rank, but evaluation counts each sample once, and "
+                    f"so has {shapes}. Gather with a torchmetrics metric, or pass pad_evaluation=True to "
+                    "ChainStrategy."
+                )
+        return super().all_gather(tensor, group, sync_grads)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        failure = None
+        try:
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+        except CheckpointNotWritten as error:
+            failure = error
+        # The other ranks would wait for the first one until their timeout.
+        shared = self.ranks.share(failure)
+        if shared is not None:
+            raise failure or shared
