@@ -1,47 +1,51 @@
-"""Text as bytes, cut into windows for next-token prediction."""
+"""Text, cut into windows for next-token prediction."""
 
-import codecs
-import difflib
-import hashlib
+import logging
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
 import numpy as np
-import pytorch_lightning as pl
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt, validate_call
+from pydantic import NonNegativeInt, PositiveInt, validate_call
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
-# UTF-32's mark starts with UTF-16's, so it comes first.
-_WIDE_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_MOST_HASHED = 1 << 26
+from ..batches import IGNORED
+from .cache import digest
+from .corpus import Corpus, python_manual, read_corpus, text_files
+from .decoding import check_encoding
+from .files import locate
+from .splits import KEYS, Fraction, Splits
+from .vocabulary import Tokenized, load_vocabulary
+
+log = logging.getLogger(__name__)
 
 
 class Windows(Dataset):
-    """Consecutive runs of ``context`` tokens, each with the run that lies one token later."""
+    """Consecutive runs of ``context`` tokens, each with the run that lies one token later.
 
-    def __init__(self, tokens: np.ndarray, context: int) -> None:
-        self.tokens, self.context = tokens, context
+    The last is padded, so every token but the first is a target exactly once.
+    """
+
+    def __init__(self, corpus: Corpus, start: int, stop: int, context: int) -> None:
+        self.corpus, self.start, self.stop, self.context = corpus, start, stop, context
 
     def __len__(self) -> int:
-        return max(0, len(self.tokens) - 1) // self.context
+        return -(-max(0, self.stop - self.start - 1) // self.context)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        start = range(len(self))[index] * self.context
-        window = torch.from_numpy(self.tokens[start : start + self.context + 1].astype(np.int64))
-        return window[:-1], window[1:]
+        start = self.start + range(len(self))[index] * self.context
+        tokens = self.corpus.read(start, min(self.stop, start + self.context + 1))
+        inputs, targets = np.zeros(self.context, np.int64), np.full(self.context, IGNORED, np.int64)
+        inputs[: len(tokens) - 1], targets[: len(tokens) - 1] = tokens[:-1], tokens[1:]
+        return torch.from_numpy(inputs), torch.from_numpy(targets)
 
 
-class Text(pl.LightningDataModule):
-    """A text file, or else the manual that ships with Python. Its last ``val_fraction`` is held out."""
+class Text(Tokenized, Splits):
+    """A text file, a folder of them, or else the manual that ships with Python.
 
-    vocab_size = 256
+    Fractions are held out from the end: windows drawn at random would have their neighbours in training.
+    """
 
     @validate_call
     def __init__(
@@ -49,63 +53,83 @@ class Text(pl.LightningDataModule):
         path: Path | None = None,
         context: PositiveInt = 64,
         batch_size: PositiveInt = 12,
-        val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1,
+        val_fraction: Fraction = 0.1,
         num_workers: NonNegativeInt = 0,
+        tokenizer: str | None = None,
+        val_path: Path | None = None,
+        test_path: Path | None = None,
+        test_fraction: Fraction = 0.0,
+        pattern: str = "*",
+        encoding: str | None = None,
+        cache_dir: Path | None = None,
     ) -> None:
-        super().__init__()
-        self.context, self.batch_size, self.num_workers = context, batch_size, num_workers
-        tokens = python_manual() if path is None else read_text(path.expanduser())
-        split = len(tokens) - round(len(tokens) * val_fraction)
-        self.train, self.val = Windows(tokens[:split], context), Windows(tokens[split:], context)
-        if not len(self.train) or (val_fraction and not len(self.val)):
+        super().__init__((path, val_path, test_path), (val_fraction, test_fraction), batch_size, num_workers)
+        self.context, self.pattern, self.cache_dir = context, pattern or "*", cache_dir
+        self.encoding = check_encoding(encoding)
+        self.vocabulary = load_vocabulary(tokenizer)
+
+    def setup(self, stage: str) -> None:
+        wanted = {"fit": "train", "validate": "val", "test": "test"}.get(stage)
+        if wanted is None or wanted in self.parts or "train" in self.parts:
+            return
+        alone = wanted != "train" and wanted in self.paths
+        files = {
+            part: text_files(KEYS[part], path, self.pattern)
+            for part, path in self.paths.items()
+            if part == wanted or not alone
+        }
+        parts = {}
+        for part in files.keys() - {"train"}:
+            corpus = self._read(part, files[part])
+            parts[part] = self._windows(corpus, 0, corpus.length, KEYS[part], "Use more text.")
+        if not alone:
+            parts |= self._split(self._training_corpus(files))
+        self.parts |= parts
+
+    def _read(self, part: str, files: list[Path]) -> Corpus:
+        return read_corpus(
+            KEYS[part], self.paths[part], files, self.vocabulary, self.encoding, self.cache_dir
+        )
+
+    def _training_corpus(self, files: dict[str, list[Path]]) -> Corpus:
+        if "train" not in files:
+            return python_manual(self.vocabulary)
+        held_out = {file.resolve() for part in files.keys() - {"train"} for file in files[part]}
+        own = [file for file in files["train"] if file.resolve() not in held_out]
+        if not own:
             raise ValueError(
-                f"data.path: {path or 'the built-in text'} has {len(tokens)} bytes, too few for a window of "
-                f"{context + 1} in both the training and the held-out part. Use more text, or change "
-                "data.context or data.val_fraction."
+                f"data.path: all of {locate('data.path', self.paths['train'])} is held out by data.val_path "
+                "or data.test_path. Name other files there, or use data.val_fraction."
             )
+        if left_out := len(files["train"]) - len(own):
+            log.info(f"data.path: {left_out} of its files are held out, and are not trained on.")
+        return self._read("train", own)
+
+    def _split(self, corpus: Corpus) -> dict[str, Windows]:
+        parts, stop = {}, corpus.length
+        for part in ("test", "val"):
+            if self.fractions[part] and part not in self.paths:
+                start = stop - round(corpus.length * self.fractions[part])
+                fix = f"Use more text, or change data.{part}_fraction."
+                parts[part], stop = self._windows(corpus, start, stop, "data.path", fix), start
+        if stop <= self.context:
+            raise ValueError(
+                f"data.path: {corpus.name} leaves {max(stop, 0)} tokens to train on, too few for a window of "
+                f"{self.context + 1}. Use more text, or lower data.context or data.val_fraction."
+            )
+        return {**parts, "train": Windows(corpus, 0, stop, self.context)}
+
+    def _windows(self, corpus: Corpus, start: int, stop: int, key: str, fix: str) -> Windows:
+        if stop - start < 2:
+            raise ValueError(f"{key}: {corpus.name} has {corpus.length} tokens, too few to hold out. {fix}")
+        return Windows(corpus, start, stop, self.context)
 
     def fingerprint(self) -> str:
-        """Changes when the training samples do. A very large text is sampled in 64 pieces."""
-        tokens = self.train.tokens
-        hasher = hashlib.sha256(f"{len(tokens)} {self.context}".encode())
-        for piece in np.array_split(tokens, 64):
-            hasher.update(piece[: _MOST_HASHED // 64].tobytes())
-        return hasher.hexdigest()
+        train = self.parts["train"]
+        return digest(train.corpus.digest, train.stop, self.context)
 
-    def train_dataloader(self) -> DataLoader:
-        return DataLoader(self.train, self.batch_size, shuffle=True, num_workers=self.num_workers)
+    def state_dict(self) -> dict[str, Any]:
+        return self.vocabulary.state()
 
-    def val_dataloader(self) -> list[DataLoader]:
-        return [DataLoader(self.val, self.batch_size, num_workers=self.num_workers)] if len(self.val) else []
-
-
-def python_manual() -> np.ndarray:
-    from pydoc_data.topics import topics
-
-    # Several topics share their text, which would leak into the held-out part.
-    paragraphs = dict.fromkeys(part for name in sorted(topics) for part in topics[name].split("\n\n"))
-    return np.frombuffer("\n\n".join(paragraphs).encode(), np.uint8)
-
-
-def read_text(path: Path) -> np.ndarray:
-    """The file's bytes, mapped and not loaded. UTF-16 and UTF-32 become UTF-8."""
-    if path.is_dir():
-        raise ValueError(f"data.path: {path} is a folder. Name one text file.")
-    if not path.exists():
-        near = difflib.get_close_matches(path.name, [other.name for other in path.parent.glob("*")], n=1)
-        hint = f"Did you mean {path.with_name(near[0])}?" if near else f"Paths start from {Path.cwd()}."
-        raise FileNotFoundError(f"data.path: {path} does not exist. {hint}")
-    with path.open("rb") as file:
-        start = file.read(1 << 16)
-    for mark, encoding in _WIDE_MARKS.items():
-        if start.startswith(mark):
-            try:
-                return np.frombuffer(path.read_bytes().decode(encoding).encode(), np.uint8)
-            except UnicodeError as error:
-                raise ValueError(f"data.path: {path} is broken {encoding}. Save it as UTF-8.") from error
-    if b"\0" in start:
-        raise ValueError(f"data.path: {path} holds zero bytes, so it is not plain text. Save it as UTF-8.")
-    if not start:
-        raise ValueError(f"data.path: {path} is empty. Name a file with text in it.")
-    mapped = np.memmap(path, np.uint8, mode="r")
-    return mapped[len(codecs.BOM_UTF8) :] if start.startswith(codecs.BOM_UTF8) else mapped
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.vocabulary.check(state_dict)

@@ -1,0 +1,13 @@
+_target_: trainer.tasks.data.idx.Idx
+path: ???  # a folder with train-images and train-labels files, or one file of images
+batch_size: 128
+val_fraction: 0.1
+test_fraction: 0.0
+val_path: null  # takes the place of val_fraction
+test_path: null
+split_seed: 0
+labels: null  # names for the numbers from 0
+flip: false
+shift: 0  # pixels
+drop_last: false
+num_workers: 0

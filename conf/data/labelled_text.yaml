@@ -1,0 +1,19 @@
+_target_: trainer.tasks.data.labelled_text.LabelledText
+path: ???  # CSV, TSV or JSON Lines
+text_column: text  # a name, or a position from 1 in a table without a header
+label_column: label
+tokenizer: ${oc.select:model.name_or_path,null}  # a Hugging Face name or folder; null reads bytes
+context: 128  # longer texts are cut, with a warning
+batch_size: 16
+val_fraction: 0.1
+test_fraction: 0.0
+val_path: null  # takes the place of val_fraction
+test_path: null
+split_seed: 0
+labels: null  # null finds them in the data
+case_sensitive: false
+encoding: null  # of files that are not UTF-8 and have no byte-order mark
+separator: null  # null finds it in the header
+quoted: null  # whether " encloses fields; null finds out
+skip_broken: false
+num_workers: 0

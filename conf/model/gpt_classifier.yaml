@@ -1,0 +1,9 @@
+_target_: trainer.tasks.models.gpt.GPTClassifier
+vocab_size: from_data
+context: from_data
+num_classes: from_data
+layers: 2
+width: 128
+heads: 4
+dropout: 0.1
+rotary: true

@@ -1,0 +1,7 @@
+# Pretrained weights want a lower rate than the default, such as optimizer.lr=5e-5.
+_target_: trainer.tasks.models.huggingface.causal_lm
+name_or_path: ???  # such as distilbert/distilgpt2, or a folder
+pretrained: true  # false takes only the architecture
+config: {}  # changes to the model's config.json
+vocab_size: from_data
+context: from_data

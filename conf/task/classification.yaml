@@ -1,0 +1,3 @@
+_target_: trainer.tasks.classification.Classification
+labels: from_data
+label_smoothing: 0.0  # in training only

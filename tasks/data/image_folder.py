@@ -1,0 +1,169 @@
+"""Images in one folder for each label."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Annotated, Any
+
+from pydantic import AfterValidator, NonNegativeInt, PositiveInt, validate_call
+from torch.utils.data import DataLoader
+
+from ..extras import require
+from .cache import Facts, cached
+from .files import entries, some, walk
+from .labelled import NUMBERS_AS_TEXT, Labelled
+from .labels import Samples, content_digest
+from .pixels import BrokenImage, Images, Shape, Stored, images_to_predict, read_image
+from .splits import Fraction
+
+log = logging.getLogger(__name__)
+
+_PART_NAMES = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation", "dev"),
+    "test": ("test", "testing"),
+}
+
+
+def _grey_or_colour(channels: int) -> int:
+    if channels not in (1, 3):
+        raise ValueError("it should be 1 for grey or 3 for colour")
+    return channels
+
+
+class ImageFolder(Labelled):
+    """``path/LABEL/``, or ``path/train/LABEL/`` with ``val`` and ``test`` beside it.
+
+    Every image is decoded once, before training, so a broken one cannot stop a run half way.
+    """
+
+    @validate_call(config=NUMBERS_AS_TEXT)
+    def __init__(
+        self,
+        path: Path,
+        image_size: PositiveInt | tuple[PositiveInt, PositiveInt] = 64,
+        channels: Annotated[int, AfterValidator(_grey_or_colour)] = 3,
+        batch_size: PositiveInt = 32,
+        val_fraction: Fraction = 0.1,
+        test_fraction: Fraction = 0.0,
+        val_path: Path | None = None,
+        test_path: Path | None = None,
+        split_seed: int = 0,
+        labels: list[str] | None = None,
+        case_sensitive: bool = False,
+        flip: bool = False,
+        shift: NonNegativeInt = 0,
+        skip_broken: bool = False,
+        drop_last: bool = False,
+        cache_dir: Path | None = None,
+        num_workers: NonNegativeInt = 0,
+    ) -> None:
+        paths, fractions = (path, val_path, test_path), (val_fraction, test_fraction)
+        super().__init__(paths, fractions, batch_size, num_workers, labels, split_seed, case_sensitive)
+        require("PIL.Image", "data._target_")
+        self.channels = channels
+        self.image_size = [image_size, image_size] if isinstance(image_size, int) else list(image_size)
+        self.flip, self.shift, self.drop_last = flip, shift, drop_last
+        self.skip_broken, self.cache_dir = skip_broken, cache_dir
+
+    @property
+    def shape(self) -> Shape:
+        return self.channels, self.image_size[0], self.image_size[1]
+
+    def parts_in(self, path: Path) -> dict[str, Path]:
+        folders = [entry for entry in entries(path) if entry.is_dir()] if path.is_dir() else []
+        named = {
+            part: [folder for folder in folders if folder.name.casefold() in names]
+            for part, names in _PART_NAMES.items()
+        }
+        # A label can be "train" too, beside "bus" and "car".
+        if not any(
+            sum(entry.is_dir() for entry in entries(folder)) > 1 or any(named["val"] + named["test"])
+            for folder in named["train"]
+        ):
+            return {"train": path}
+        for part, same in named.items():
+            if len(same) > 1:
+                raise ValueError(f"data.path: {some(same)} could each be the {part} part. Rename one.")
+        parts = {part: same[0] for part, same in named.items() if same}
+        if others := [folder.name for folder in folders if folder not in parts.values()]:
+            log.warning(
+                f"data.path: {path} is divided into {some(list(parts))}, so {some(others)} is not read."
+            )
+        for part, folder in list(parts.items()):
+            if part != "train" and not any(entry.is_dir() for entry in entries(folder)):
+                log.warning(f"data.path: {folder} has no folder for each label, so it is not read.")
+                del parts[part]
+        return parts
+
+    def read(self, key: str, path: Path) -> Samples:
+        if not path.is_dir():
+            raise ValueError(f"{key}: {path} is a file. Name a folder that has a folder for each label.")
+        files = list(walk(key, path))
+
+        def write(output: IO[bytes]) -> Facts:
+            facts: Facts = {"images": [], "digests": [], "stray": [], "loose": [], "broken": []}
+            for file in files:
+                name = file.relative_to(path).as_posix()
+                try:
+                    image = read_image(key, file, self.shape)
+                except BrokenImage as error:
+                    facts["broken"].append(str(error))
+                    continue
+                if image is None or file.parent == path:
+                    facts["stray" if image is None else "loose"].append(name)
+                    continue
+                output.write(image.tobytes())
+                facts["images"].append(name)
+                facts["digests"].append(content_digest(image).hex())
+            return facts
+
+        mapped, facts = cached(self.cache_dir, ("images", path.resolve(), self.shape), files, write)
+        names = facts["images"]
+        labels = [name.partition("/")[0] for name in names]
+        self._report(key, path, facts, set(labels))
+        digests = [bytes.fromhex(digest) for digest in facts["digests"]]
+        return Samples(
+            key, Stored(mapped, self.shape), labels, digests, lambda index: str(path / names[index])
+        )
+
+    def _report(self, key: str, path: Path, facts: Facts, labels: set[str]) -> None:
+        if facts["broken"] and not self.skip_broken:
+            raise ValueError(
+                f"{key}: {len(facts['broken'])} image(s) cannot be read: {some(facts['broken'])}. "
+                "Replace or remove them, or set data.skip_broken=true."
+            )
+        if not labels:
+            raise ValueError(
+                f"{key}: {path} has no folder with images in it. Put each image in a folder that is named "
+                f"after its label, such as {path / 'cat' / '1.jpg'}."
+            )
+        empty = [entry.name for entry in entries(path) if entry.is_dir() and entry.name not in labels]
+        for names, what in (
+            (facts["broken"], "broken image(s)"),
+            (facts["stray"], "file(s) that are not images"),
+            (facts["loose"], "image(s) that are in no label's folder"),
+            (empty, "folder(s) without images"),
+        ):
+            if names:
+                log.warning(f"{key}: in {path}, skipped {len(names)} {what}: {some(names)}.")
+
+    def dataset(self, inputs: Any, indices: Sequence[int], targets: Sequence[int], training: bool) -> Images:
+        return Images(inputs, indices, targets, self.flip and training, self.shift * training)
+
+    def predict_files(self, path: Path) -> tuple[list[str], DataLoader]:
+        names, images = images_to_predict(path, self.shape)
+        return names, self.loader(images)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "channels": self.channels, "image_size": self.image_size}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        for name in ("channels", "image_size"):
+            saved = state_dict.get(name, getattr(self, name))
+            if saved != getattr(self, name):
+                raise ValueError(
+                    f"data.{name}: the run was trained with {saved}, not {getattr(self, name)}. Keep that "
+                    "value, or start a new run."
+                )

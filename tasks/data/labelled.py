@@ -1,0 +1,129 @@
+"""The base of all datamodules whose samples have one label each."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ConfigDict
+from torch.utils.data import Dataset
+
+from .cache import digest
+from .files import locate, some
+from .labels import Samples, content_digest, find_names, split, tidy, to_targets
+from .splits import KEYS, Splits
+
+log = logging.getLogger(__name__)
+
+NUMBERS_AS_TEXT = ConfigDict(coerce_numbers_to_str=True)
+
+
+class Labelled(Splits):
+    """A subclass reads a path into ``Samples``, and makes a dataset of some of them."""
+
+    def __init__(
+        self,
+        paths: tuple[Path, Path | None, Path | None],
+        fractions: tuple[float, float],
+        batch_size: int,
+        num_workers: int,
+        labels: list[str] | None,
+        split_seed: int,
+        case_sensitive: bool,
+    ) -> None:
+        super().__init__(paths, fractions, batch_size, num_workers)
+        if labels is not None and len({tidy(label) for label in labels}) < max(2, len(labels)):
+            raise ValueError(f"data.labels: {labels} should be two or more different names.")
+        self.labels, self.split_seed, self.case_sensitive = labels, split_seed, case_sensitive
+        self._fingerprint = ""
+
+    def read(self, key: str, path: Path) -> Samples:
+        raise NotImplementedError
+
+    def dataset(self, inputs: Any, indices: Sequence[int], targets: Sequence[int], training: bool) -> Dataset:
+        raise NotImplementedError
+
+    def parts_in(self, path: Path) -> dict[str, Path]:
+        """The parts that ``data.path`` itself holds."""
+        return {"train": path}
+
+    @property
+    def num_classes(self) -> int | None:
+        return None if self.labels is None else len(self.labels)
+
+    def setup(self, stage: str) -> None:
+        wanted = {"fit": "train", "validate": "val", "test": "test"}.get(stage)
+        if wanted is None or wanted in self.parts or "train" in self.parts:
+            return
+        if wanted != "train" and wanted in self.paths and self.labels is not None:
+            self.parts[wanted] = self._whole(self.read(*self._given(wanted)))
+            return
+        sources = {
+            part: (KEYS["train"], path) for part, path in self.parts_in(self._given("train")[1]).items()
+        }
+        sources |= {part: self._given(part) for part in self.paths if part != "train"}
+        train = self.read(*sources.pop("train"))
+        if self.labels is None:
+            self.labels = find_names(train, self.case_sensitive)
+        parts, known = {}, set(train.digests)
+        for part, (key, path) in sources.items():
+            samples = self.read(key, path)
+            parts[part] = self._whole(samples)
+            if shared := [index for index, each in enumerate(samples.digests) if each in known]:
+                log.warning(
+                    f"{key}: {len(shared)} of the {len(samples.digests)} {part} samples are in the training "
+                    f"data too, which flatters the result. The first is {samples.place(shared[0])}."
+                )
+        fractions = {part: share for part, share in self.fractions.items() if share and part not in sources}
+        self.parts |= parts | self._split(train, fractions)
+        sizes = ", ".join(f"{len(self.parts[part]):,} {part}" for part in KEYS if part in self.parts)
+        log.info(f"Samples: {sizes}. Labels: {some(self.labels, 12)}.")
+
+    def _given(self, part: str) -> tuple[str, Path]:
+        return KEYS[part], locate(KEYS[part], self.paths[part])
+
+    def _targets(self, samples: Samples) -> list[int]:
+        return to_targets(samples, self.labels or (), self.case_sensitive)
+
+    def _whole(self, samples: Samples) -> Dataset:
+        return self.dataset(
+            samples.inputs, range(len(samples.labels)), self._targets(samples), training=False
+        )
+
+    def _split(self, samples: Samples, fractions: dict[str, float]) -> dict[str, Dataset]:
+        targets = self._targets(samples)
+        parts = split(samples.digests, targets, fractions, self.split_seed)
+        for part in fractions:
+            if not parts[part]:
+                raise ValueError(
+                    f"data.{part}_fraction: {fractions[part]} of the {len(set(samples.digests))} different "
+                    f"samples in {self.paths['train']} is none, once each label has one to train on. "
+                    "Check the labels, raise the fraction, or set it to 0."
+                )
+        contents = content_digest(b"".join(samples.digests[index] for index in parts["train"])).hex()
+        self._fingerprint = digest(contents, [targets[index] for index in parts["train"]])
+        return {
+            part: self.dataset(
+                samples.inputs, indices, [targets[index] for index in indices], part == "train"
+            )
+            for part, indices in parts.items()
+        }
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"labels": self.labels}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        saved = state_dict.get("labels")
+        if saved is None:
+            return
+        if self.labels not in (None, saved):
+            changes = [f"{label} is new" for label in self.labels or () if label not in saved]
+            changes += [f"{label} is gone" for label in saved if label not in (self.labels or ())]
+            raise ValueError(
+                f"data.labels: the run was trained on {some(saved, 12)}, but now "
+                f"{some(changes) or 'their order differs'}. Restore the labels, or start a new run."
+            )
+        self.labels = list(saved)

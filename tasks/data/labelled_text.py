@@ -1,0 +1,148 @@
+"""Texts with one label each, from CSV, TSV or JSON Lines."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import NonNegativeInt, PositiveInt, validate_call
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from ..batches import IGNORED
+from .decoding import check_encoding
+from .files import PREDICT_KEY, locate, some
+from .labelled import NUMBERS_AS_TEXT, Labelled
+from .labels import Samples, content_digest
+from .splits import Fraction
+from .tables import Row, Table, check_separator
+from .vocabulary import Tokenized, load_vocabulary
+
+log = logging.getLogger(__name__)
+
+_ROWS_AT_ONCE = 1024
+
+
+class Sequences(Dataset):
+    def __init__(self, rows: list[np.ndarray], indices: Sequence[int], targets: Sequence[int]) -> None:
+        self.rows, self.targets = [rows[index] for index in indices], np.asarray(targets)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
+        return self.rows[index], int(self.targets[index])
+
+
+def padded(samples: list[tuple[np.ndarray, int]], pad: int) -> tuple[dict[str, Tensor], Tensor]:
+    """Pads on the right, to the batch's longest row."""
+    lengths = torch.tensor([len(row) for row, _ in samples])
+    mask = torch.arange(int(lengths.max())) < lengths[:, None]
+    tokens = torch.full(mask.shape, pad)
+    tokens[mask] = torch.from_numpy(np.concatenate([row for row, _ in samples]).astype(np.int64))
+    return {"input_ids": tokens, "attention_mask": mask.long()}, torch.tensor(
+        [target for _, target in samples]
+    )
+
+
+class LabelledText(Tokenized, Labelled):
+    """Batches are ({"input_ids", "attention_mask"}, targets). The table is held in memory."""
+
+    @validate_call(config=NUMBERS_AS_TEXT)
+    def __init__(
+        self,
+        path: Path,
+        text_column: PositiveInt | str = "text",
+        label_column: PositiveInt | str = "label",
+        tokenizer: str | None = None,
+        context: PositiveInt = 128,
+        batch_size: PositiveInt = 16,
+        val_fraction: Fraction = 0.1,
+        test_fraction: Fraction = 0.0,
+        val_path: Path | None = None,
+        test_path: Path | None = None,
+        split_seed: int = 0,
+        labels: list[str] | None = None,
+        case_sensitive: bool = False,
+        encoding: str | None = None,
+        separator: str | None = None,
+        quoted: bool | None = None,
+        skip_broken: bool = False,
+        num_workers: NonNegativeInt = 0,
+    ) -> None:
+        paths, fractions = (path, val_path, test_path), (val_fraction, test_fraction)
+        super().__init__(paths, fractions, batch_size, num_workers, labels, split_seed, case_sensitive)
+        if str(text_column).casefold() == str(label_column).casefold():
+            raise ValueError(f"data.label_column: {label_column} is data.text_column too. Name another.")
+        self.columns = {"data.text_column": text_column, "data.label_column": label_column}
+        self.encoding, self.separator = check_encoding(encoding), check_separator(separator)
+        self.context, self.quoted, self.skip_broken = context, quoted, skip_broken
+        self.vocabulary = load_vocabulary(tokenizer)
+        self.collate = partial(padded, pad=self.vocabulary.pad)
+
+    def _rows(self, key: str, path: Path, columns: dict[str, str | int]) -> list[Row]:
+        rows = Table(key, path, columns, self.encoding, self.separator, self.quoted).rows()
+        whole = [row for row in rows if all(row[1])]
+        if broken := [row for row in rows if not all(row[1])]:
+            (line, values), lines = broken[0], some([line for line, _ in broken])
+            if not self.skip_broken or not whole:
+                raise ValueError(
+                    f"{key}: {path}, line {line}, has no {'label' if values[0] else 'text'}"
+                    f"{f' ({len(broken)} rows lack something: lines {lines})' * (len(broken) > 1)}. "
+                    "Fill it in, or set data.skip_broken=true to leave such rows out."
+                )
+            log.warning(
+                f"{key}: skipped {len(broken)} row(s) of {path} without a text or a label: line {lines}."
+            )
+        return whole
+
+    def _tokens(self, key: str, path: Path, rows: list[Row]) -> list[np.ndarray]:
+        tokens, cut = [], 0
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            texts = [values[0] for _, values in rows[start : start + _ROWS_AT_ONCE]]
+            for text, own in zip(texts, self.vocabulary.rows(texts, self.context + 1), strict=True):
+                if len(own) > self.context:
+                    own, cut = self.vocabulary.rows([text], self.context)[0], cut + 1
+                # A tokenizer can drop every character of a text, and a model needs one token at least.
+                tokens.append(np.array(own or [self.vocabulary.pad], self.vocabulary.dtype))
+        if cut:
+            log.warning(
+                f"{key}: {cut} of the {len(rows)} texts in {path} are cut to their first {self.context} "
+                "tokens. data.context sets the length."
+            )
+        return tokens
+
+    def read(self, key: str, path: Path) -> Samples:
+        rows = self._rows(key, path, self.columns)
+        tokens, labels = self._tokens(key, path, rows), [values[1] for _, values in rows]
+        if (
+            isinstance(self.columns["data.label_column"], int)
+            and labels.count(labels[0]) == 1
+            and self.labels is None
+        ):
+            raise ValueError(
+                f"{key}: {path}, line {rows[0][0]}, looks like a header: no other row has the label "
+                f"{labels[0]!r}. Give data.text_column and data.label_column as names, or list data.labels."
+            )
+        digests = [content_digest(row) for row in tokens]
+        return Samples(key, tokens, labels, digests, lambda index: f"{path}, line {rows[index][0]}")
+
+    def dataset(self, inputs: Any, indices: Sequence[int], targets: Sequence[int], training: bool) -> Dataset:
+        return Sequences(inputs, indices, targets)
+
+    def predict_files(self, path: Path) -> tuple[list[str], DataLoader]:
+        """``path`` is a table with the text column, or a plain text file with one input on each line."""
+        path = locate(PREDICT_KEY, path)
+        rows = self._rows(PREDICT_KEY, path, {"data.text_column": self.columns["data.text_column"]})
+        dataset = Sequences(self._tokens(PREDICT_KEY, path, rows), range(len(rows)), [IGNORED] * len(rows))
+        return [values[0] for _, values in rows], self.loader(dataset)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), **self.vocabulary.state()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.vocabulary.check(state_dict)
+        super().load_state_dict(state_dict)
