@@ -1,5 +1,7 @@
+# @package _global_
 # The task's configure_optimizers builds the optimizer and its schedule.
 defaults:
   - override /scheduler: constant
 
-own: true
+optimizer:
+  own: true

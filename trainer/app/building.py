@@ -1,9 +1,12 @@
 """From settings to the data, the task and the blocks."""
 
+import functools
+import traceback
 from contextlib import suppress
 from typing import Any
 
 import pytorch_lightning as pl
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import nn
 
@@ -65,6 +68,15 @@ def build_task(settings: Settings, ranks: Ranks, local_rank: int) -> tuple[pl.Li
     return task, data
 
 
+def blame_input(error: Exception, data: Any) -> None:
+    """Refuses, if an error that came before the first step is the fault of the config or the data."""
+    if any(frame.f_locals.get("self") is data for frame, _ in traceback.walk_tb(error.__traceback__)):
+        with targets.refusing("data"):
+            raise error
+    if isinstance(error, MisconfigurationException | FileNotFoundError):
+        raise Refused(str(error)) from error
+
+
 def _expect(key: str, built: Any, kind: type) -> Any:
     if isinstance(built, kind):
         return built
@@ -114,9 +126,17 @@ class _Sizes:
             self.ranks.combine([0])
             data.setup("fit")
         # Lightning would run both again, and a second setup could draw another split.
-        setup = data.setup
-        data.prepare_data = lambda: None
-        data.setup = lambda stage: None if stage == "fit" else setup(stage)
+        data.prepare_data = _already_prepared
+        data.setup = functools.partial(_set_up_other_stages, data)
+
+
+def _already_prepared() -> None:
+    pass
+
+
+def _set_up_other_stages(data: Any, stage: str) -> None:
+    if stage != "fit":
+        type(data).setup(data, stage)
 
 
 def build_blocks(settings: Settings) -> list[Block]:

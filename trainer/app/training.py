@@ -11,7 +11,6 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import Checkpoint, ProgressBar
-from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from trainer.app import building, targets
 from trainer.app.cluster import JoinedEnvironment, Layout
@@ -63,10 +62,10 @@ def train(job: Job, layout: Layout, ranks: Ranks, local_rank: int, requests: Sto
         trainer.fit(
             task, datamodule=data, ckpt_path=job.checkpoint, weights_only=not settings.checkpoint.trust
         )
-    except (MisconfigurationException, FileNotFoundError) as error:
-        if supervisor.started:
-            raise
-        raise Refused(str(error)) from error
+    except Exception as error:
+        if not supervisor.started:
+            building.blame_input(error, data)
+        raise
     if not supervisor.started:
         _conclude_idle(trainer, record, job)
     elif trainer.enable_validation and supervisor.validated_step != trainer.global_step:

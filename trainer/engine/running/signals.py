@@ -96,6 +96,6 @@ def _shield(parent: int) -> None:
 def _obey_only(parent: int) -> None:
     while os.getppid() == parent:
         received = signal.sigtimedwait(STOP_SIGNALS, 0.2)
-        if received is not None and received.si_pid == parent:
+        if received is not None and (received.si_signo, received.si_pid) == (signal.SIGTERM, parent):
             break
     os._exit(0)

@@ -1,0 +1,12 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.app.running import Project
+
+
+@pytest.fixture
+def project(tmp_path):
+    shutil.copytree(Path(__file__).parent / "project", tmp_path / "project")
+    return Project(tmp_path / "project")

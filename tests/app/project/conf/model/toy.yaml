@@ -1,0 +1,3 @@
+_target_: tasks.toy.Net
+width: 16
+dropout: 0.1

@@ -1,0 +1,3 @@
+_target_: tasks.toy.Task
+fail_on_rank: null
+nan_from: null

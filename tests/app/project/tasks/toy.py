@@ -1,0 +1,118 @@
+"""A user's project. Its folder is called tasks on purpose: that must not collide with the built-in one."""
+
+import os
+import random
+import resource
+import signal
+import subprocess
+import time
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+from torch import nn
+
+from trainer.chain import Block, Phase, Runtime
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __init__(self, size, seed, noise):
+        generator = torch.Generator().manual_seed(seed)
+        self.x, self.noise = torch.randn(size, 8, generator=generator), noise
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        jitter = torch.randn(8) + random.random() + float(np.random.rand())
+        return self.x[index] + self.noise * jitter, self.x[index].sum().sin()
+
+
+class Data(pl.LightningDataModule):
+    def __init__(self, size, batch_size, num_workers, noise, shuffle):
+        super().__init__()
+        self.size, self.noise = size, noise
+        self.options = {"batch_size": batch_size, "num_workers": num_workers, "shuffle": shuffle}
+
+    def setup(self, stage):
+        self.features = 8
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(Noisy(self.size, 1, self.noise), **self.options)
+
+    def val_dataloader(self):
+        return torch.utils.data.DataLoader(Noisy(7, 2, 0.0), batch_size=4)
+
+
+class Net(nn.Module):
+    def __init__(self, features, width, dropout):
+        super().__init__()
+        self.first = nn.Linear(features, width)
+        layers = (nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Dropout(dropout)) for _ in range(2))
+        self.layers = nn.Sequential(*layers)
+        self.last = nn.Linear(width, 1)
+
+    def forward(self, x):
+        return self.last(self.layers(self.first(x))).squeeze(-1)
+
+
+class Task(pl.LightningModule):
+    """TOY_EVENT="STEP RANK ACTION" makes something happen during that step."""
+
+    def __init__(self, model, fail_on_rank=None, nan_from=None):
+        super().__init__()
+        self.model, self.fail_on_rank, self.nan_from = model, fail_on_rank, nan_from
+
+    def training_step(self, batch, index):
+        step, rank, action = os.environ.get("TOY_EVENT", "0 0 -").split(maxsplit=2)
+        if (self.global_step + 1, self.global_rank) == (int(step), int(rank)):
+            del os.environ["TOY_EVENT"]
+            _act(action)
+        if self.global_rank == self.fail_on_rank and self.global_step == 2:
+            raise KeyError("the toy task broke")
+        loss = (self.model(batch[0]).float() - batch[1]).square().mean()
+        if self.nan_from is not None and self.global_step + 1 >= self.nan_from:
+            loss = loss * float("nan")
+        self.log("train_loss", loss, on_epoch=True, batch_size=len(batch[1]))
+        return loss
+
+    def validation_step(self, batch, index):
+        loss = (self.model(batch[0]).float() - batch[1]).square().mean()
+        self.log("val_loss", loss, batch_size=len(batch[1]))
+        self.log("val_step", float(self.global_step), batch_size=len(batch[1]))
+
+
+class TaskWithOptimizer(Task):
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), lr=0.5)
+        halving = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        return [optimizer], [{"scheduler": halving, "interval": "step"}]
+
+
+def _act(action):
+    if action == "fill-disk":
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))
+        return
+    target, *names = action.split()
+    pid = {"self": os.getpid(), "launcher": os.getpgid(0), "group": -os.getpgid(0)}[target]
+    for name in names:
+        if name == "hang":
+            while True:
+                signal.pause()
+        subprocess.run(f"kill -s {name[3:]} -- {pid}", shell=True, start_new_session=True, check=True)
+        # The signal must have arrived, by way of any launcher, before the step goes on.
+        time.sleep(0.3)
+
+
+class Zeroing(Block):
+    claims = (Phase.GRADIENT,)
+    factor: float = 0.0
+
+    def start(self, site):
+        factor = self.factor
+
+        class Scaling(Runtime):
+            def transform(self, step):
+                torch._foreach_mul_(step.grads, factor)
+
+        return Scaling()
