@@ -57,10 +57,10 @@ def test_a_batch_without_a_loss_does_not_count():
     torch.testing.assert_close(merged.history[-1], large.history[-1])
 
 
-def test_lightnings_spelling_gives_the_same_bits():
+def test_beside_another_block_lightnings_spelling_gives_the_same_bits():
     tasks = [Task(mlp()), Task(mlp())]
-    fit(tasks[0], regression_batches(5), [GradientMerge(k_steps=4)])
-    fit(tasks[1], regression_batches(5), accumulate_grad_batches=4)
+    fit(tasks[0], regression_batches(5), [Ema(), GradientMerge(k_steps=4)])
+    fit(tasks[1], regression_batches(5), [Ema()], accumulate_grad_batches=4)
     assert_same(tasks[1].history, tasks[0].history)
 
 
