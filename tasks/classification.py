@@ -31,9 +31,10 @@ class Classification(pl.LightningModule):
         logits = logits_of(self.model, inputs, self._options).float()
         # With a single logit the loss is always zero.
         if logits.dim() != 2 or logits.shape[1] < 2 or (self.labels and logits.shape[1] != len(self.labels)):
+            count = len(self.labels or ()) or "two or more"
             raise ValueError(
                 f"task: the model gave logits of shape {tuple(logits.shape)}, but this task needs a "
-                f"row for each input with one logit for each of {len(self.labels or ()) or 'two or more'} labels. "
+                f"row for each input with one logit for each of {count} labels. "
                 "Set the model's number of classes to from_data.num_classes."
             )
         return logits

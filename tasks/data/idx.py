@@ -128,7 +128,10 @@ class Idx(Labelled):
     def read(self, key: str, path: Path) -> Samples:
         if path.is_dir():
             part = {"data.val_path": "val", "data.test_path": "test"}.get(key, "train")
-            if not (found := _find(key, path, {"images"}, _PART_WORDS[part])):
+            found = _find(key, path, {"images"}, _PART_WORDS[part])
+            if not found and (only := _find(key, path, {"images"})):
+                found = None if any(_words(only) & words for words in _PART_WORDS.values()) else only
+            if not found:
                 raise FileNotFoundError(
                     f"{key}: {path} has no file like {part}-images-idx3-ubyte.gz. It holds "
                     f"{some([entry.name for entry in entries(path)]) or 'nothing'}. Name another folder."
@@ -138,13 +141,14 @@ class Idx(Labelled):
         folder = path.parent.parent if _words(path.parent) == _words(path) else path.parent
         if not (partner := _find(key, folder, _words(path) - {"images"} | {"labels"})):
             raise FileNotFoundError(
-                f"{key}: {path} has no labels beside it. Add them, named with 'labels' for 'images'."
+                f"{key}: {path} has no labels beside it. Add a file of the same name, "
+                "but with labels in place of images."
             )
         numbers = read_idx(key, partner)
         if numbers.shape != (len(images),) or numbers.dtype.kind == "f":
             raise ValueError(
-                f"{key}: {partner} holds {numbers.dtype.name} of shape {list(numbers.shape)}, but {path.name} "
-                f"needs {len(images)} whole numbers. Use two files that belong together."
+                f"{key}: {partner} holds {numbers.dtype.name} of shape {list(numbers.shape)}, but "
+                f"{path.name} needs {len(images)} whole numbers. Use two files that belong together."
             )
         digests = [content_digest(image) for image in images]
         return Samples(key, images, self._named(partner, numbers), digests, lambda i: f"{path}, image {i}")

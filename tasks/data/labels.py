@@ -33,19 +33,30 @@ def content_digest(content: Any) -> bytes:
 def tidy(label: str) -> str:
     """Without differences that nobody can see. A table with a gap in it turns 1 into 1.0."""
     label = " ".join(unicodedata.normalize("NFC", label).replace("\ufeff", "").replace("\u200b", "").split())
-    whole = re.fullmatch(r"(-?[0-9]+)[.,]0{1,2}", label)
-    return whole[1] if whole else label
+    if re.fullmatch(r"-?[0-9]{1,12}([.,]0{1,2}|(\.[0-9]+)?[eE]\+0?[0-9])", label):
+        number = float(label.replace(",", "."))
+        return str(int(number)) if number.is_integer() else label
+    return label
+
+
+def _loose(label: str) -> str:
+    """Also without letter case, the width of letters and a final full stop."""
+    return unicodedata.normalize("NFKC", tidy(label)).casefold().removesuffix(".")
 
 
 def find_names(samples: Samples, case_sensitive: bool) -> list[str]:
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for label, count in Counter(samples.labels).items():
-        spellings[tidy(label) if case_sensitive else tidy(label).casefold()][tidy(label)] += count
+        spellings[tidy(label) if case_sensitive else _loose(label)][tidy(label)] += count
+    places: dict[str, int] = {}
+    for index, label in enumerate(samples.labels):
+        places.setdefault(label, index)
+    places = {tidy(label): index for label, index in reversed(places.items())}
     names, lone = [], []
     for counts in spellings.values():
         name, *others = sorted(counts, key=lambda each: (-counts[each], each))
         if others:
-            place = samples.place([tidy(label) for label in samples.labels].index(others[0]))
+            place = samples.place(places[others[0]])
             if len(name) == 1:
                 raise ValueError(
                     f"{samples.key}: {place} has the label {others[0]!r}, and others have {name!r}. If they "
@@ -57,23 +68,23 @@ def find_names(samples: Samples, case_sensitive: bool) -> list[str]:
             )
         names.append(name)
         if counts.total() == 1:
-            lone.append(repr(name))
+            lone.append(f"{name!r} ({samples.place(places[name])})")
     if len(names) < 2:
         raise ValueError(
             f"{samples.key}: every sample, from {samples.place(0)} on, has the label {names[0]!r}. "
             "Classification needs two labels or more."
         )
     if lone:
-        log.warning(f"{samples.key}: only one sample each has the label {some(lone)}. Check the spelling.")
+        log.warning(f"{samples.key}: check these labels, which have only one sample: {some(lone, 3)}.")
     return sorted(names, key=natural)
 
 
 def to_targets(samples: Samples, names: Sequence[str], case_sensitive: bool) -> list[int]:
-    indices = {} if case_sensitive else {tidy(name).casefold(): index for index, name in enumerate(names)}
+    indices = {} if case_sensitive else {_loose(name): index for index, name in enumerate(names)}
     exact = {tidy(name): index for index, name in enumerate(names)}
     found = {}
     for label in dict.fromkeys(samples.labels):
-        index = exact.get(tidy(label), indices.get(tidy(label).casefold()))
+        index = exact.get(tidy(label), indices.get(_loose(label)))
         if index is None:
             raise ValueError(
                 f"{samples.key}: {samples.place(samples.labels.index(label))} has the label {label!r}, which "

@@ -24,7 +24,6 @@ _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "p
 # Stands for the separator of a table with one column. No text has it, since zero bytes are refused.
 _NO_SEPARATOR = "\0"
 _LINES_ABOVE_HEADER = 50
-_JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 
 
 def check_separator(separator: str | None) -> str | None:
@@ -63,16 +62,10 @@ class Table:
         lines = [line.lstrip("\ufeff") + "\n" for line in text.split("\n")]
         if not text.strip():
             raise ValueError(f"{self.key}: {self.path} is empty. Name a file with rows in it.")
-        suffixes = {suffix.casefold() for suffix in self.path.suffixes[-2:]}
-        if self.path.name.casefold().removesuffix(".gz").endswith(tuple(_JSON_SUFFIXES)) or re.match(
-            r'\s*\{\s*"', text
-        ):
+        suffix = Path(self.path.name.casefold().removesuffix(".gz")).suffix
+        if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', text):
             rows = list(self._json_rows(lines))
-        elif (
-            len(self.columns) == 1
-            and not suffixes & {".csv", ".tsv", ".tab"}
-            and not self._find_header(lines)
-        ):
+        elif len(self.columns) == 1 and suffix not in (".csv", ".tsv") and not self._find_header(lines[:1]):
             rows = [(number, [line.strip()]) for number, line in enumerate(lines, 1) if line.strip()]
         else:
             rows = self._delimited_rows(lines)

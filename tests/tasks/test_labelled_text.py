@@ -105,11 +105,11 @@ def test_quotes_in_an_unquoted_tsv_are_text(tmp_path):
 
 
 def test_spellings_of_a_label_are_one_label(tmp_path, caplog):
-    labels = ["10", "9", "9.0", "Café", "Cafe\u0301", "CAFÉ", "None"]
+    labels = ["10", "9.0", "9.0E+00", "Café", "Cafe\u0301", "CAFÉ.", "None"]
     data = ready(tmp_path, table(enumerate(labels)))
     assert data.labels == ["9", "10", "Café", "None"]
     assert [label for _, label in rows_of(data)] == ["10", "9", "9", "Café", "Café", "Café", "None"]
-    assert "'CAFÉ'" in caplog.text
+    assert "'CAFÉ.'" in caplog.text and "only one sample: '10' (" in caplog.text
 
 
 def test_splits_are_seeded_disjoint_and_stratified(tmp_path):
