@@ -2,6 +2,8 @@
 defaults:
   - _self_
   # A file may choose the groups that are listed before its own.
+  - cluster: auto
+  - logger: none
   - scheduler: cosine
   - optimizer: adamw
   - model: gpt
@@ -13,6 +15,8 @@ defaults:
 command: train
 seed: 0
 resume: null
+init_from: null
+run: null
 
 strategy: {}
 param_groups: []
@@ -38,13 +42,9 @@ checkpoint:
   allow_changed_data: false
   trust: false
 
-cluster:
-  timeout: 900
-
 sweep:
   stop_on_failure: false
 
-logger: null
 callbacks: null
 
 hydra:

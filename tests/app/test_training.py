@@ -4,6 +4,7 @@ import json
 import math
 import runpy
 from collections import Counter
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -16,9 +17,7 @@ PLAIN = ["model.dropout=0", "data.noise=0", "data.shuffle=false", "scheduler=con
 
 
 def unigram_entropy():
-    from trainer.tasks.data.text import python_manual
-
-    counts = Counter(python_manual().tolist())
+    counts = Counter("".join(topics.values()).encode())
     return -sum(n / counts.total() * math.log(n / counts.total()) for n in counts.values())
 
 

@@ -3,6 +3,7 @@
 import functools
 import traceback
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
@@ -12,9 +13,10 @@ from torch import nn
 
 from trainer.app import targets
 from trainer.app.optimizing import optimizer_section, scheduler_section
+from trainer.app.run_folder import write_json
 from trainer.app.settings import Config, Settings
 from trainer.blocks import BLOCKS
-from trainer.blocks._spellings import with_spellings
+from trainer.blocks._spellings import MIXED_PRECISIONS, with_spellings
 from trainer.chain import Block, Refused
 from trainer.chain.problems import Problems
 from trainer.chain.ranks import Ranks
@@ -39,23 +41,32 @@ def check_targets(settings: Settings) -> None:
     problems.refuse()
 
 
-def build_task(settings: Settings, ranks: Ranks, local_rank: int) -> tuple[pl.LightningModule, Any]:
+def build_task(
+    settings: Settings, ranks: Ranks, local_rank: int, checkpoint: dict[str, Any] | None = None
+) -> tuple[pl.LightningModule, Any]:
+    """With a ``checkpoint``, sizes come from the data's saved state where it has one, and not from its files."""
     pl.seed_everything(settings.seed, verbose=False)
     data = _expect("data", targets.build("data", settings.data), pl.LightningDataModule)
-    sizes = _Sizes(data, ranks, local_rank)
-    model_section = settings.model and sizes.filled("model", settings.model)
-    task_section = sizes.filled("task", settings.task)
+    if checkpoint and type(data).__qualname__ in checkpoint:
+        # A datamodule may only be able to load its state once it is set up, which Lightning does later.
+        with suppress(AttributeError), targets.refusing("data"):
+            data.load_state_dict(checkpoint[type(data).__qualname__])
+    sizes = _Sizes(
+        data, ranks, local_rank, restored=bool(checkpoint and type(data).__qualname__ in checkpoint)
+    )
+    model_sizes = sizes.wanted_by("model", settings.model) if settings.model else {}
+    extra = sizes.wanted_by("task", settings.task)
     # The model's first weights do not depend on what the data drew.
     pl.seed_everything(settings.seed, verbose=False)
-    extra = {}
-    if model_section:
-        task_class = targets.locate("task", task_section["_target_"])
+    if settings.model:
+        task_class = targets.locate("task", settings.task["_target_"])
         if "model" not in targets.parameters(task_class) and not targets.takes_any_keyword(task_class):
             raise Refused(
-                f"task: {task_section['_target_']} takes no model=. If it builds its own, set model=none."
+                f"task: {task_class.__name__} takes no model=. If it builds its own, set model=none."
             )
-        extra["model"] = _expect("model", targets.build("model", model_section), nn.Module)
-    task = _expect("task", targets.build("task", task_section, **extra), pl.LightningModule)
+        model = targets.build("model", _without(settings.model, model_sizes), **model_sizes)
+        extra["model"] = _expect("model", model, nn.Module)
+    task = _expect("task", targets.build("task", _without(settings.task, extra), **extra), pl.LightningModule)
     name, has_own = type(task).__name__, is_overridden("configure_optimizers", task)
     if has_own and not settings.own_optimizer:
         raise Refused(
@@ -66,6 +77,47 @@ def build_task(settings: Settings, ranks: Ranks, local_rank: int) -> tuple[pl.Li
             f"optimizer=own: {name} has no configure_optimizers. Add one, or choose another optimizer."
         )
     return task, data
+
+
+def _without(section: Config, names: Config) -> Config:
+    return {key: value for key, value in section.items() if key not in names}
+
+
+def model_of(task: pl.LightningModule, settings: Settings) -> nn.Module:
+    """The module that the config's ``model`` built, whatever the task calls it. Else the task's own."""
+    target = settings.model and targets.locate("model", settings.model["_target_"])
+    children = dict(task.named_children())
+    built = [child for child in children.values() if isinstance(target, type) and isinstance(child, target)]
+    if len(built) == 1:
+        return built[0]
+    weighted = [child for child in children.values() if child.state_dict()]
+    if settings.model:
+        return children.get("model", weighted[0] if len(weighted) == 1 else task)
+    holds_all = "model" in children and len(children["model"].state_dict()) == len(task.state_dict())
+    return children["model"] if holds_all else task
+
+
+def evaluation_arguments(settings: Settings) -> Config:
+    """The Trainer's arguments that shape an evaluation. A mixed precision has become a block."""
+    names = {
+        "limit_val_batches",
+        "limit_test_batches",
+        "inference_mode",
+        "deterministic",
+        "use_distributed_sampler",
+    }
+    precision = settings.trainer.precision
+    return {
+        **settings.trainer.model_dump(include=names),
+        "precision": None if str(precision) in MIXED_PRECISIONS else precision,
+    }
+
+
+def save_data_facts(data: Any, folder: Path) -> None:
+    """Label names and the like, where people can read them. Other state is left to the checkpoint."""
+    with suppress(TypeError, ValueError, AttributeError):
+        if facts := data.state_dict():
+            write_json(folder / "data.json", facts)
 
 
 def blame_input(error: Exception, data: Any) -> None:
@@ -88,33 +140,31 @@ def _expect(key: str, built: Any, kind: type) -> Any:
 class _Sizes:
     """Hands the data's attributes to arguments that say ``from_data``, or that are required and left out."""
 
-    def __init__(self, data: Any, ranks: Ranks, local_rank: int) -> None:
-        self.data, self.ranks, self.local_rank = data, ranks, local_rank
+    def __init__(self, data: Any, ranks: Ranks, local_rank: int, restored: bool) -> None:
+        self.data, self.ranks, self.local_rank, self.restored = data, ranks, local_rank, restored
         self.is_set_up = False
 
-    def filled(self, key: str, section: Config) -> Config:
+    def wanted_by(self, key: str, section: Config) -> Config:
         target = targets.locate(key, section["_target_"])
         needed = [] if "_args_" in section else targets.required(target)
-        result = dict(section)
+        sizes = {}
         for name in (name for name in needed if name not in section and (key, name) != ("task", "model")):
             if (value := self._attribute(name)) is not None:
-                result[name] = value
+                sizes[name] = value
         for name, value in section.items():
             if isinstance(value, str) and value.partition(".")[0] == FROM_DATA:
                 attribute = value.partition(".")[2] or name
-                result[name] = self._attribute(attribute)
-                if result[name] is None:
+                optional = getattr(targets.parameters(target).get(name), "default", ...) is None
+                sizes[name] = self._attribute(attribute, optional)
+                if sizes[name] is None and not optional:
                     raise Refused(
                         f"{key}.{name} comes from the data, but {type(self.data).__name__} has no attribute "
                         f"{attribute}. Add one, or set {key}.{name} to a value."
                     )
-        return result
+        return sizes
 
-    def _attribute(self, name: str) -> Any:
-        with suppress(AttributeError):
-            if getattr(self.data, name) is not None:
-                return getattr(self.data, name)
-        if not self.is_set_up:
+    def _attribute(self, name: str, optional: bool = False) -> Any:
+        if getattr(self.data, name, None) is None and not self.is_set_up and not (optional and self.restored):
             self._set_up()
         return getattr(self.data, name, None)
 

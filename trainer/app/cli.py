@@ -7,6 +7,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -22,14 +23,19 @@ import trainer
 from trainer.app import overrides as typed
 from trainer.app.help import help_text
 from trainer.app.loader import Hydra, get_args_parser, start_hydra
+from trainer.app.meeting import find_place, meet
+from trainer.app.optuna_study import sweeper_overrides
 from trainer.app.outcome import Outcome
 from trainer.app.output import start_logging
 from trainer.app.recipe import RUN_FOLDER, Recipe
+from trainer.app.report import report
 from trainer.app.resuming import AUTO, Source, primary_config
-from trainer.app.run_folder import RunFolder, unwritable
-from trainer.app.settings import validate
-from trainer.app.sweep import Sweep, SweepEnded
+from trainer.app.run_folder import RunFolder, runs_under, unwritable
+from trainer.app.settings import COMMANDS, COMMANDS_ON_A_RUN, cluster_settings, validate
+from trainer.app.sweep import Sweep
+from trainer.app.yaml_files import read_config
 from trainer.chain import Refused
+from trainer.chain.problems import suggest
 from trainer.engine.running.signals import Stopped, StopRequests
 
 log = logging.getLogger("trainer")
@@ -42,13 +48,13 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     # DDP's advice on unused parameters does not apply, and asking for GPUs must not spoil a fork.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
+    # By default idle threads spin so long that a run on a busy machine is several times slower.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     start_logging()
     try:
         StopRequests().install()
         code = Command(get_args_parser().parse_intermixed_args(argv)).run()
-    except (Refused, HydraException, OmegaConfBaseException) as error:
+    except (Refused, _Refusal, HydraException, OmegaConfBaseException) as error:
         log.error(f"Refused: {error}")
         code = 2
     except Stopped as stop:
@@ -56,26 +62,85 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     sys.exit(code)
 
 
+class _Refusal(BaseException):
+    """Hydra would print its own lines around an ordinary exception."""
+
+
+@dataclass
+class _Task:
+    """Hydra's task function. A launcher may send it to another process."""
+
+    saved: Recipe | None
+    sweep: Sweep | None = None
+    home: str = field(default_factory=os.getcwd)
+    offered: Path | None = None
+    exit_code: int = 0
+
+    def __call__(self, composed: DictConfig) -> float | None:
+        start_logging()
+        context: Any = HydraConfig.get()
+        self.offered = Path(context.runtime.output_dir)
+        with read_write(context.runtime):
+            context.runtime.output_dir = RUN_FOLDER
+        try:
+            recipe = self.recipe(composed, context)
+            if self.sweep is not None:
+                return self.sweep.run(recipe, self.offered, context.job.num)
+            self.exit_code = self._run(recipe, RunFolder(self.offered)).exit_code
+        except Refused as refusal:
+            raise _Refusal(str(refusal)) from None
+        return None
+
+    def recipe(self, composed: DictConfig, context: Any) -> Recipe:
+        saved = self.saved or Recipe({})
+        choices = {key: value for key, value in context.runtime.choices.items() if "hydra/" not in key}
+        home = saved.working_folder or self.home
+        # Users' targets resolve from the working folder, or else from the one that the run began in.
+        sys.path[:0] = [folder for folder in dict.fromkeys((self.home, home)) if folder not in sys.path]
+        return Recipe.of(composed, {**saved.choices, **choices}, home, list(context.overrides.task))
+
+    def _run(self, recipe: Recipe, folder: RunFolder) -> Outcome:
+        settings = validate(recipe.config)
+        if settings.command in COMMANDS_ON_A_RUN:
+            from trainer.app.using import use_run
+
+            return use_run(recipe, settings)
+        from trainer.app.job import run_job
+
+        place = find_place(settings.cluster, settings.trainer.num_nodes)
+        if place is not None and place.index == 0:
+            meet(place, settings.cluster.timeout).tell("saved", self.saved and asdict(self.saved))
+        return run_job(recipe, settings, folder, isolated=False)
+
+
 class Command:
     def __init__(self, arguments: Namespace) -> None:
         self.arguments = arguments
         self.hydra: Hydra = start_hydra(_config_folders(arguments))
-        self.sweeping = arguments.multirun or "hydra.mode=MULTIRUN" in arguments.overrides
-        self.overrides = typed.tidy(arguments.overrides, self.sweeping)
+        self.root: Any = read_config(BUILT_IN / "config.yaml")[1]
+        ConfigStore.instance().store(ROOT_CONFIG, self.root)
         self.name = arguments.config_name or ROOT_CONFIG
+        self.sweeping = arguments.multirun or "hydra.mode=MULTIRUN" in arguments.overrides
+        self.groups = self.hydra.config_loader.list_groups("")
+        self.overrides = typed.tidy(arguments.overrides, self.sweeping)
         self.saved: Recipe | None = None
-        self.sweep = Sweep()
-        self.outcome = Outcome("finished")
-        self._offered: list[Path] = []
-        self._root: Any = OmegaConf.to_container(OmegaConf.load(BUILT_IN / "config.yaml"))
-        ConfigStore.instance().store(ROOT_CONFIG, self._root)
+
+    def given(self, key: str) -> str | None:
+        return typed.value_of(self.overrides, key)
 
     def run(self) -> int:
         arguments, hydra = self.arguments, self.hydra
         if arguments.help:
             print(help_text(hydra.config_loader))
             return 0
-        self._take_up_resume()
+        command = self.given("command") or "train"
+        if command not in COMMANDS:
+            raise Refused(f"command={command}: unknown command. {suggest(command, COMMANDS, 'Commands')}")
+        if command in (*COMMANDS_ON_A_RUN, "report") and (self.sweeping or not self.given("run")):
+            raise Refused(f"command={command} works on one folder. Give it run=FOLDER, and no -m.")
+        if command == "report":
+            return report(self.given("run") or "", self.overrides)
+        self._choose_primary_config(command)
         if arguments.hydra_help:
             hydra.hydra_help(self.name, get_args_parser(), arguments)
         elif arguments.cfg:
@@ -85,109 +150,96 @@ class Command:
         elif arguments.shell_completion:
             hydra.shell_completion(self.name, self.overrides)
         else:
-            return self._train()
+            return self._start()
         return 0
 
-    def _take_up_resume(self) -> None:
-        resume = typed.value_of(self.overrides, "resume")
+    def _choose_primary_config(self, command: str) -> None:
+        key = "run" if command in COMMANDS_ON_A_RUN else "resume"
+        named = self.given(key)
         # A requeued SLURM job must find its folder again.
-        slurm = resume == AUTO and os.environ.get("SLURM_JOB_ID")
+        slurm = named == AUTO and os.environ.get("SLURM_JOB_ID")
         name = f"slurm-{slurm}" if slurm else f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(3)}"
         OmegaConf.register_new_resolver("run_name", lambda: name, replace=True)
-        if resume in (None, AUTO):
-            return
-        assert resume is not None
-        source = Source.named(resume)
-        self.saved = source.recipe(trust=typed.value_of(self.overrides, "checkpoint.trust") == "True")
+        folder = None
+        if named is not None and (key, named) != ("resume", AUTO):
+            folder = self._recall(key, named)
         if self.saved is None:
+            listed = [group for entry in self.root["defaults"] if isinstance(entry, dict) for group in entry]
+            if self.name == ROOT_CONFIG:
+                self.overrides = typed.with_right_pluses(self.overrides, self.groups, listed)
             return
-        config, self.overrides = primary_config(
-            self.saved, self.overrides, self.hydra.config_loader.list_groups("")
+        config, self.overrides = primary_config(self.saved, self.overrides, self.groups)
+        if key == "run":
+            # What a cluster trained can be used on a laptop.
+            config["trainer"] |= {"accelerator": "auto", "devices": 1, "num_nodes": 1}
+            config |= {"cluster": {}, "resume": None}
+        defaults = ["_self_", *(entry for entry in self.root["defaults"] if "override hydra/" in str(entry))]
+        self.name = f"{ROOT_CONFIG}_saved"
+        ConfigStore.instance().store(self.name, {**config, "defaults": defaults, "hydra": self.root["hydra"]})
+        if folder is not None and self.given("hydra.run.dir") is None:
+            self.overrides.append(f"hydra.run.dir={typed.quoted(str(folder.path))}")
+
+    def _recall(self, key: str, named: str) -> RunFolder | None:
+        """Reads the saved config. Other nodes may not see the folder, so they get it from the first."""
+        cluster = cluster_settings(
+            {name: self.given(f"cluster.{name}") for name in ("address", "port", "node_rank", "timeout")}
         )
-        logging_choices = [entry for entry in self._root["defaults"] if "override hydra/" in str(entry)]
-        self.name = f"{ROOT_CONFIG}_resumed"
-        node = {**config, "defaults": ["_self_", *logging_choices], "hydra": self._root["hydra"]}
-        ConfigStore.instance().store(self.name, node)
-        if source.folder is not None and typed.value_of(self.overrides, "hydra.run.dir") is None:
-            self.overrides.append(f"hydra.run.dir={typed.quoted(str(source.folder.path))}")
+        place = find_place(cluster, nodes=1) if key == "resume" else None
+        if place is not None and place.index:
+            saved = meet(place, cluster.timeout).hear("saved")
+            self.saved = saved and Recipe(**saved)
+            return None
+        source = Source.named(named, key)
+        self.saved = source.recipe(trust=self.given("checkpoint.trust") in ("True", "yes", "on"))
+        return source.folder
 
-    def _train(self) -> int:
-        mode = self.hydra.config_loader.load_configuration(self.name, self.overrides, RunMode.MULTIRUN).hydra
-        self.sweeping |= mode.mode == RunMode.MULTIRUN
-        key = "hydra.sweep.dir" if self.sweeping else "hydra.run.dir"
-        if (given := typed.value_of(self.overrides, key)) and given.startswith("~"):
-            self.overrides.append(f"{key}={typed.quoted(os.path.expanduser(given))}")
+    def _start(self) -> int:
+        task = _Task(self.saved)
+        config = self.hydra.config_loader.load_configuration(self.name, self.overrides, RunMode.MULTIRUN)
+        self.sweeping |= config.hydra.mode == RunMode.MULTIRUN
         overrides = [*self.overrides, f"hydra.mode={'MULTIRUN' if self.sweeping else 'RUN'}"]
+        if self.sweeping:
+            return self._sweep(task, config, overrides)
         try:
-            if self.sweeping:
-                return self._run_sweep(overrides, mode)
-            self.hydra.run(self.name, self._job, overrides, with_log_configuration=False)
+            self.hydra.run(self.name, task, overrides, with_log_configuration=False)
         except OSError as error:
-            if self._offered:
-                raise
-            raise unwritable(error.filename, error) from error
-        except _Refusal as ended:
-            raise ended.args[0] from None
+            if task.offered is None:
+                raise unwritable(error.filename, error) from error
+            raise
         finally:
-            # Hydra makes a job's folder before the job can be refused, or be matched to an older one.
-            for path in self._offered:
-                with suppress(OSError):
-                    path.rmdir()
-        return self.outcome.exit_code
+            # Hydra makes the folder before the job can be refused.
+            with suppress(OSError):
+                os.rmdir(task.offered or "")
+        return task.exit_code
 
-    def _run_sweep(self, overrides: list[str], hydra_config: DictConfig) -> int:
+    def _sweep(self, task: _Task, config: DictConfig, overrides: list[str]) -> int:
         if "LOCAL_WORLD_SIZE" in os.environ:
             raise Refused(
-                "A sweep starts its own processes, so run -m without torchrun, and set trainer.devices."
+                "A sweep starts its own processes. Run -m without torchrun, and set trainer.devices."
             )
-        root = Path(hydra_config.sweep.dir)
-        if typed.value_of(overrides, "resume") != AUTO and any(root.rglob(RunFolder(root).origin.name)):
+        root, resuming = Path(os.path.abspath(config.hydra.sweep.dir)), config.get("resume") == AUTO
+        if not resuming and runs_under(root):
             raise Refused(
-                f"{root} already holds a sweep. Add resume=auto to continue it, or set another hydra.sweep.dir."
+                f"{root} already holds a sweep. Add resume=auto to go on, or set another hydra.sweep.dir."
             )
+        overrides += [
+            f"hydra.sweep.dir={typed.quoted(str(root))}",
+            *sweeper_overrides(config, overrides, root, resuming),
+        ]
+        task.sweep = Sweep(root)
         try:
-            with suppress(SweepEnded):
-                self.hydra.multirun(self.name, self._job, overrides, with_log_configuration=False)
+            with task.sweep.opened():
+                self.hydra.multirun(self.name, task, overrides, with_log_configuration=False)
+        except ValueError:
+            # Optuna has no best trial to name when all have failed.
+            if not task.sweep.exit_code:
+                raise
         finally:
-            if self.sweep.rows:
-                log.info(f"\n{self.sweep.table()}")
-                log.info(f"To continue this sweep, add to its command: resume=auto hydra.sweep.dir={root}")
-        return self.sweep.exit_code
-
-    def _job(self, composed: DictConfig) -> float | None:
-        """Hydra's task function."""
-        start_logging()
-        context: Any = HydraConfig.get()
-        offered = Path(context.runtime.output_dir)
-        self._offered.append(offered)
-        choices = {key: value for key, value in context.runtime.choices.items() if "hydra/" not in key}
-        with read_write(context.runtime):
-            context.runtime.output_dir = RUN_FOLDER
-        try:
-            recipe = Recipe.of(
-                composed, {**self.saved.choices, **choices} if self.saved else choices, self._home()
-            )
-            if self.sweeping:
-                root = Path(context.runtime.cwd, context.sweep.dir)
-                return self.sweep.run(
-                    recipe, offered, Path(os.path.abspath(root)), list(context.overrides.task)
-                )
-            settings = validate(recipe.config)
-
-            from trainer.app.job import run_job
-
-            self.outcome = run_job(recipe, settings, RunFolder(offered), isolated=False)
-        except Refused as refusal:
-            # Hydra would print its own lines around an ordinary exception.
-            raise _Refusal(refusal) from None
-        return None
-
-    def _home(self) -> str:
-        return self.saved.working_folder if self.saved and self.saved.working_folder else os.getcwd()
-
-
-class _Refusal(BaseException):
-    pass
+            if not task.sweep.rows and not resuming:
+                (root / "multirun.yaml").unlink(missing_ok=True)
+                with suppress(OSError):
+                    root.rmdir()
+        return task.sweep.exit_code
 
 
 def _config_folders(arguments: Namespace) -> list[Path]:

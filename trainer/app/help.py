@@ -15,6 +15,8 @@ Usage: python -m trainer [-m] [OVERRIDE ...]
   python -m trainer -m optimizer.lr=1e-3,3e-3          a sweep
   python -m trainer resume=outputs/RUN trainer.max_steps=5000
   python -m trainer task=mine model=mine data=mine     your own ./conf and code
+  python -m trainer +experiment=shakespeare data.path=input.txt
+  python -m trainer command=eval run=outputs/RUN       also predict, export and report
   python -m trainer +strategy=dgc --cfg job            every key, with its value
 """
 

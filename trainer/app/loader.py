@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
@@ -18,6 +18,7 @@ from hydra.errors import ConfigCompositionException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from trainer.app.settings import unknown_keys
+from trainer.app.yaml_files import YamlFolder, doubt_about, plain_scalar
 from trainer.blocks import BLOCKS
 from trainer.chain import Refused
 from trainer.chain.problems import Problems, suggest
@@ -32,9 +33,12 @@ _OPEN_SECTIONS = ("data", "model", "task", "optimizer", "scheduler", "logger", "
 def start_hydra(folders: list[Path]) -> Hydra:
     """A Hydra that looks for config groups in ``folders``, in their order."""
     version.setbase("1.3")
+    SourcesRegistry.instance().register(YamlFolder)
     search_path = create_config_search_path(None)
     for folder in folders:
-        search_path.prepend("main", f"file://{os.path.abspath(folder)}", SearchPathQuery(provider="schema"))
+        search_path.prepend(
+            "main", f"{YamlFolder.scheme()}://{os.path.abspath(folder)}", SearchPathQuery(provider="schema")
+        )
     hydra = Hydra("chain-trainer", _Loader(search_path))
     GlobalHydra.instance().clear()
     GlobalHydra.instance().initialize(hydra)
@@ -63,12 +67,6 @@ class _Loader(ConfigLoaderImpl):
             raise Refused(self._missing(error)) from error
         except ConfigCompositionException as error:
             raise Refused(self._uncomposed(error)) from error
-        except yaml.YAMLError as error:
-            raise Refused(
-                f"A config file is not valid YAML: {' '.join(str(error).split())}. Fix it."
-            ) from error
-        except UnicodeDecodeError as error:
-            raise Refused(f"{_file_being_read(error)} is not UTF-8 text. Save it as UTF-8.") from error
         with open_dict(config):
             _fill_blocks(config)
             _fill_limits(config)
@@ -81,6 +79,7 @@ class _Loader(ConfigLoaderImpl):
         for override in parsed:
             names_group = repo.group_exists(override.key_or_group) and not isinstance(override.value(), dict)
             if not (names_group or override.is_hydra_override() or override.is_delete() or override.package):
+                override._value = _as_in_yaml(override._value, override)
                 self._overrides.append(copy.copy(override))
                 # Hydra would advise a plus for a typo, and forbid one on a key that has a default.
                 override.type = OverrideType.FORCE_ADD
@@ -97,7 +96,7 @@ class _Loader(ConfigLoaderImpl):
         # A bare `amp:` means on, and must not erase what another file has set.
         for name, block in _blocks_in(result.config).items():
             if block is None:
-                result.config.strategy[name] = {}
+                OmegaConf.update(result.config, f"strategy.{name}", {})
         return result
 
     def _compare_presets(self, defaults: list[Any], repo: Any) -> list[str]:
@@ -108,9 +107,9 @@ class _Loader(ConfigLoaderImpl):
             if (top := default.config_path) in parents:
                 while parents[top] in parents:
                     top = parents[top]
-                values = leaves(OmegaConf.to_container(self._load_single_config(default, repo).config))
+                found = leaves(OmegaConf.to_container(self._load_single_config(default, repo).config))
                 presets.setdefault(top.removeprefix("strategy/"), {}).update(
-                    kv for kv in values if kv[1] != {}
+                    kv for kv in found if kv[1] != {}
                 )
         settled = tuple(f"{override.key_or_group}." for override in self._overrides)
         first: dict[str, tuple[str, Any]] = {}
@@ -167,11 +166,17 @@ def _misplaced(overrides: list[Override], config: DictConfig) -> Iterator[str]:
                 node, path = node[part], f"{path}.{part}"
 
 
-def _file_being_read(error: BaseException) -> str:
-    name, frame = "A config file", error.__traceback__
-    while frame is not None:
-        name, frame = frame.tb_frame.f_locals.get("full_path", name), frame.tb_next
-    return name
+def _as_in_yaml(value: Any, override: Override) -> Any:
+    """Unquoted words mean on the command line what they mean in a file. Quoted ones are of another class."""
+    if isinstance(value, list):
+        return [_as_in_yaml(item, override) for item in value]
+    if isinstance(value, dict):
+        return {key: _as_in_yaml(item, override) for key, item in value.items()}
+    if not isinstance(value, str) or not value:
+        return value
+    if fix := doubt_about(value):
+        raise Refused(f"{override.input_line} would be read as text: {fix}, or quote it.")
+    return plain_scalar(value)
 
 
 def _blocks_in(config: Any) -> dict[Any, Any]:
@@ -194,6 +199,10 @@ def _fill_limits(config: DictConfig) -> None:
         return
     given: Any = OmegaConf.to_container(trainer)
     by_epoch = given.get("max_epochs") not in (None, -1)
+    for key in ("max_steps", "max_epochs"):
+        # Other keys may refer to these, and would take 1e5 for a fraction.
+        if isinstance(given.get(key), float) and given[key].is_integer():
+            trainer[key] = int(given[key])
     if given.get("max_steps") == "auto":
         trainer.max_steps = None if by_epoch else DEFAULT_STEPS
     if given.get("val_check_interval") == "auto":

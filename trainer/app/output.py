@@ -58,7 +58,7 @@ def start_logging(rank: int = 0) -> None:
     root.addHandler(_screen)
     root.setLevel(logging.INFO)
     _screen.setLevel(logging.ERROR if rank else logging.INFO)
-    for name in ("pytorch_lightning", "lightning_fabric", "hydra"):
+    for name in ("pytorch_lightning", "lightning_fabric", "hydra", "httpx", "huggingface_hub"):
         library = logging.getLogger(name)
         library.handlers.clear()
         library.setLevel(logging.WARNING)
@@ -66,6 +66,13 @@ def start_logging(rank: int = 0) -> None:
     logging.captureWarnings(True)
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)
+
+
+def format_table(rows: list[list[str]]) -> str:
+    # Users' text must not move the terminal's cursor.
+    rows = [["".join(char if char.isprintable() else " " for char in cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def log_to(path: Path | None) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainer.app import overrides as typed
 from trainer.app.settings import Config
 from trainer.chain import Refused
 
@@ -17,7 +18,7 @@ RUN_FOLDER = "<run folder>"
 """What ``${hydra:runtime.output_dir}`` resolves to until the job's folder is settled."""
 
 # Other keys and the run's folder follow an override. The clock and the environment must not move.
-_FROZEN_RESOLVER = re.compile(r"\$\{\s*(?!hydra:runtime\.output_dir\})[\w.]+\s*:")
+_FROZEN_RESOLVER = re.compile(r"\$\{\s*(?!hydra:runtime\.output_dir\}|oc\.select:)[\w.]+\s*:")
 
 
 @dataclass
@@ -29,15 +30,18 @@ class Recipe:
     choices: dict[str, str] = field(default_factory=dict)
     """The file chosen in each config group."""
     working_folder: str = ""
+    overrides: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, composed: DictConfig, choices: dict[str, str], working_folder: str) -> "Recipe":
+    def of(
+        cls, composed: DictConfig, choices: dict[str, str], working_folder: str, overrides: list[str]
+    ) -> "Recipe":
         try:
             config: Any = OmegaConf.to_container(
                 composed, resolve=True, throw_on_missing=True, enum_to_str=True
             )
         except OmegaConfBaseException as error:
-            raise Refused(f"{error.full_key}: {str(error).splitlines()[0]}. Give it a value.") from error
+            raise Refused(f"{error.full_key}: {str(error).splitlines()[0]}. {_fix(error)}") from error
         references = []
 
         def note(path: list[Any], text: str) -> str:
@@ -46,7 +50,13 @@ class Recipe:
             return text
 
         map_strings(OmegaConf.to_container(composed), note)
-        return cls(config, references, choices, working_folder)
+        return cls(
+            map_strings(config, lambda _, text: typed.expanded(text)),
+            references,
+            choices,
+            working_folder,
+            overrides,
+        )
 
     def placed_in(self, folder: object) -> Config:
         return map_strings(self.config, lambda _, text: text.replace(RUN_FOLDER, str(folder)))
@@ -62,6 +72,13 @@ class Recipe:
                 if "${hydra:" in text or _at(OmegaConf.create(trial), path) == _at(self.config, path):
                     config = trial
         return config
+
+
+def _fix(error: OmegaConfBaseException) -> str:
+    name = re.search(r"key '([A-Z_][A-Z_\d]*)' not found", str(error))
+    if name:
+        return f"For an environment variable, write ${{oc.env:{name[1]}}}."
+    return f"Give it a value: {error.full_key}=VALUE."
 
 
 def _at(node: Any, path: list[Any]) -> Any:
@@ -80,4 +97,4 @@ def map_strings(value: Any, change: Callable[[list[Any], str], Any], path: tuple
 
 def escaped(config: Any) -> Any:
     """Keeps OmegaConf from reading resolved text as an interpolation."""
-    return map_strings(config, lambda _, text: re.sub(r"(\\*)\$\{", lambda m: m[1] * 2 + r"\${", text))
+    return map_strings(config, lambda _, text: typed.escaped(text))

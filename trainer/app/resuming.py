@@ -21,6 +21,7 @@ _FIXED = {
     "task._target_": "the saved weights belong to the old task",
     "optimizer._target_": "the saved state belongs to the old optimizer",
     "optimizer.own": "the saved state belongs to the old optimizer",
+    "init_from": "the run has its own weights by now",
     "seed": "the order of the data follows from it",
 }
 
@@ -34,26 +35,25 @@ class Source:
     file: Path | None
     """None for the folder's newest."""
 
+    key: str = "resume"
+
     @classmethod
-    def named(cls, text: str) -> "Source":
+    def named(cls, text: str, key: str = "resume") -> "Source":
         path = Path(os.path.abspath(os.path.expanduser(text)))
-        if path.is_file():
+        if (path.suffix == ".ckpt" and path.exists()) or path.is_file():
             owners = [RunFolder(parent.parent) for parent in path.parents[:2] if parent.name == "checkpoints"]
-            return cls(next((owner for owner in owners if owner.summary.exists()), None), path)
+            return cls(next((owner for owner in owners if owner.summary.exists()), None), path, key)
         if not path.is_dir():
             hint = suggest(path.name, sorted(other.name for other in path.parent.glob("[!.]*")), "Beside it")
-            raise Refused(f"resume: {text} does not exist. {hint}")
+            raise Refused(f"{key}: {text} does not exist. {hint}")
         folder = RunFolder(path.parent if path.name == "checkpoints" else path)
         if (path / "multirun.yaml").exists():
-            raise Refused(
-                f"resume: {text} is a sweep. Repeat its command with resume=auto hydra.sweep.dir={text}."
-            )
+            again = f", or repeat its command with resume=auto hydra.sweep.dir={text}" * (key == "resume")
+            raise Refused(f"{key}: {text} is a sweep. Name one of its jobs{again}.")
         if not folder.has_checkpoint:
-            raise Refused(
-                f"resume: {text} holds no checkpoint in checkpoints/. Name a run's folder or a checkpoint, or use "
-                "resume=auto with hydra.run.dir to start when there is none."
-            )
-        return cls(folder, None)
+            auto = " To start when there is none, use resume=auto with hydra.run.dir." * (key == "resume")
+            raise Refused(f"{key}: {text} holds no checkpoint. Name a run's folder or a checkpoint.{auto}")
+        return cls(folder, None, key)
 
     def recipe(self, trust: bool) -> Recipe | None:
         """The saved config. None for a checkpoint that another program wrote."""
@@ -73,7 +73,7 @@ class Source:
             if self.folder is not None and self.file == Shelf(self.folder.checkpoints).last:
                 return Shelf(self.folder.checkpoints).newest_whole()
             raise Refused(
-                f"resume: {self.file} is damaged: {damage}. Name another checkpoint, or a run's folder."
+                f"{self.key}: {self.file} is damaged: {damage}. Name another checkpoint, or a run's folder."
             )
         return self.file
 
@@ -125,6 +125,8 @@ def judge_changes(before: Config, now: Config, step: int) -> list[str]:
     """Refuses what the saved state cannot follow, and returns a line for each change that applies."""
     problems, lines = Problems(), []
     for key, (old, new) in differences(before, now).items():
+        if key == "init_from" and new is None:
+            continue
         reason = next((why for fixed, why in _FIXED.items() if f"{key}.".startswith(f"{fixed}.")), None)
         if key == "param_groups" and _layout(old) != _layout(new):
             reason = (

@@ -82,9 +82,9 @@ class RunFolder:
 
     def _remove_if_unused(self) -> None:
         if not self.holds_run:
-            with suppress(OSError):
-                self._lock.unlink()
-                self.checkpoints.rmdir()
+            for remove in (self._lock.unlink, self.checkpoints.rmdir):
+                with suppress(OSError):
+                    remove()
 
     def write_recipe(self, recipe: Recipe) -> None:
         config = OmegaConf.create(escaped(recipe.placed_in(self.path)))
@@ -119,6 +119,12 @@ _BLANK_SUMMARY = {
     "peak_memory_bytes": None,
     "bytes_sent_per_step": None,
 }
+
+
+def runs_under(root: Path) -> list[RunFolder]:
+    """``root`` if it is a run, and the runs below it, with job 2 before job 10."""
+    folders = [origin.parent for origin in root.rglob(RunFolder(root).origin.name)]
+    return [RunFolder(path) for path in sorted(folders, key=lambda path: (len(str(path)), path))]
 
 
 def unwritable(folder: object, error: OSError) -> Refused:

@@ -17,6 +17,10 @@ from trainer.engine.running.policy import CheckpointPolicy
 
 Config = dict[str, Any]
 Count = Annotated[Integer, Field(ge=1)]
+Text = Annotated[str, Field(coerce_numbers_to_str=True)]
+
+COMMANDS_ON_A_RUN = ("eval", "predict", "export")
+COMMANDS = ("train", *COMMANDS_ON_A_RUN, "report")
 
 MANAGED_TRAINER_ARGUMENTS = {
     "strategy": "blocks take its place: use +strategy=NAME, and trainer.devices for several processes",
@@ -141,7 +145,34 @@ def _is_duration(value: Any) -> bool:
 
 
 class ClusterSettings(Section):
+    launcher: Literal["auto", "local", "torchrun", "slurm", "manual"] = "auto"
+    address: Text | None = None
+    port: Annotated[Integer, Field(ge=1, le=65535)] | None = None
+    node_rank: Annotated[Integer, Field(ge=0)] | None = None
     timeout: Annotated[Real, Field(gt=0)] = 900
+
+
+def cluster_settings(given: Config) -> ClusterSettings:
+    try:
+        return ClusterSettings(**{key: value for key, value in given.items() if value is not None})
+    except ValidationError as error:
+        raise explain(error, "cluster", lambda _: ()) from error
+
+
+class WeightsChoice(Section):
+    weights: Literal["auto", "averaged", "live"] = "auto"
+
+
+class EvalSettings(WeightsChoice):
+    split: Literal["all", "val", "test"] = "all"
+
+
+class PredictSettings(WeightsChoice):
+    input: Text | None = None
+    prompt: Text | None = None
+    output: Text | None = None
+    tokens: Count = 200
+    temperature: Annotated[Real, Field(ge=0)] = 0.8
 
 
 class SweepSettings(Section):
@@ -149,9 +180,11 @@ class SweepSettings(Section):
 
 
 class Settings(Section):
-    command: Literal["train"] = "train"
+    command: str = "train"
     seed: Annotated[Integer, Field(ge=0, lt=2**32)] = 0
-    resume: Annotated[str | None, Field(coerce_numbers_to_str=True)] = None
+    resume: Text | None = None
+    init_from: Text | None = None
+    run: Text | None = None
     data: Config
     model: Config | None = None
     task: Config
@@ -163,6 +196,9 @@ class Settings(Section):
     checkpoint: CheckpointPolicy = CheckpointPolicy()
     cluster: ClusterSettings = ClusterSettings()
     sweep: SweepSettings = SweepSettings()
+    eval: EvalSettings = EvalSettings()
+    predict: PredictSettings = PredictSettings()
+    export: WeightsChoice = WeightsChoice()
     logger: Any = None
     callbacks: Any = None
 
@@ -176,6 +212,9 @@ SECTIONS: dict[str, type[BaseModel]] = {
     "checkpoint": CheckpointPolicy,
     "cluster": ClusterSettings,
     "sweep": SweepSettings,
+    "eval": EvalSettings,
+    "predict": PredictSettings,
+    "export": WeightsChoice,
 }
 
 
@@ -230,6 +269,7 @@ def validate(config: Config) -> Settings:
     if settings is not None:
         problems.extend(_optimizer_problems(settings, blocks))
         problems.extend(_target_problems(settings))
+        problems.extend(_command_problems(settings))
         with problems.collect():
             trainer = settings.trainer
             with_spellings(blocks, trainer.precision, accumulate_grad_batches=trainer.accumulate_grad_batches)
@@ -240,6 +280,17 @@ def validate(config: Config) -> Settings:
         conflicts = resolve(blocks, Context((OptimizerFacts(rule),) if rule else ())).problems
         raise Refused(*problems, *conflicts)
     return settings
+
+
+def _command_problems(settings: Settings) -> Iterable[str]:
+    if settings.command not in COMMANDS:
+        yield f"command={settings.command}: unknown. {suggest(settings.command, COMMANDS, 'Commands')}"
+    if settings.command == "train" and settings.run is not None:
+        yield "run= names the folder for command=eval, predict, export or report. To train on, use resume=."
+    for command in COMMANDS_ON_A_RUN:
+        if command != settings.command:
+            for key in getattr(settings, command).model_fields_set:
+                yield f"{command}.{key} would have no effect without command={command}. Add that, or remove it."
 
 
 def _target_problems(settings: Settings) -> Iterable[str]:

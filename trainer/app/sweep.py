@@ -1,16 +1,25 @@
-"""Sweeps: a folder for each job, found again by its config, and a table at the end."""
+"""Sweeps: a folder for each job, found again by its config, and a table at the end.
 
+Hydra's launchers may run jobs in other processes, so jobs report through files.
+"""
+
+import fcntl
 import itertools
 import logging
 import math
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from trainer.app.outcome import Outcome
-from trainer.app.output import log_to
+from trainer.app.output import format_table, log_to
 from trainer.app.recipe import Recipe
 from trainer.app.resuming import AUTO, differences
-from trainer.app.run_folder import RunFolder, read_json
+from trainer.app.run_folder import RunFolder, read_json, runs_under, write_json
 from trainer.app.settings import Config, validate
 from trainer.chain import Refused
 
@@ -25,89 +34,125 @@ class SweepEnded(BaseException):
 
 
 @dataclass
-class Row:
-    folder: RunFolder
-    overrides: list[str]
-    outcome: Outcome
-    monitor: str | None
-    score: float
-
-
-@dataclass
 class Sweep:
-    rows: list[Row] = field(default_factory=list)
+    root: Path
+    owner: int = field(default_factory=os.getpid)
+    rows: list[dict[str, Any]] = field(default_factory=list)
     _known: dict[Path, Recipe | None] = field(default_factory=dict)
 
-    def run(self, recipe: Recipe, offered: Path, root: Path, overrides: list[str]) -> float:
-        """Runs one job, and returns its monitored metric for the sweeper: NaN if there is none."""
-        folder = self._folder_for(recipe, offered, root)
-        log.info(f"\nJob {folder}: {' '.join(overrides)}")
-        log_to(None)
-        outcome = self._attempt(recipe, folder)
-        monitor = recipe.config.get("checkpoint", {}).get("monitor")
-        metrics = read_json(folder.summary).get("metrics", {}) if outcome.status == "finished" else {}
-        score = math.nan if metrics.get(monitor) is None else metrics[monitor]
-        self.rows.append(Row(folder, overrides, outcome, monitor, score))
-        if outcome.signal or (
-            outcome.status != "finished" and recipe.config["sweep"]["stop_on_failure"] is True
-        ):
-            raise SweepEnded
-        return score
+    @property
+    def _journal(self) -> Path:
+        return self.root / ".jobs"
 
-    def _attempt(self, recipe: Recipe, folder: RunFolder) -> Outcome:
-        from trainer.app.job import record_failure, run_job
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Holds the sweep's folder, and prints the table on leaving."""
+        with RunFolder(self.root).claimed():
+            # The lock's own trial folder is of no use here.
+            with suppress(OSError):
+                RunFolder(self.root).checkpoints.rmdir()
+            shutil.rmtree(self._journal, ignore_errors=True)
+            self._journal.mkdir()
+            try:
+                with suppress(SweepEnded):
+                    yield
+            finally:
+                self.rows = [read_json(path) for path in sorted(self._journal.glob("*.json"))]
+                shutil.rmtree(self._journal, ignore_errors=True)
+                self._close()
 
-        if recipe.config["resume"] == AUTO and read_json(folder.summary).get("status") == "finished":
-            log.info("Finished earlier, and kept.")
-            return Outcome("finished")
-        try:
-            outcome = run_job(recipe, validate(recipe.config), folder, isolated=True)
-        except Refused as refusal:
-            outcome = Outcome.of(refusal)
-            log.error(f"Refused: {refusal}")
-        if outcome.status == "refused" and not folder.holds_run:
-            folder.path.mkdir(parents=True, exist_ok=True)
-            record_failure(recipe, folder, outcome)
-        return outcome
-
-    def _folder_for(self, recipe: Recipe, offered: Path, root: Path) -> RunFolder:
-        if recipe.config["resume"] != AUTO:
-            return RunFolder(offered)
-        # Two jobs of one sweep can have the same config.
-        taken = {row.folder.path for row in self.rows}
-        found = sorted(
-            (origin.parent for origin in root.rglob(RunFolder(root).origin.name)), key=offered.__ne__
-        )
-        for path in (path for path in found if path not in taken):
-            if path not in self._known:
-                self._known[path] = RunFolder(path).read_recipe()
-            if (saved := self._known[path]) and _same_job(saved.config, recipe.placed_in(path)):
-                return RunFolder(path)
-        numbered = (
-            offered.with_name(f"{n}" if offered.name.isdigit() else f"{offered.name}-{n}")
-            for n in itertools.count()
-        )
-        return next(
-            free for path in itertools.chain([offered], numbered) if not (free := RunFolder(path)).holds_run
-        )
-
-    def table(self) -> str:
-        shared = set.intersection(*(set(row.overrides) for row in self.rows)) if len(self.rows) > 1 else set()
-        lines = [("job", "status", self.rows[0].monitor or "metric", "overrides")]
+    def _close(self) -> None:
+        # Hydra makes a job's folder before the job can be matched to an older one.
         for row in self.rows:
-            own = " ".join(line for line in row.overrides if line not in shared)
-            status = row.outcome.status.replace("refused", "failed")
-            lines.append(
-                (row.folder.path.name, status, "-" if math.isnan(row.score) else f"{row.score:.4f}", own)
+            with suppress(OSError):
+                Path(row["offered"]).rmdir()
+        if rows := [row for row in self.rows if "folder" in row]:
+            log.info(f"\n{_table(rows)}")
+            log.info(
+                f"To go on with this sweep, add to its command: resume=auto hydra.sweep.dir={RunFolder(self.root)}"
             )
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
     @property
     def exit_code(self) -> int:
-        codes = {row.outcome.exit_code for row in self.rows} or {0}
+        codes = {row["code"] for row in self.rows if "folder" in row} or {0}
         return max(codes) if len(codes) == 1 or max(codes) > 2 else 1
+
+    def run(self, recipe: Recipe, offered: Path, number: int) -> float:
+        """Runs one job, and returns its monitored metric for the sweeper: NaN if there is none."""
+        entry, row = self._journal / f"{number:08}.json", {"offered": str(offered)}
+        if (self._journal / "stop").exists():
+            write_json(entry, row)
+            return math.nan
+        monitor = recipe.config.get("checkpoint", {}).get("monitor")
+        folder = self._take_folder(recipe, offered)
+        row |= {"folder": str(folder.path), "overrides": recipe.overrides, "monitor": monitor}  # type: ignore
+        write_json(entry, {**row, "status": "failed", "code": 1})
+        log.info(f"\nJob {folder}: {' '.join(recipe.overrides)}")
+        log_to(None)
+        outcome = _attempt(recipe, folder)
+        metrics = read_json(folder.summary).get("metrics", {}) if outcome.status == "finished" else {}
+        score, status = metrics.get(monitor), outcome.status.replace("refused", "failed")
+        write_json(entry, {**row, "status": status, "code": outcome.exit_code, "score": score})
+        if outcome.signal or (status != "finished" and recipe.config["sweep"]["stop_on_failure"] is True):
+            (self._journal / "stop").touch()
+            if os.getpid() == self.owner:
+                raise SweepEnded
+        return math.nan if score is None else score
+
+    def _take_folder(self, recipe: Recipe, offered: Path) -> RunFolder:
+        if recipe.config["resume"] != AUTO:
+            return RunFolder(offered)
+        with (self._journal / "taken").open("a+", encoding="utf-8") as ledger:
+            with suppress(OSError):
+                fcntl.lockf(ledger, fcntl.LOCK_EX)
+            ledger.seek(0)
+            # Two jobs of one sweep can have the same config.
+            taken = set(map(Path, ledger.read().splitlines()))
+            folder = self._older_folder(recipe, offered, taken) or _free_folder(offered, taken)
+            ledger.write(f"{folder.path}\n")
+        return folder
+
+    def _older_folder(self, recipe: Recipe, offered: Path, taken: set[Path]) -> RunFolder | None:
+        if not self._known:
+            self._known = {folder.path: folder.read_recipe() for folder in runs_under(self.root)}
+        for path in sorted(self._known.keys() - taken, key=lambda path: (path != offered, path)):
+            if (saved := self._known[path]) and _same_job(saved.placed_in(path), recipe.placed_in(path)):
+                return RunFolder(path)
+        return None
+
+
+def _free_folder(offered: Path, taken: set[Path]) -> RunFolder:
+    stem = "" if offered.name.isdigit() else f"{offered.name}-"
+    paths = itertools.chain([offered], (offered.with_name(f"{stem}{n}") for n in itertools.count()))
+    return next(RunFolder(path) for path in paths if path not in taken and not RunFolder(path).holds_run)
 
 
 def _same_job(saved: Config, wanted: Config) -> bool:
     return all(key.startswith(_INCIDENTAL) for key in differences(saved, wanted))
+
+
+def _attempt(recipe: Recipe, folder: RunFolder) -> Outcome:
+    from trainer.app.job import record_failure, run_job
+
+    if recipe.config["resume"] == AUTO and read_json(folder.summary).get("status") == "finished":
+        log.info("Finished earlier, and kept.")
+        return Outcome("finished")
+    try:
+        outcome = run_job(recipe, validate(recipe.config), folder, isolated=True)
+    except Refused as refusal:
+        outcome = Outcome.of(refusal)
+        log.error(f"Refused: {refusal}")
+    if outcome.status == "refused" and not folder.holds_run:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        record_failure(recipe, folder, outcome)
+    return outcome
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    shared = set.intersection(*(set(row["overrides"]) for row in rows)) if len(rows) > 1 else set()
+    lines = [["job", "status", rows[0]["monitor"] or "metric", "overrides"]]
+    for row in rows:
+        own = " ".join(line for line in row["overrides"] if line not in shared)
+        score = "-" if row.get("score") is None else f"{row['score']:.4f}"
+        lines.append([Path(row["folder"]).name, row["status"], score, own])
+    return format_table(lines)

@@ -1,6 +1,7 @@
 """Calling a config's ``_target_``, with errors that name the config key."""
 
 import inspect
+import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from pydantic import ValidationError
 
+from trainer.app.coercion import coerced
 from trainer.app.recipe import escaped
 from trainer.app.settings import Config
 from trainer.chain import Refused
@@ -70,7 +72,7 @@ def check_keys(key: str, section: Config) -> None:
     ).refuse()
 
 
-def build(key: str, section: Config, *args: Any, **kwargs: Any) -> Any:
+def build(key: str, section: Config, /, *args: Any, **kwargs: Any) -> Any:
     """``args`` and ``kwargs`` are passed as they are: Hydra would copy or convert them."""
     check_keys(key, section)
     target = locate(key, section["_target_"])
@@ -80,20 +82,29 @@ def build(key: str, section: Config, *args: Any, **kwargs: Any) -> Any:
         for name in required(target)[positional:]
         if name not in section and name not in kwargs
     ).refuse()
+    known = parameters(target)
+    section = {
+        name: coerced(f"{key}.{name}", value, target, known[name]) if name in known else value
+        for name, value in section.items()
+    }
     with refusing(key):
         return instantiate(escaped({"_convert_": "all", **section, "_partial_": True}))(*args, **kwargs)
 
 
-def build_nested(key: str, value: Any) -> list[Any]:
-    """Objects from one ``_target_``, or from a list or a mapping of them."""
+def sections_in(key: str, value: Any) -> dict[str, Config]:
+    """One ``_target_``, or those in a list or a mapping of them, by dotted key."""
     if value is None or value is False:
-        return []
+        return {}
     if isinstance(value, dict) and "_target_" in value:
-        return [build(key, value)]
+        return {key: value}
     if not isinstance(value, dict | list):
         raise Refused(f"{key}={value!r}: it should be a mapping with a _target_, or several of those.")
     items = value.items() if isinstance(value, dict) else enumerate(value)
-    return [built for name, item in items for built in build_nested(f"{key}.{name}", item)]
+    return {k: section for name, item in items for k, section in sections_in(f"{key}.{name}", item).items()}
+
+
+def build_all(key: str, value: Any) -> list[Any]:
+    return [build(name, section) for name, section in sections_in(key, value).items()]
 
 
 @contextmanager
@@ -109,7 +120,7 @@ def refusing(key: str) -> Iterator[None]:
     except ValidationError as error:
         raise explain(error, key, lambda _: ()) from error
     except (ValueError, OSError, ImportError) as error:
-        if str(error).startswith(f"{key}."):
+        if re.match(r"(data|model|task|predict)\.\w|.*pip install", str(error)):
             raise Refused(str(error)) from error
         place = traceback.extract_tb(error.__traceback__)[-1]
         raise Refused(f"{key}: {error} (raised at {place.filename}:{place.lineno})") from error

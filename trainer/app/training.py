@@ -1,31 +1,23 @@
-"""One rank's part of a job: building the Trainer, fitting, and keeping the folder's record."""
+"""One rank's part of a job: building the Trainer, and fitting."""
 
 import logging
-import time
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
-import torch
 from pytorch_lightning.callbacks import Checkpoint, ProgressBar
 
 from trainer.app import building, targets
-from trainer.app.cluster import JoinedEnvironment, Layout
-from trainer.app.environment import record_environment
+from trainer.app.cluster import JoinedEnvironment, Layout, bring_to_every_node
+from trainer.app.initial_weights import load_initial_weights
+from trainer.app.loggers import build_loggers
 from trainer.app.optimizing import PlateauStepper, install_optimizers
-from trainer.app.output import log_to
-from trainer.app.recipe import Recipe
-from trainer.app.run_folder import RunFolder, read_json
+from trainer.app.processes import Seat
+from trainer.app.record import Job, Record
 from trainer.app.settings import Settings
 from trainer.blocks._spellings import MIXED_PRECISIONS
 from trainer.chain import Refused
-from trainer.chain.ranks import Ranks
-from trainer.engine import files
-from trainer.engine.running.progress import Meter, Progress, total_steps
-from trainer.engine.running.signals import StopRequests
+from trainer.engine.running.progress import Progress
 from trainer.engine.running.supervisor import Supervisor
 from trainer.engine.seams.supervision import leave_signals_alone
 from trainer.engine.strategy import ChainStrategy
@@ -33,35 +25,24 @@ from trainer.engine.strategy import ChainStrategy
 log = logging.getLogger("trainer")
 
 
-@dataclass
-class Job:
-    """All that the ranks need, settled before they start."""
-
-    recipe: Recipe
-    folder: RunFolder
-    checkpoint: Path | None = None
-    forked_from: RunFolder | None = None
-    """The run whose history and best checkpoint a new folder starts with."""
-    changes: list[str] = field(default_factory=list)
-    threads_before: int | None = None
-
-
-def train(job: Job, layout: Layout, ranks: Ranks, local_rank: int, requests: StopRequests) -> None:
-    settings = Settings(**job.recipe.placed_in(job.folder.path))
+def train(job: Job, seat: Seat) -> None:
+    job = seat.ranks.share(job)
+    settings, checkpoint = Settings(**job.recipe.placed_in(job.folder.path)), job.checkpoint
+    if checkpoint is not None and seat.layout.nodes > 1:
+        checkpoint = bring_to_every_node(checkpoint, seat.layout, seat.ranks, seat.scratch)
     building.check_targets(settings)
     blocks = building.build_blocks(settings)
-    task, data = building.build_task(settings, ranks, local_rank)
+    task, data = building.build_task(settings, seat.ranks, seat.local_rank)
+    if settings.init_from is not None and checkpoint is None:
+        load_initial_weights(task, settings.init_from)
     install_optimizers(task, settings)
-    recipe = asdict(job.recipe)
-    recipe["config"]["resume"] = None
-    extras = {"run": {"recipe": recipe, "threads": torch.get_num_threads()}}
-    supervisor = Supervisor(job.folder.path, settings.checkpoint, requests, job.checkpoint, extras)
-    record = _Record(job, supervisor)
+    supervisor = Supervisor(job.folder.path, settings.checkpoint, seat.requests, job.checkpoint)
+    versions = job.saved.get("loggers", {}) if job.forked_from is None else {}
+    loggers = build_loggers(settings.logger, versions, job.saved.get("step", 0), seat.ranks.rank == 0)
+    record = Record(job, supervisor, loggers)
     try:
-        trainer = _build_trainer(settings, layout, blocks, record)
-        trainer.fit(
-            task, datamodule=data, ckpt_path=job.checkpoint, weights_only=not settings.checkpoint.trust
-        )
+        trainer = _build_trainer(settings, seat.layout, blocks, record)
+        trainer.fit(task, datamodule=data, ckpt_path=checkpoint, weights_only=not settings.checkpoint.trust)
     except Exception as error:
         if not supervisor.started:
             building.blame_input(error, data)
@@ -75,7 +56,7 @@ def train(job: Job, layout: Layout, ranks: Ranks, local_rank: int, requests: Sto
     record.write(trainer)
 
 
-def _conclude_idle(trainer: pl.Trainer, record: "_Record", job: Job) -> None:
+def _conclude_idle(trainer: pl.Trainer, record: Record, job: Job) -> None:
     if job.checkpoint is None or not trainer.num_training_batches:
         raise Refused(
             "data: there is no training batch. Check the data, data.batch_size and any limit_train_batches."
@@ -89,7 +70,7 @@ def _conclude_idle(trainer: pl.Trainer, record: "_Record", job: Job) -> None:
     record.supervisor.take_over_folder(trainer)
 
 
-def _build_trainer(settings: Settings, layout: Layout, blocks: list[Any], record: "_Record") -> pl.Trainer:
+def _build_trainer(settings: Settings, layout: Layout, blocks: list[Any], record: Record) -> pl.Trainer:
     supervisor, arguments = record.supervisor, settings.trainer.model_dump()
     interval = arguments["val_check_interval"]
     in_steps = type(interval) is int
@@ -105,7 +86,7 @@ def _build_trainer(settings: Settings, layout: Layout, blocks: list[Any], record
         raise Refused(
             "trainer.check_val_every_n_epoch and trainer.val_check_interval both set when to validate. Keep one."
         )
-    own = targets.build_nested("callbacks", settings.callbacks)
+    own = targets.build_all("callbacks", settings.callbacks)
     has_bar = any(isinstance(callback, ProgressBar) for callback in own)
     progress = Progress(supervisor, settings.trainer.enable_progress_bar and not has_bar)
     profiler = arguments["profiler"]
@@ -122,71 +103,14 @@ def _build_trainer(settings: Settings, layout: Layout, blocks: list[Any], record
         precision=None if str(arguments["precision"]) in MIXED_PRECISIONS else arguments["precision"],
         accumulate_grad_batches=1,
         default_root_dir=record.job.folder.path,
-        logger=[supervisor.logger, *targets.build_nested("logger", settings.logger)],
+        logger=[supervisor.logger, *record.loggers.values()],
         callbacks=[*own, PlateauStepper(), record, supervisor, record.meter, progress],
         enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in own),
         enable_progress_bar=has_bar,
-        plugins=targets.build_nested("trainer.plugins", arguments["plugins"]),
+        plugins=targets.build_all("trainer.plugins", arguments["plugins"]),
         profiler=targets.build("trainer.profiler", profiler) if isinstance(profiler, dict) else profiler,
     )
     with targets.refusing("trainer"):
         trainer = pl.Trainer(**arguments)
     leave_signals_alone(trainer)
     return trainer
-
-
-class _Record(pl.Callback):
-    """Writes nothing until training starts, so that a refused run leaves its folder as it was."""
-
-    def __init__(self, job: Job, supervisor: Supervisor) -> None:
-        self.job, self.supervisor, self.meter = job, supervisor, Meter(supervisor)
-        self.began = time.monotonic()
-        self.earlier_seconds = read_json(job.folder.summary).get("seconds", 0) if job.checkpoint else 0
-        supervisor.after_save.append(self.write)
-
-    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self.supervisor.requests.deferred = True
-        self.open(trainer)
-        total = total_steps(trainer)
-        count = sum(param.numel() for param in module.parameters() if param.requires_grad)
-        log.info(
-            f"Training {count:,} parameters {f'to step {total}' if total else 'with no known end'}, on "
-            f"{trainer.world_size} x {trainer.strategy.root_device.type}, in {self.job.folder}"
-        )
-        if self.job.threads_before not in (None, torch.get_num_threads()) and module.device.type == "cpu":
-            log.warning(
-                f"The run had {self.job.threads_before} threads in each process and now has "
-                f"{torch.get_num_threads()}, so sums may round differently. OMP_NUM_THREADS sets the number."
-            )
-
-    def open(self, trainer: pl.Trainer) -> None:
-        if not trainer.is_global_zero:
-            return
-        folder, parent = self.job.folder, self.job.forked_from
-        if self.job.checkpoint is None:
-            folder.summary.unlink(missing_ok=True)
-        folder.write_recipe(self.job.recipe)
-        record_environment(folder.environment, resumed=self.job.checkpoint is not None)
-        for name in ("metrics.csv", "train.log", "checkpoints/best.ckpt"):
-            if parent is not None and (parent.path / name).exists():
-                files.copy(parent.path / name, folder.path / name)
-        log_to(folder.log)
-        self.write(trainer, status="running", error=None)
-
-    def write(self, trainer: Any, **values: Any) -> None:
-        if trainer.is_global_zero:
-            self.job.folder.update_summary(
-                step=trainer.global_step,
-                metrics=self.supervisor.metrics,
-                chain=trainer.strategy.chain.plan.names,
-                world_size=trainer.world_size,
-                seconds=round(self.earlier_seconds + time.monotonic() - self.began, 2),
-                **self.meter.figures(trainer),
-                **values,
-            )
-
-    def on_exception(self, trainer: pl.Trainer, module: pl.LightningModule, exception: BaseException) -> None:
-        if self.supervisor.started:
-            with suppress(OSError):
-                self.supervisor.logger.flush()
-                self.write(trainer)

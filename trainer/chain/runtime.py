@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -112,6 +112,12 @@ class Runtime:
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
         """Sees the final optimizers, of which an evaluation has none. May raise ``Refused``."""
+
+    def rehearse(self, forward: Callable[[Any], Tensor], batch: Any) -> None:
+        """Sees each training batch before its forward pass. May raise ``Refused``.
+
+        ``forward(batch)`` gives the loss without logging or exchanging anything.
+        """
 
     def before_update(self, step: Step) -> None:
         """Runs when the update is certain and the gradients are final, before any weight moves."""

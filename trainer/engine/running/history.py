@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import pytorch_lightning as pl
-from pytorch_lightning.loggers import Logger
-
 from trainer.engine import files
 
 Row = dict[str, str]
+
+
+def as_cell(value: Any) -> Any:
+    """Keeps a spreadsheet from running text as a formula."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip(" ")[:1] in tuple("=+-@\t\r") else value
 
 
 class History:
@@ -38,7 +40,10 @@ class History:
         self._rewrite([row for row in self.read() if int(row["step"]) <= step])
 
     def add(self, step: int, values: Mapping[str, Any]) -> None:
-        row = {"step": str(step), **{name: repr(value) for name, value in values.items() if name != "step"}}
+        row = {
+            "step": str(step),
+            **{as_cell(name): repr(value) for name, value in values.items() if name != "step"},
+        }
         if step > self.last_step and row.keys() <= set(self.columns):
             with self.path.open("a", encoding="utf-8", newline="") as file:
                 csv.DictWriter(file, self.columns, lineterminator="\n").writerow(row)
@@ -63,44 +68,3 @@ class History:
         """A checkpoint must never be on disk ahead of its history."""
         with self.path.open("a") as file:
             os.fsync(file.fileno())
-
-
-class HistoryLogger(Logger):
-    """Gathers what is logged for one optimizer step into one row. Only the first rank writes."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__()
-        self.history = History(path)
-        self.trainer: pl.Trainer | None = None
-        self.row: dict[str, Any] = {}
-        self.step = 0
-
-    @property
-    def name(self) -> str:
-        return "lightning_logs"
-
-    @property
-    def version(self) -> int:
-        return 0
-
-    def start(self, trainer: pl.Trainer) -> None:
-        if trainer.is_global_zero:
-            self.trainer = trainer
-            self.history.rewind(trainer.global_step or -1)
-
-    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """config.yaml holds them."""
-
-    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        if self.trainer is None:
-            return
-        # Lightning's own step counts from zero, and counts batches during validation.
-        if self.trainer.global_step != self.step:
-            self.flush()
-            self.step = self.trainer.global_step
-        self.row.update({name: v if isinstance(v, int) else float(v) for name, v in metrics.items()})
-
-    def flush(self) -> None:
-        row, self.row = self.row, {}
-        if row.keys() - {"epoch"}:
-            self.history.add(self.step, row)

@@ -80,7 +80,7 @@ class Progress(pl.Callback):
             else line
         )
 
-    def _close(self, *args: Any) -> None:
+    def _close(self, *args: Any, **kwargs: Any) -> None:
         if self.bar is not None:
             self.bar.close()
 
@@ -96,7 +96,7 @@ class Meter(pl.Callback):
         self._since = 0.0, 0.0, 0
         supervisor.after_save.append(self._mark)
 
-    def _mark(self, trainer: Any, *args: Any) -> None:
+    def _mark(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         self._since = time.monotonic(), trainer.strategy.ranks.bytes_sent, trainer.global_step
 
     on_train_start = on_validation_end = _mark

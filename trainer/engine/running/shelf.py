@@ -47,7 +47,7 @@ class Shelf:
 
     def newest_whole(self) -> Path:
         """The checkpoint to resume from. Names each damaged one that it passes over."""
-        damaged = []
+        damaged: list[str] = []
         for path in self.candidates():
             damage = find_damage(path)
             if damage is None:

@@ -35,7 +35,7 @@ class StopRequests:
     def __init__(self) -> None:
         self.received = 0
         self.deferred = False
-        self.before_abort: Callable[[], None] = lambda: None
+        self.before_abort: Callable[[], object] = lambda: None
         self._interrupts = 0
         self._owner = os.getpid()
 

@@ -16,7 +16,7 @@ from trainer.chain.ranks import Ranks
 from trainer.engine.boundary import BoundaryCallback
 from trainer.engine.data.fingerprint import digest
 from trainer.engine.running.divergence import Diverged, DivergenceWatch, is_bad
-from trainer.engine.running.history import HistoryLogger
+from trainer.engine.running.history_logger import HistoryLogger
 from trainer.engine.running.policy import DEFAULT_MONITOR, CheckpointPolicy
 from trainer.engine.running.shelf import Best, Shelf, best_of
 from trainer.engine.running.signals import Stopped, StopRequests
@@ -32,10 +32,9 @@ class Supervisor(BoundaryCallback):
         policy: CheckpointPolicy,
         requests: StopRequests,
         source: Path | None,
-        extras: dict[str, Any],
     ) -> None:
-        """``source`` is the checkpoint that the run resumes from. ``extras`` go into every checkpoint."""
-        self.policy, self.requests, self.source, self.extras = policy, requests, source, extras
+        """``source`` is the checkpoint that the run resumes from."""
+        self.policy, self.requests, self.source = policy, requests, source
         self.shelf = Shelf(folder / "checkpoints")
         self.logger = HistoryLogger(folder / "metrics.csv")
         self.watch = DivergenceWatch()
@@ -53,7 +52,6 @@ class Supervisor(BoundaryCallback):
         self._saved_at = time.monotonic()
 
     def on_save_checkpoint(self, trainer: pl.Trainer, module: pl.LightningModule, checkpoint: dict) -> None:
-        checkpoint.update(self.extras)
         checkpoint["supervisor"] = {
             "best": self.best and asdict(self.best),
             "metrics": self.metrics,
@@ -136,8 +134,7 @@ class Supervisor(BoundaryCallback):
 
     def _check_monitor(self, trainer: pl.Trainer) -> None:
         monitor, logged = self.policy.monitor, _ranks(trainer).share([*trainer.callback_metrics])
-        # A training metric may not exist before the first epoch has ended.
-        if monitor not in (None, DEFAULT_MONITOR, *logged):
+        if monitor is not None and monitor not in (DEFAULT_MONITOR, *logged):
             self._save(trainer, None)
             raise Refused(
                 f"checkpoint.monitor: the task has not logged {monitor}. {suggest(monitor, logged, 'It logs')} "

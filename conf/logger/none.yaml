@@ -1,0 +1,3 @@
+# @package _global_
+# metrics.csv is always written.
+logger: null

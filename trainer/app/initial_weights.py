@@ -1,0 +1,99 @@
+"""``init_from``: weights alone, from a file in which nothing is run."""
+
+import logging
+import pickle
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from trainer.app.resuming import Source
+from trainer.chain import Refused
+from trainer.engine.checkpoint_io import find_damage, peek
+
+log = logging.getLogger("trainer")
+
+
+def load_initial_weights(task: nn.Module, name: str) -> None:
+    found, own = _read(name), task.state_dict()
+    given = _renamed(found, task)
+    reshaped = [key for key in given if key in own and given[key].shape != getattr(own[key], "shape", None)]
+    usable = {key: value for key, value in given.items() if key in own and key not in reshaped}
+    if not usable:
+        raise Refused(
+            f"init_from: no tensor in {name} fits the model by name and shape. It holds {_some(found)}; the model "
+            f"has {_some(own)}. Choose the model that the file was saved from."
+        )
+    task.load_state_dict(usable, strict=False)
+    # A file holds a tied weight once.
+    filled = {own[key].data_ptr() for key in usable}
+    missing = [
+        key
+        for key, value in own.items()
+        if key not in given and torch.is_tensor(value) and value.data_ptr() not in filled
+    ]
+    log.info(f"init_from: took {len(usable)} tensors from {name}.")
+    for what, keys in (
+        ("missing from the file, and left as initialised", missing),
+        ("of another shape, and left as initialised", reshaped),
+        ("unexpected, and not used", [key for key in given if key not in own]),
+    ):
+        if keys:
+            log.warning(f"init_from: {len(keys)} {what}: {_some(keys, 40)}.")
+
+
+def _some(names: Iterable[str], most: int = 3) -> str:
+    listed = list(names)
+    return ", ".join(listed[:most]) + ", ..." * (len(listed) > most)
+
+
+def _read(name: str) -> dict[str, Tensor]:
+    path = Path(name).expanduser()
+    if (path / "model.safetensors").is_file():
+        path /= "model.safetensors"
+    elif not path.is_file():
+        path = Source.named(name, "init_from").checkpoint()
+    contents: Any
+    try:
+        if _is_safetensors(path):
+            contents = load_file(path)
+        elif damage := find_damage(path):
+            raise Refused(
+                f"init_from: {path} cannot be used: {damage}. Name a checkpoint or a safetensors file."
+            )
+        else:
+            contents = peek(path)
+    except (Refused, SafetensorError, pickle.UnpicklingError, RuntimeError, OSError) as error:
+        if isinstance(error.__cause__, pickle.UnpicklingError):
+            raise Refused(
+                f"init_from: {path} holds Python objects, and loading those could run code. Save the weights alone, "
+                "as safetensors."
+            ) from error
+        raise (
+            error if isinstance(error, Refused) else Refused(f"init_from: {path} is damaged: {error}.")
+        ) from None
+    state = contents.get("state_dict", contents) if isinstance(contents, dict) else {}
+    return {str(key): value for key, value in state.items() if torch.is_tensor(value)}
+
+
+def _is_safetensors(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(9)[8:] == b"{"
+
+
+def _renamed(state: dict[str, Tensor], task: nn.Module) -> dict[str, Tensor]:
+    """The file may use the task's names, the model's, or those of the model's backbone."""
+    own = task.state_dict().keys()
+    prefixes = [f"{name}." if name else "" for name, _ in task.named_modules() if name.count(".") < 2]
+    options = [
+        {prefix + key.removeprefix(dropped): value for key, value in state.items()}
+        for dropped in ("", "model.", "module.")
+        for prefix in prefixes
+    ]
+    return max(options, key=lambda option: len(option.keys() & own))

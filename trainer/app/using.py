@@ -1,0 +1,211 @@
+"""``command=eval``, ``predict`` and ``export``: a trained run's weights, as its chain evaluates them."""
+
+import csv
+import io
+import logging
+import shutil
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.utilities.model_helpers import is_overridden
+from safetensors.torch import save_file
+
+from trainer.app import building, targets
+from trainer.app.cluster import JoinedEnvironment, plan_layout
+from trainer.app.outcome import Outcome
+from trainer.app.processes import Seat, run_ranks
+from trainer.app.recipe import Recipe
+from trainer.app.resuming import Source, differences
+from trainer.app.run_folder import RunFolder, write_json
+from trainer.app.settings import Settings
+from trainer.chain import Phase, Refused
+from trainer.engine import files
+from trainer.engine.checkpoint_io import peek
+from trainer.engine.running.history import as_cell
+from trainer.engine.running.progress import format_metrics
+from trainer.engine.seams.supervision import leave_signals_alone
+from trainer.engine.strategy import ChainStrategy
+
+log = logging.getLogger("trainer")
+
+_SHOWN_ROWS = 20
+
+
+def use_run(recipe: Recipe, settings: Settings) -> Outcome:
+    source = Source.named(settings.run or "", "run")
+    checkpoint = source.checkpoint()
+    saved = source.recipe(settings.checkpoint.trust)
+    for key in differences(saved.config, recipe.config) if saved else ():
+        if key.startswith("model"):
+            raise Refused(f"{key} cannot change: the saved weights belong to the run's model. Leave it out.")
+    folder = source.folder or RunFolder(checkpoint.parent)
+    layout = plan_layout(settings, None)
+    if settings.command != "eval" and layout.world_size > 1:
+        raise Refused(f"trainer.devices: command={settings.command} runs in one process. Leave it out.")
+    outcome = run_ranks(partial(_work, Settings(**recipe.placed_in(folder.path)), checkpoint, folder), layout)
+    if outcome.error:
+        log.error(f"{outcome.trace}{outcome.status.capitalize()}: {outcome.error}")
+    return outcome
+
+
+def _work(settings: Settings, checkpoint: Path, folder: RunFolder, seat: Seat) -> None:
+    use = _Use(settings, checkpoint, folder, seat)
+    try:
+        getattr(use, settings.command)()
+    except Exception as error:
+        building.blame_input(error, use.data)
+        raise
+
+
+class _Use:
+    def __init__(self, settings: Settings, checkpoint: Path, folder: RunFolder, seat: Seat) -> None:
+        self.settings, self.folder = settings, folder
+        contents = peek(checkpoint, not settings.checkpoint.trust)
+        self.step = contents.get("global_step")
+        self.task, self.data = building.build_task(settings, seat.ranks, seat.local_rank, contents)
+        blocks = building.build_blocks(settings)
+        # A block that averages saves the average as state that all ranks share.
+        states = contents.get("chain", {}).get("blocks", {})
+        averaging = [
+            b for b in blocks if Phase.AFTER_UPDATE in b.claims and states.get(b.name, {}).get("averages")
+        ]
+        wanted = getattr(settings, settings.command).weights
+        if wanted == "averaged" and not averaging:
+            raise Refused(f"{settings.command}.weights=averaged: the run kept no average. Use live, or auto.")
+        self.weights = "averaged" if averaging and wanted != "live" else "live"
+        self.options: dict[str, Any] = {"ckpt_path": checkpoint, "weights_only": not settings.checkpoint.trust}
+        self.trainer = pl.Trainer(
+            strategy=ChainStrategy(
+                [block for block in blocks if self.weights == "averaged" or block not in averaging],
+                cluster_environment=JoinedEnvironment(),
+            ),
+            accelerator=seat.layout.accelerator,
+            devices=seat.layout.devices,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            **building.evaluation_arguments(settings),
+        )
+        leave_signals_alone(self.trainer)
+
+    def eval(self) -> None:
+        metrics: dict[str, float] = {}
+        splits = {"val": ("validation_step", self.trainer.validate), "test": ("test_step", self.trainer.test)}
+        for split, (step, evaluate) in splits.items():
+            offered = is_overridden(step, self.task) and is_overridden(f"{split}_dataloader", self.data)
+            if offered and self.settings.eval.split in ("all", split):
+                for results in evaluate(self.task, datamodule=self.data, verbose=False, **self.options) or ():
+                    metrics.update(results)
+        if not metrics:
+            raise Refused(
+                f"eval.split={self.settings.eval.split}: the task and its data give no metric for it."
+            )
+        if self.trainer.is_global_zero:
+            log.info(f"Step {self.step}, {self.weights} weights: {format_metrics(metrics)}")
+            write_json(
+                self.folder.path / "eval.json",
+                {"step": self.step, "weights": self.weights, "metrics": metrics},
+            )
+
+    def _with_weights_in_place(self, action: Callable[[], None]) -> None:
+        vars(self.task)["predict_step"] = lambda *args, **kwargs: action()
+        self.trainer.predict(self.task, dataloaders=torch.utils.data.DataLoader([0]), **self.options)  # type: ignore
+
+    def predict(self) -> None:
+        request = self.settings.predict
+        if (request.input is None) == (request.prompt is None):
+            raise Refused("command=predict needs either predict.input=PATH or predict.prompt=TEXT.")
+        if request.prompt is None:
+            self._predict_files(Path(request.input or "").expanduser())
+        elif hasattr(self.task, "generate") and hasattr(self.data, "encode"):
+            self._with_weights_in_place(self._continue_prompt)
+        else:
+            raise Refused(
+                "predict.prompt needs task.generate, data.encode and data.decode. Use predict.input."
+            )
+
+    def _continue_prompt(self) -> None:
+        request, task = self.settings.predict, self.task
+        torch.manual_seed(self.settings.seed)
+        with targets.refusing("predict"):
+            tokens = self.data.encode(request.prompt)
+        new = task.generate(tokens, request.tokens, request.temperature, self.data.context)  # type: ignore[operator]
+        text = self.data.decode([*tokens, *new])
+        print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+        if request.output:
+            self._write(Path(request.output), f"{text}\n")
+
+    def _predict_files(self, path: Path) -> None:
+        if not hasattr(self.data, "predict_files"):
+            other = "Use predict.prompt=TEXT." if hasattr(self.data, "encode") else "Give it that method."
+            raise Refused(f"predict.input: {type(self.data).__name__} has no predict_files(path). {other}")
+        with targets.refusing("predict"):
+            names, loader = self.data.predict_files(path)
+            batches = self.trainer.predict(self.task, dataloaders=loader, **self.options) or []
+        results = [
+            item for batch in batches for item in (batch.tolist() if torch.is_tensor(batch) else batch)
+        ]  # type: ignore
+        rows = [
+            {"input": name, **(result if isinstance(result, dict) else {"prediction": result})}
+            for name, result in zip(names, results, strict=True)
+        ]
+        text = io.StringIO()
+        columns = list(dict.fromkeys(column for row in rows for column in row))
+        cells = [columns, *([row.get(column) for column in columns] for row in rows)]
+        csv.writer(text).writerows([map(as_cell, line) for line in cells])
+        target = Path(self.settings.predict.output or self.folder.path / "predictions.csv")
+        self._write(target, text.getvalue())
+        for row in rows[:_SHOWN_ROWS]:
+            log.info(
+                "  ".join(
+                    f"{value:.4f}" if isinstance(value, float) else str(value) for value in row.values()
+                )
+            )
+        log.info(f"{len(rows)} predictions are in {target}")
+
+    def _write(self, target: Path, text: str) -> None:
+        source = self.settings.predict.input
+        if source and target.exists() and target.samefile(source):
+            raise Refused(f"predict.output: {target} is the input. Name another file.")
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            files.write_text(target, text)
+        except OSError as error:
+            raise Refused(f"predict.output: {target} cannot be written: {error.strerror}.") from error
+
+    def export(self) -> None:
+        target = self.folder.path / "export"
+        staging = target.with_name(f".export{files.PARTIAL}")
+        try:
+            staging.mkdir(exist_ok=True)
+            self._with_weights_in_place(partial(self._save_model, staging))
+            if (tokenizer := getattr(self.data, "tokenizer", None)) and hasattr(tokenizer, "save_pretrained"):
+                tokenizer.save_pretrained(staging)
+            building.save_data_facts(self.data, staging)
+            target.mkdir(exist_ok=True)
+            for path in staging.iterdir():
+                path.replace(target / path.name)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+        log.info(f"The {self.weights} weights of step {self.step} are in {target / 'model.safetensors'}")
+
+    def _save_model(self, folder: Path) -> None:
+        model: Any = building.model_of(self.task, self.settings)
+        state = {name: value for name, value in model.state_dict().items() if torch.is_tensor(value)}
+        if hasattr(model, "save_pretrained"):
+            model.save_pretrained(folder, state_dict=state, max_shard_size=sys.maxsize)
+            return
+        # safetensors cannot share memory, so a tied weight is written under each of its names.
+        tensors = {
+            name: value.cpu().clone(memory_format=torch.contiguous_format) for name, value in state.items()
+        }
+        save_file(
+            tensors,
+            folder / "model.safetensors",
+            {"format": "pt", "weights": self.weights, "step": f"{self.step}"},
+        )
