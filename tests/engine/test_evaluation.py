@@ -108,6 +108,24 @@ def test_several_loaders_and_names_that_one_rank_logs():
         assert second == pytest.approx({"unsynced/dataloader_idx_1": 14 / 3, "rare/dataloader_idx_1": 5})
 
 
+class FirstRankOnly(IterableDataset):
+    def __iter__(self):
+        return iter(range(0 if rank() else 2))
+
+
+def evaluate_empty_streams():
+    streams = [DataLoader(FirstRankOnly()), DataLoader(range(3)), DataLoader(FirstRankOnly())]
+    return make_trainer(ChainStrategy([Clip()])).validate(Partial(), streams, verbose=False)
+
+
+def test_a_stream_that_is_empty_on_one_rank():
+    for results in run_on(2, evaluate_empty_streams):
+        merged = {name: value for result in results for name, value in result.items() if "unsynced" in name}
+        assert merged == pytest.approx(
+            {f"unsynced/dataloader_idx_{n}": mean for n, mean in enumerate([2.5, 14 / 3, 2.5])}
+        )
+
+
 class Gathering(pl.LightningModule):
     def __init__(self):
         super().__init__()

@@ -10,9 +10,11 @@ import torch
 from pytorch_lightning.callbacks import (
     BaseFinetuning,
     EarlyStopping,
+    EMAWeightAveraging,
     GradientAccumulationScheduler,
     LearningRateMonitor,
     ModelCheckpoint,
+    StochasticWeightAveraging,
 )
 from torch.utils.data import DataLoader
 from torchmetrics import CatMetric, MetricCollection
@@ -381,6 +383,29 @@ class Estimating(Net):
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
+class Lazy(Net):
+    def __init__(self):
+        super().__init__()
+        self.first = torch.nn.LazyLinear(8)
+
+
+class Counting(Net):
+    def training_step(self, batch, batch_idx):
+        super().training_step(batch, batch_idx)
+
+    def configure_optimizers(self):
+        return None
+
+
+class Sparse(Net):
+    def __init__(self):
+        super().__init__(momentum)
+        self.table = torch.nn.Embedding(14, 1, sparse=True)
+
+    def loss(self, batch):
+        return super().loss(batch) + self.table(batch[2]).square().mean()
+
+
 MODULES = {
     "manual": Run([Clip(), Ema(decay=0.9)], module=Adversarial, strategy={"validate_every_n_steps": 4}),
     "finetuning": Run(
@@ -392,6 +417,22 @@ MODULES = {
         callbacks=lambda: [EarlyStopping("val_loss", min_delta=10, patience=2)], trainer={"max_epochs": 9}
     ),
     "growing window": Run(callbacks=lambda: [GradientAccumulationScheduler({1: 3})]),
+    "swa": Run(
+        [Lamb()],
+        lambda: Net(schedule=each_epoch),
+        callbacks=lambda: [
+            StochasticWeightAveraging(0.01, swa_epoch_start=2, annealing_epochs=2, device=None)
+        ],
+        data=lambda: shuffled(batch_size=7),
+        trainer={"max_epochs": 4},
+    ),
+    "weight averaging": Run(callbacks=lambda: [EMAWeightAveraging(decay=0.5)]),
+    "lazy": Run([Ema(), Lamb()], module=Lazy, trainer={"num_sanity_val_steps": 0}),
+    "no optimizer": Run(module=Counting, validation=None),
+    "sparse": Run([GradientMerge(k_steps=3)], module=Sparse),
+    "lbfgs": Run(
+        [Ema()], module=lambda: Net(lambda params: torch.optim.LBFGS(params, 0.1, max_iter=2), None)
+    ),
     "own buffers": Run(strategy={"broadcast_buffers": False}),
     "validation noise": Run(validation=lambda: DataLoader(OwnNoise(), batch_size=2)),
     "validation workers": Run(
@@ -407,8 +448,9 @@ MODULES = {
 def resume_module(name, folder):
     whole = MODULES[name].fit(callbacks=[SaveAtBoundaries(folder)])
     saves = list(whole.saves.items())
-    # Early stopping's decision is not part of a checkpoint, so a run that it ended can be taken further.
-    for path, (rows, seen) in saves[: -1 if name == "early stopping" else None]:
+    # These callbacks act in the run's last steps or after them, which a resume from there does not repeat.
+    end = {"early stopping": -1, "weight averaging": -1, "swa": 7}.get(name)
+    for path, (rows, seen) in saves[: end : world_size()]:
         assert_continues(MODULES[name], whole, path, rows, seen)
     return len(saves)
 

@@ -2,6 +2,7 @@
 
 import os
 import random
+from collections import deque
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from torch.utils.data import (
     DistributedSampler,
     IterableDataset,
     RandomSampler,
+    Subset,
     WeightedRandomSampler,
     default_collate,
     get_worker_info,
@@ -26,6 +28,7 @@ from tests.engine.kit import (
     SaveAtBoundaries,
     assert_same,
     check_every_resume,
+    each_epoch,
     noise,
     rank,
     run_on,
@@ -146,6 +149,22 @@ class SizedStream(Stream):
         return self.size
 
 
+class Overstated(Stream):
+    def __len__(self):
+        return 3 * self.size
+
+
+class Splits(pl.LightningDataModule):
+    def setup(self, stage):
+        self.dataset = OwnNoise()
+
+    def train_dataloader(self):
+        return DataLoader(Subset(self.dataset, range(7)), 4)
+
+    def val_dataloader(self):
+        return DataLoader(Subset(self.dataset, torch.randperm(10)[:2].tolist()), 2)
+
+
 class CountingStream(IterableDataset):
     def __init__(self):
         self.epoch, self.rng = 0, random.Random(0)
@@ -191,6 +210,43 @@ class Batches:
         return iter([default_collate([sample(index) for index in order[at::3]]) for at in range(3)])
 
 
+class ShuffleBuffer(IterableDataset):
+    """An endless stream whose state has NumPy's types and a deque in it."""
+
+    def __init__(self):
+        self.rng, self.buffer, self.next = np.random.default_rng(0), deque(np.arange(3)), np.int64(3)
+
+    def __iter__(self):
+        while True:
+            self.buffer.append(self.next)
+            self.buffer.rotate(self.rng.integers(4))
+            self.next += 1
+            yield sample(int(self.buffer.pop()))
+
+    def state_dict(self):
+        return {"buffer": self.buffer, "next": self.next}
+
+    def load_state_dict(self, state):
+        self.buffer, self.next = state["buffer"], state["next"]
+
+
+class Holding(pl.LightningDataModule):
+    """Holds the data's generators, and saves an epoch counter itself."""
+
+    def __init__(self, loader, counting=None):
+        super().__init__()
+        self.loader, self.counting = loader, counting and getattr(loader, counting)
+
+    def train_dataloader(self):
+        return self.loader
+
+    def state_dict(self):
+        return {"epoch": self.counting.epoch} if self.counting else {}
+
+    def load_state_dict(self, state):
+        self.counting.epoch = state["epoch"]
+
+
 def points(**options):
     return DataLoader(Points(10), **{"batch_size": 4} | options)
 
@@ -230,6 +286,13 @@ LOADERS = {
     "stream, state_dict, workers": case(lambda: stream(StatefulStream(), **WORKERS), max_epochs=2),
     "stream, persistent": case(lambda: stream(CountingStream(), batch_size=5, **LASTING)),
     "stream, state_dict, persistent": case(lambda: stream(StatefulStream(), **LASTING), max_epochs=2),
+    "shorter than its length": case(lambda: stream(Overstated())),
+    "endless": case(lambda: stream(ShuffleBuffer()), limit_train_batches=2),
+    "stream in a data module": case(lambda: Holding(stream(CountingStream())), limit_val_batches=0),
+    "counter in a data module": case(
+        lambda: Holding(points(sampler=CountsEpochs()), "sampler"), limit_val_batches=0
+    ),
+    "one generator for two splits": Run(data=Splits),
     "not torch's": case(Batches),
     "several": case(lambda: {"a": points(shuffle=True), "b": DataLoader(Points(3), 2, shuffle=True)}),
     "several streams": case(
@@ -314,6 +377,16 @@ def test_a_sized_stream_with_workers_has_a_length_and_loses_no_batch():
     module = case(lambda: stream(SizedStream(11), **WORKERS), Estimating, max_epochs=1).fit().module
     assert module.estimate == 3
     assert sorted(index for batch in module.seen for index in batch) == list(range(11))
+
+
+def test_a_stream_shorter_than_its_length_still_ends_its_epochs_in_full():
+    def outcome(dataset):
+        run = Run([GradientMerge()], lambda: Net(schedule=each_epoch), lambda: stream(dataset))
+        return run.fit().state()
+
+    honest = outcome(SizedStream())
+    assert honest["step"] == 4 and "val_loss" in honest["metrics"]
+    assert_same(outcome(Overstated()), honest)
 
 
 def test_a_combined_loader_serves_a_second_trainer():
@@ -466,6 +539,20 @@ def uneven_epoch(size):
 @pytest.mark.parametrize("size", [7, 10])
 def test_an_epochs_uneven_end_counts_each_sample_once(size):
     torch.testing.assert_close(run_on(3, uneven_epoch, size)[0], uneven_epoch(size))
+
+
+def test_the_run_is_a_plain_loop_over_the_batches_that_it_drew():
+    class Noting(Linear):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.seen.append(batch)
+
+    trained, module = case(shuffled, Noting).fit().module, Linear()
+    optimizer = module.configure_optimizers()
+    for batch in trained.seen:
+        optimizer.zero_grad()
+        module.training_step(batch, 0).backward()
+        optimizer.step()
+    assert len(trained.seen) == 12 and trained.weight.equal(module.weight)
 
 
 def test_a_window_over_a_stream_ends_with_the_epoch(tmp_path):

@@ -109,7 +109,7 @@ def peek(path: Path, weights_only: bool = True) -> dict[str, Any]:
             f"{path} holds Python objects ({names}), and loading those can run code. If you trust the file, "
             "set checkpoint.trust=true, or pass weights_only=False to the Trainer's method."
         ) from error
-    except RuntimeError as error:
+    except (RuntimeError, UnicodeDecodeError) as error:
         raise Refused(
             f"{path} is damaged: torch cannot read it. Resume from an earlier checkpoint."
         ) from error

@@ -96,7 +96,7 @@ class Continuation:
         if saved["inexact"]:
             self.say(f"{_INEXACT[saved['inexact']]}, so this resume is not exact.")
         hook_state.put_into(saved["rewind"], checkpoint)
-        self._weights, self._as_read = checkpoint["state_dict"], as_read
+        self._as_read = as_read
         self.loop.skip_sanity_check()
 
     def before_fit(self) -> None:
@@ -113,6 +113,13 @@ class Continuation:
                 self._place_loaders(saved)
         if not loop.resuming:
             self._forget_checkpoint()
+            return
+        # The gradients, which do not exist yet, will take as much memory as this copy.
+        self._weights = self.trainer.lightning_module.state_dict()
+        for name, value in self._weights.items():
+            self._weights[name] = (
+                value.to("cpu", copy=True) if torch.is_tensor(value) else copy.deepcopy(value)
+            )
 
     def _forget_checkpoint(self) -> None:
         self.saved, self._weights, self._as_read = None, {}, None
@@ -142,8 +149,8 @@ class Continuation:
         if isinstance(self.strategy.model, DistributedDataParallel) and self.same_ranks:
             self.strategy.model.require_forward_param_sync = saved["buffers_in_step"]
         hook_state.put_back(saved["rewind"], self.trainer)
-        results.load_training_results(self.trainer, saved["position"]["results"], self.same_ranks)
-        if asked := self.module_state.load(saved["module"]):
+        results.load_training_results(self.trainer, saved["position"]["results"])
+        if asked := self.module_state.load(saved["module"], self.loop.loaders_generators):
             self.say(f"Frozen or thawed from here on: {', '.join(asked[:8])}{', ...' * (len(asked) > 8)}.")
         self.chain.window.load_state_dict(saved["window"])
         gradients = saved["module"].pop("gradients")
@@ -204,6 +211,6 @@ class Continuation:
             trainer.lightning_module.on_load_checkpoint(copy.copy(self._as_read))
         self.strategy.restore_weights(self._weights)
         hook_state.put_back(hook_state.changed_since(before, trainer, "on_train_epoch_start"), trainer)
-        self.module_state.load(saved["module"])
-        results.load_training_results(trainer, saved["position"]["results"], self.same_ranks)
+        self.module_state.load(saved["module"], self.loop.loaders_generators)
+        results.load_training_results(trainer, saved["position"]["results"])
         self._forget_checkpoint()

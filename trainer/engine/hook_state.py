@@ -40,7 +40,9 @@ def put_back(state: State, trainer: pl.Trainer) -> None:
         for group, values in zip(optimizer.param_groups, groups, strict=False):
             group.update(values)
     for config, saved in zip(trainer.lr_scheduler_configs, state.get("schedulers", ()), strict=False):
-        config.scheduler.load_state_dict(saved)
+        # A hook may have put another kind of scheduler in its place.
+        if saved.keys() == config.scheduler.state_dict().keys():
+            config.scheduler.load_state_dict(saved)
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if saved := state.get("callbacks", {}).get(callback.state_key):
             callback.load_state_dict(saved)

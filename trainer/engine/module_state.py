@@ -1,6 +1,6 @@
 """What a run changes in a module that ``state_dict`` does not hold, or holds only for the first rank."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import pytorch_lightning as pl
@@ -18,6 +18,7 @@ class ModuleState:
     def __init__(self, trainer: pl.Trainer) -> None:
         self.trainer, self.module = trainer, trainer.lightning_module
         self.frozen_at_start = self._frozen()
+        self.in_eval_mode_at_start = [name for name, part in self.module.named_modules() if not part.training]
         saved = self.module.state_dict().keys()
         self.unsaved_at_start = {
             name: digest(buffer) for name, buffer in self.module.named_buffers() if name not in saved
@@ -45,6 +46,7 @@ class ModuleState:
             "generators": {name: randomness.get_state(value) for name, value in self._generators().items()},
             "frozen": self._frozen(),
             "frozen_at_start": self.frozen_at_start,
+            "in_eval_mode_at_start": self.in_eval_mode_at_start,
             "in_eval_mode": [name for name, training in modes.items() if not training],
             "buffers": {
                 name: buffer.detach().to("cpu", copy=True)
@@ -58,17 +60,22 @@ class ModuleState:
             },
         }
 
-    def load(self, state: State) -> list[str]:
-        """Returns the parameters that this run, unlike the saved one, starts with frozen or thawed."""
+    def load(self, state: State, taken: Container[int]) -> list[str]:
+        """Returns the parameters that this run, unlike the saved one, starts with frozen or thawed.
+
+        ``taken`` has the ids of generators to leave alone.
+        """
         frozen, asked = set(state["frozen"]), set(self.frozen_at_start) ^ set(state["frozen_at_start"])
         for name, param in self.module.named_parameters():
             if name not in asked:
                 param.requires_grad_(name not in frozen)
         in_eval_mode = set(state["in_eval_mode"])
+        switched = set(self.in_eval_mode_at_start) ^ set(state["in_eval_mode_at_start"])
         for name, module in self.module.named_modules():
-            module.training = name not in in_eval_mode
+            if name not in switched:
+                module.training = name not in in_eval_mode
         for name, generator in self._generators().items():
-            if name in state["generators"]:
+            if name in state["generators"] and id(generator) not in taken:
                 randomness.set_state(generator, state["generators"][name])
         for name, value in state["buffers"].items():
             path, _, attribute = name.rpartition(".")

@@ -10,6 +10,7 @@ import torch
 from pytorch_lightning.utilities import move_data_to_device
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
+from trainer.chain import Refused
 from trainer.chain.runtime import State
 from trainer.engine import block_state, optimizer_state, storable
 from trainer.engine.checkpoint_io import FORMAT_VERSION
@@ -75,6 +76,11 @@ def load_blocks(strategy: "ChainStrategy", checkpoint: Mapping[str, Any], fittin
 def load_optimizers(strategy: "ChainStrategy", checkpoint: State) -> None:
     chain, saved = strategy.chain, checkpoint.get("chain", {})
     optimizers, schedulers = strategy.optimizers, strategy.lr_scheduler_configs
+    if not strategy.is_stock and len(checkpoint["optimizer_states"]) < len(optimizers):
+        raise Refused(
+            "This checkpoint lacks an optimizer's state, so the run cannot go on from it. "
+            "Load its weights into the module, and start a new run."
+        )
     if "built" in saved:
         optimizer_state.regroup(optimizers, saved, strategy.built, strategy.weights)
     if "built" in saved and not strategy.is_stock:

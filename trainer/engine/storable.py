@@ -1,6 +1,7 @@
 """Turns state into what ``torch.load(weights_only=True)`` accepts."""
 
 from argparse import Namespace
+from collections import OrderedDict, deque
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from pathlib import PurePath
@@ -9,29 +10,33 @@ from typing import Any
 import numpy as np
 import torch
 
-_ARRAY = "__ndarray__"
+_ARRAY, _DEQUE = "__ndarray__", "__deque__"
 _BASIC = (str, bytes, bool, int, float, type(None), torch.Tensor, torch.dtype)
 
 
 def encode(value: Any) -> Any:
-    """Reversible for NumPy arrays. NumPy scalars become Python's, and other objects stay as they are."""
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+    """Reversible. Objects other than NumPy's arrays and numbers, and deques, stay as they are."""
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         data = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
-        return {_ARRAY: data, "dtype": value.dtype.str, "shape": list(value.shape)}
-    if isinstance(value, np.generic):
-        return value.item()
+        shape = list(value.shape) if isinstance(value, np.ndarray) else None
+        return {_ARRAY: data, "dtype": value.dtype.str, "shape": shape}
+    if type(value) is deque:
+        return {_DEQUE: encode(list(value)), "maxlen": value.maxlen}
     return _map(value, encode)
 
 
 def decode(value: Any) -> Any:
     if isinstance(value, dict) and _ARRAY in value:
-        return value[_ARRAY].numpy().view(value["dtype"]).reshape(value["shape"]).copy()
+        flat = np.frombuffer(value[_ARRAY].numpy().tobytes(), value["dtype"])
+        return flat[0] if value["shape"] is None else flat.reshape(value["shape"]).copy()
+    if isinstance(value, dict) and _DEQUE in value:
+        return deque(decode(value[_DEQUE]), value["maxlen"])
     return _map(value, decode)
 
 
 def _map(value: Any, function: Any) -> Any:
-    if type(value) is dict:
-        return {key: function(item) for key, item in value.items()}
+    if type(value) in (dict, OrderedDict):
+        return type(value)((key, function(item)) for key, item in value.items())
     if type(value) in (list, tuple):
         return type(value)(map(function, value))
     return value

@@ -81,7 +81,7 @@ class ChainStrategy(ProcessStrategy):
         """The tensors that its optimizers can update, by name."""
         self._chain: Chain | None = None
         self._stepper: Stepper | None = None
-        self._loaded: Mapping[str, Any] | None = None
+        self._loaded: Any = None
         self._as_read: dict[str, Any] | None = None
         self._fitted = self._carrying = self._evaluating = False
         self._undo, self._evaluation = ExitStack(), ExitStack()
@@ -157,6 +157,8 @@ class ChainStrategy(ProcessStrategy):
     def _take_over_state(self, fitting: bool) -> None:
         loaded, self._loaded, carried = self._loaded, None, self.carried.state
         if loaded is not None:
+            # The model has its weights. Freeing the file's makes room for the blocks to copy their state.
+            loaded["state_dict"] = {}
             saved_state.load_blocks(self, loaded, fitting)
         elif carried is not None and self._carrying:
             block_state.load_shared_state(self.chain, carried["shared"])

@@ -48,10 +48,7 @@ def _feed(hasher: Any, value: Any, depth: int, most: int) -> None:
         _feed(hasher, array.tolist() if array.dtype.hasobject else array.tobytes(), depth, most)
     elif isinstance(value, bytes):
         hasher.update(value[:: _stride(len(value), 64 * most)])
-    elif isinstance(value, np.generic):
-        # A checkpoint gives these back as Python's numbers.
-        hasher.update(repr(value.item()).encode(errors="replace"))
-    elif isinstance(value, str | int | float | PurePath | None):
+    elif isinstance(value, str | int | float | np.generic | PurePath | None):
         hasher.update(repr(value).encode(errors="replace"))
     elif depth == 0:
         return

@@ -95,11 +95,14 @@ class IndexedLoader(ResumableLoader):
             )
         return iter(self.workers)
 
+    def generators(self) -> list[Any]:
+        return self.order.generators
+
     def close(self) -> None:
         self.workers = None
 
     def _restore(self, start: Position) -> None:
-        self.order.restore(start["order"])
+        self.order.restore(start["order"], (start.get("order_now") or start["order"])["counters"])
 
     def _since_mark(self) -> Position:
         # Training may change a sampler, as hard-example mining does, after it gave this epoch's order.

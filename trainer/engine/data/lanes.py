@@ -86,7 +86,7 @@ class _Source(StandIn, Dataset):
         stream, (size, drop_last) = self.wrapped, self._batching
         if state is not None:
             set_stream_state(stream, state)
-        before = None if is_stateful(stream) else _signature(stream)
+        before = None if is_stateful(stream) else signature(stream)
         samples = None
         for number in count(number):  # noqa: B020
             randomness.reseed(randomness.derive(seed, lane, number))
@@ -100,7 +100,7 @@ class _Source(StandIn, Dataset):
             # The stream has run to its end, where it may have rewound itself: its state is no anchor.
             yield [self._collate(chunk)], Note(lane, number)
             number += 1
-        yield [], Note(lane, number, untouched=before is not None and before == _signature(stream))
+        yield [], Note(lane, number, untouched=before is not None and before == signature(stream))
 
 
 def stream_state(stream: Any) -> Any:
@@ -119,7 +119,7 @@ def _generator_states(stream: Any) -> list[Any]:
     return [randomness.get_state(generator) for generator in randomness.generators_in(stream)]
 
 
-def _signature(stream: Any) -> str | None:
+def signature(stream: Any) -> str | None:
     """Changes with whatever the stream remembers. None if that cannot be seen."""
     if any(isinstance(value, Iterator) for value in randomness.reachable(stream)):
         return None

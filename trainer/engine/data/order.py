@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Sequence, Sized
 from itertools import chain, islice
 from typing import Any
 
@@ -30,6 +30,16 @@ class Order:
         self.is_torchs = all(type(part).__module__.startswith("torch.") for part in self.parts)
         self.history: list[list[int]] = []
         """The epoch, seed and chunks drawn of each pass, unless the sampler is known to remember none."""
+        self._settings = self._numbers()
+
+    def _numbers(self) -> dict[str, int | float]:
+        return {
+            f"{place}.{name}": value
+            for place, part in enumerate(self.parts)
+            if not is_stateful(part)
+            for name, value in getattr(part, "__dict__", {}).items()
+            if type(value) in (int, float)
+        }
 
     def length(self) -> int | None:
         try:
@@ -45,13 +55,22 @@ class Order:
         return {
             "parts": [copy.deepcopy(part.state_dict()) for part in self.stateful],
             "generators": [randomness.get_state(generator) for generator in self.generators],
+            "numbers": (numbers := self._numbers()),
+            "counters": [key for key, value in numbers.items() if self._settings.get(key) != value],
             "history": [list(record) for record in self.history],
         }
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: dict[str, Any], counters: Sequence[str] = ()) -> None:
+        """``counters`` names more of the sampler's numbers that are state, and not settings."""
         # Samplers disagree on what a state from the end of a pass means, so earlier passes are drawn again.
         for epoch, seed, chunks in state["history"][len(self.history) :]:
             deque(islice(self._pass(epoch, seed), chunks), maxlen=0)
+        # A hook or the data module's load_state_dict may have moved them too.
+        for key in {*state["counters"], *counters} & state["numbers"].keys():
+            place, _, name = key.partition(".")
+            self._settings.pop(key, None)
+            if int(place) < len(self.parts):
+                setattr(self.parts[int(place)], name, state["numbers"][key])
         for part, saved in zip(self.stateful, state["parts"], strict=False):
             if digest(part.state_dict()) != digest(saved):
                 part.load_state_dict(copy.deepcopy(saved))

@@ -36,6 +36,8 @@ class ResumableLoader:
         """The loader as the user gave it."""
         self.number = 0
         """Its place among several training loaders."""
+        self.limit = float("inf")
+        """The most batches that Lightning takes in one pass."""
         self.epoch: int | None = None
         self.cycle = -1
         """Lightning starts a shorter loader again while a longer one lasts."""
@@ -91,6 +93,10 @@ class ResumableLoader:
         if self._unsettled and self.mark is not None:
             self._unsettled = False
             self._restore(self.mark)
+
+    def generators(self) -> list[Any]:
+        """The user's generators whose state ``settle`` restores."""
+        raise NotImplementedError
 
     def close(self) -> None:
         """Ends any persistent workers."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainer.chain import Refused, randomness
 from trainer.engine.data import fingerprint
-from trainer.engine.data.lanes import Anchor, Item, Lanes, set_stream_state, stream_state
+from trainer.engine.data.lanes import Anchor, Item, Lanes, set_stream_state, signature, stream_state
 from trainer.engine.data.resumable import (
     ALLOW_CHANGED_DATA,
     LoaderContext,
@@ -60,13 +60,24 @@ class StreamLoader(ResumableLoader):
             record = dict(start["pass"])
         self.passes = [*earlier, record]
         batches = self._follow(self._reopen(record, going_on=True), record)
-        while True:
-            found = next(batches, None)
-            if self.ranks.combine([found is None], "max")[0] or found is None:
-                left = 0 if found is None else 1 + sum(1 for _ in islice(batches, _MOST_COUNTED - 1))
-                self._report_leftovers(left)
-                return
-            yield found[0], {"passes": earlier, "pass": dict(record)}
+        found = self._next_on_all_ranks(batches)
+        while found is not None:
+            batch, mark = found[0], {"passes": earlier, "pass": dict(record)}
+            # A stream can end before its length, as when ranks split it. Lightning must know that in time.
+            given = sum(lane["given"] for lane in record["lanes"])
+            look_ahead = self.length is not None and given < self.limit
+            if look_ahead:
+                found = self._next_on_all_ranks(batches)
+            yield batch, {**mark, "last": found is None}
+            if not look_ahead:
+                found = self._next_on_all_ranks(batches)
+
+    def _next_on_all_ranks(self, batches: Iterator[list[Any]]) -> list[Any] | None:
+        found = next(batches, None)
+        if not self.ranks.combine([found is None], "max")[0]:
+            return found
+        self._report_leftovers(0 if found is None else 1 + sum(1 for _ in islice(batches, _MOST_COUNTED - 1)))
+        return None
 
     def _follow(self, items: Iterator[Item], record: Pass) -> Iterator[list[Any]]:
         """The batches of ``items``, with ``record`` kept up to date."""
@@ -116,11 +127,17 @@ class StreamLoader(ResumableLoader):
         return {
             "passes": [dict(record) for record in self._lasting_passes()],
             "state": stream_state(self.stream),
+            "signature": self._signature(),
         }
+
+    def _signature(self) -> str | None:
+        return None if self.stateful or self.lanes.workers else signature(self.stream)
 
     def _restore(self, start: Position) -> None:
         self.passes = list(start["passes"])
-        if start["over"] or not _anchored(start["pass"]["lanes"], going_on=True):
+        # A data module's load_state_dict may have brought the stream here already.
+        there = start.get("signature") is not None and start["signature"] == self._signature()
+        if not there and (start["over"] or not _anchored(start["pass"]["lanes"], going_on=True)):
             with randomness.preserved():
                 for record in self.passes:
                     self._tell_epoch(record["epoch"])
@@ -198,6 +215,9 @@ class StreamLoader(ResumableLoader):
                 f"Resume may not be exact: {name} runs its own workers, whose random state is not saved."
             )
         return notes
+
+    def generators(self) -> list[Any]:
+        return [] if self.lanes.workers else randomness.generators_in(self.stream)
 
     def close(self) -> None:
         self.lanes.close()

@@ -1,5 +1,6 @@
 """Lightning's loops over batches, made to continue from exactly where a checkpoint was taken."""
 
+from collections.abc import Container
 from typing import TYPE_CHECKING, Any
 
 from pytorch_lightning.loops.fetchers import _DataFetcher
@@ -75,7 +76,18 @@ class ExactEpochLoop(EpochLoop):
         super()._on_after_fetch()
         fetcher = self.fit._data_fetcher
         assert fetcher is not None
+        marks = [loader.mark for loader in self.fit.loaders]
+        if len(marks) == 1 and marks[0] is not None and marks[0].get("last"):
+            fetcher.length = fetcher.fetched + 1
         self.fit.reseed("batch", self.total_batch_idx, fetcher.fetched)
+
+    def _should_check_val_fx(self, data_fetcher: _DataFetcher) -> bool:
+        trainer: Any = self.trainer
+        at_epoch_end = isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1
+        # Lightning counts up to the epoch's length, which a stream may not reach.
+        if at_epoch_end and self.batch_progress.is_last_batch and not self.strategy.validate_every_n_steps:
+            return super()._should_check_val_fx(data_fetcher) or self._should_check_val_epoch()
+        return super()._should_check_val_fx(data_fetcher)
 
     def _broadcast_sigterm_tensor(self) -> None:
         if not self.fit.boundary_callbacks:
@@ -131,8 +143,6 @@ class ExactEpochLoop(EpochLoop):
 
 
 class ExactValidationLoop(EvaluationLoop):
-    saved: dict[str, Any] | None = None
-    """A checkpoint's ``lasting_state``, until the loaders exist."""
     before: dict[str, Any] | None = None
     """While a validation is under way: what it has changed since, as a resumed run does it again."""
 
@@ -141,20 +151,37 @@ class ExactValidationLoop(EvaluationLoop):
         return randomness.generators_in(loaders)
 
     def lasting_state(self) -> dict[str, Any]:
-        return self.saved or {
+        """What one validation leaves for the next."""
+        return {
+            "built": self._combined_loader is not None,
             "reloaded": self._last_val_dl_reload_epoch,
             "seen": dict(self._seen_batches_per_dataloader),
             "generators": [randomness.get_state(generator) for generator in self._generators()],
         }
 
-    def reset(self) -> None:
-        saved, self.saved = self.saved, None
-        every = self.trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
-        if saved is not None and not (every and self.trainer.current_epoch - saved["reloaded"] >= every):
-            self._last_val_dl_reload_epoch = saved["reloaded"]
-            self._seen_batches_per_dataloader.update(saved["seen"])
-            for generator, state in zip(self._generators(), saved["generators"], strict=False):
+    def return_to(self, saved: dict[str, Any], taken: Container[int]) -> None:
+        """``taken`` has the ids of the generators that the training loaders bring back themselves."""
+        trainer = self.trainer
+        self.batch_progress.reset_on_run()
+        if not (saved["built"] and trainer.enable_validation):
+            return
+        trainer.validating = True
+        self.setup_data()
+        trainer.training = True
+        self._last_val_dl_reload_epoch = saved["reloaded"]
+        self._seen_batches_per_dataloader.update(saved["seen"])
+        for generator, state in zip(self._generators(), saved["generators"], strict=False):
+            if id(generator) not in taken:
                 randomness.set_state(generator, state)
+
+    def setup_data(self) -> None:
+        trainer: Any = self.trainer
+        epoch = trainer.current_epoch if trainer.reload_dataloaders_every_n_epochs else 0
+        with randomness.preserved():
+            randomness.reseed(randomness.derive(trainer.strategy.seed, "validation data", epoch))
+            super().setup_data()
+
+    def reset(self) -> None:
         if not self.trainer.sanity_checking:
             self.before = {"lasting": self.lasting_state(), "metrics": results.metric_states(self.trainer)}
         super().reset()

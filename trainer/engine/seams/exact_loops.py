@@ -90,8 +90,9 @@ class ExactFitLoop(_FitLoop):
             # The same on every rank, as a random split needs.
             randomness.reseed(randomness.derive(self.strategy.seed, "data", self.trainer.current_epoch))
             super().setup_data()
-        for number, loader in enumerate(self.loaders):
-            loader.number = number
+        limits = getattr(self._combined_loader, "limits", None) or ()
+        for number, (loader, limit) in enumerate(zip(self.loaders, limits, strict=True)):
+            loader.number, loader.limit = number, limit
         if self.strategy.continuation is None and len(self.loaders) == 1 and self.max_batches == float("inf"):
             # Until the loop runs, the count only serves to estimate the length of a schedule.
             self.max_batches = self.loaders[0].estimate or self.max_batches
@@ -227,14 +228,19 @@ class ExactFitLoop(_FitLoop):
         self._set_epoch_progress(started=self.resuming)
         loop = self.epoch_loop
         loop.saved, loop.step_before = position, position["step_before"]
-        loop.val_loop.saved = position["validation"]
-        loop.val_loop.batch_progress.reset_on_run()
         every = self.trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
         built_in = max(0, position["reloaded"])
         goes_on = self.resuming or not every or self.trainer.current_epoch - built_in < every
         with self._as_in_epoch(built_in if goes_on else self.trainer.current_epoch):
             self.setup_data()
+        with self._as_in_epoch(max(0, position["validation"]["reloaded"])):
+            loop.val_loop.return_to(position["validation"], self.loaders_generators)
         return goes_on
+
+    @property
+    def loaders_generators(self) -> set[int]:
+        """The ids of the generators that the loaders bring back themselves, some from their first state."""
+        return {id(generator) for loader in self.loaders for generator in loader.generators()}
 
     @contextmanager
     def _as_in_epoch(self, epoch: int) -> Iterator[None]:
@@ -280,5 +286,4 @@ def make_exact(trainer: pl.Trainer) -> ExactFitLoop:
     loop.__class__, loop.epoch_loop.__class__ = ExactFitLoop, ExactEpochLoop
     loop.epoch_loop.val_loop.__class__ = ExactValidationLoop
     loop.start_afresh()
-    loop.epoch_loop.val_loop.saved = None
     return loop

@@ -124,12 +124,11 @@ def save_training_results(trainer: pl.Trainer) -> dict[str, Any]:
     }
 
 
-def load_training_results(trainer: pl.Trainer, saved: dict[str, Any], same_ranks: bool) -> None:
+def load_training_results(trainer: pl.Trainer, saved: dict[str, Any]) -> None:
     trainer._logger_connector._callback_metrics.update(saved["callback_metrics"])
-    if same_ranks:
-        results = trainer.fit_loop.epoch_loop._results
-        results.update({key: _revive(described, trainer) for key, described in saved["logged"].items()})
-        _load_metric_states(trainer, saved["metrics"])
+    results = trainer.fit_loop.epoch_loop._results
+    results.update({key: _revive(described, trainer) for key, described in saved["logged"].items()})
+    _load_metric_states(trainer, saved["metrics"])
 
 
 @contextmanager
