@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +46,16 @@ class Project:
         self.last_group = process.pid
         assert result.code == code, result.text
         return result
+
+    def run_fresh(self, *arguments, code=0, **environment):
+        """Runs Python with these arguments as a shell would, which takes some seconds more."""
+        environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2]), **environment}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        done = subprocess.run(
+            [sys.executable, *arguments], cwd=self.path, env=environment, timeout=240, **pipes
+        )
+        assert done.returncode == code, done.stdout
+        return Result(done.returncode, done.stdout)
 
     def toy(self, folder, *arguments, **options):
         return self.run(*TOY, f"hydra.run.dir={folder}", *arguments, **options)

@@ -1,10 +1,6 @@
 """Composing a config, and refusing a bad one."""
 
 import inspect
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
@@ -13,8 +9,6 @@ import yaml
 from tests.app.running import TOY
 from trainer.app.settings import MANAGED_TRAINER_ARGUMENTS, TrainerSettings
 from trainer.blocks import BLOCKS
-
-ROOT = Path(__file__).parents[2]
 
 
 def composed(project, *arguments):
@@ -71,13 +65,11 @@ def test_bad_input_exits_2_in_a_few_lines_and_leaves_nothing(project, arguments,
 
 @pytest.mark.parametrize("arguments", ["--help", "+stratgy=ema", "+strategy=ema strategy.ema.decay=2"])
 def test_help_and_typos_are_answered_without_torch(project, arguments):
-    command = [sys.executable, "-X", "importtime", "-m", "trainer", *arguments.split()]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    result = subprocess.run(command, cwd=project.path, env=environment, capture_output=True, text=True)
-    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    code = 0 if arguments == "--help" else 2
+    text = project.run_fresh("-X", "importtime", "-m", "trainer", *arguments.split(), code=code).text
+    imported = {line.split("|")[-1].strip() for line in text.splitlines()}
     assert "hydra" in imported and "torch" not in imported
-    assert result.returncode == (0 if arguments == "--help" else 2)
-    assert arguments != "--help" or all(word in result.stdout for word in (*BLOCKS, "toy", "low_memory"))
+    assert arguments != "--help" or all(word in text for word in (*BLOCKS, "toy", "low_memory"))
 
 
 def test_every_block_has_a_file_that_brings_its_defaults(project):

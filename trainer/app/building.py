@@ -44,7 +44,7 @@ def check_targets(settings: Settings) -> None:
 def build_task(
     settings: Settings, ranks: Ranks, local_rank: int, checkpoint: dict[str, Any] | None = None
 ) -> tuple[pl.LightningModule, Any]:
-    """With a ``checkpoint``, sizes come from the data's saved state where it has one, and not from its files."""
+    """With a ``checkpoint``, sizes come from the data's saved state, if it has one, and not its files."""
     pl.seed_everything(settings.seed, verbose=False)
     data = _expect("data", targets.build("data", settings.data), pl.LightningDataModule)
     if checkpoint and type(data).__qualname__ in checkpoint:

@@ -71,6 +71,7 @@ class _Task:
     """Hydra's task function. A launcher may send it to another process."""
 
     saved: Recipe | None
+    run_name: str
     sweep: Sweep | None = None
     home: str = field(default_factory=os.getcwd)
     offered: Path | None = None
@@ -97,7 +98,8 @@ class _Task:
         home = saved.working_folder or self.home
         # Users' targets resolve from the working folder, or else from the one that the run began in.
         sys.path[:0] = [folder for folder in dict.fromkeys((self.home, home)) if folder not in sys.path]
-        return Recipe.of(composed, {**saved.choices, **choices}, home, list(context.overrides.task))
+        overrides: Any = OmegaConf.to_container(context.overrides.task)
+        return Recipe.of(composed, {**saved.choices, **choices}, home, overrides)
 
     def _run(self, recipe: Recipe, folder: RunFolder) -> Outcome:
         settings = validate(recipe.config)
@@ -108,6 +110,10 @@ class _Task:
         from trainer.app.job import run_job
 
         place = find_place(settings.cluster, settings.trainer.num_nodes)
+        if place is not None and folder.path.name == self.run_name:
+            # Each process was given a name of its own, and the first one's will serve all.
+            with suppress(OSError):
+                folder.path.rmdir()
         if place is not None and place.index == 0:
             meet(place, settings.cluster.timeout).tell("saved", self.saved and asdict(self.saved))
         return run_job(recipe, settings, folder, isolated=False)
@@ -124,6 +130,7 @@ class Command:
         self.groups = self.hydra.config_loader.list_groups("")
         self.overrides = typed.tidy(arguments.overrides, self.sweeping)
         self.saved: Recipe | None = None
+        self.run_name = ""
 
     def given(self, key: str) -> str | None:
         return typed.value_of(self.overrides, key)
@@ -159,6 +166,7 @@ class Command:
         # A requeued SLURM job must find its folder again.
         slurm = named == AUTO and os.environ.get("SLURM_JOB_ID")
         name = f"slurm-{slurm}" if slurm else f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(3)}"
+        self.run_name = name
         OmegaConf.register_new_resolver("run_name", lambda: name, replace=True)
         folder = None
         if named is not None and (key, named) != ("resume", AUTO):
@@ -194,7 +202,7 @@ class Command:
         return source.folder
 
     def _start(self) -> int:
-        task = _Task(self.saved)
+        task = _Task(self.saved, self.run_name)
         config = self.hydra.config_loader.load_configuration(self.name, self.overrides, RunMode.MULTIRUN)
         self.sweeping |= config.hydra.mode == RunMode.MULTIRUN
         overrides = [*self.overrides, f"hydra.mode={'MULTIRUN' if self.sweeping else 'RUN'}"]
@@ -230,10 +238,14 @@ class Command:
         try:
             with task.sweep.opened():
                 self.hydra.multirun(self.name, task, overrides, with_log_configuration=False)
-        except ValueError:
-            # Optuna has no best trial to name when all have failed.
-            if not task.sweep.exit_code:
+        except ValueError as error:
+            # A sweeper has no best trial to name when none gave a metric.
+            if not task.sweep.rows or any(row.get("score") is not None for row in task.sweep.rows):
                 raise
+            if not task.sweep.exit_code:
+                raise Refused(
+                    "checkpoint.monitor: no job logged it in validation. Name what they log."
+                ) from error
         finally:
             if not task.sweep.rows and not resuming:
                 (root / "multirun.yaml").unlink(missing_ok=True)

@@ -101,7 +101,7 @@ def join(layout: Layout, local_rank: int) -> Ranks:
 
 
 def bring_to_every_node(path: Path, layout: Layout, ranks: Ranks, scratch: Path) -> Path:
-    """Where this rank can read the first rank's file. A node that does not see it gets a copy in ``scratch``."""
+    """Where this rank can read the first rank's file. A node that cannot see it gets a copy."""
     marks = ranks.collect(_mark(path))
     if len(set(marks)) == 1:
         return path

@@ -40,7 +40,7 @@ def coerced(key: str, value: Any, target: Callable[..., Any], parameter: inspect
 
 
 def _kinds(target: Callable[..., Any], parameter: inspect.Parameter) -> tuple[set[type], bool]:
-    """The plain types that the argument takes, and whether an annotation says so. Empty if it takes others."""
+    """The argument's types, if they are all plain, and whether an annotation states them."""
     annotation = parameter.annotation
     if isinstance(annotation, str):
         with suppress(Exception):

@@ -14,7 +14,7 @@ log = logging.getLogger("trainer")
 
 @contextmanager
 def free_gpus(count: int, visible: int, wait: bool) -> Iterator[list[int]]:
-    """Holds ``count`` GPUs that no other job of this user holds. Without ``wait``, falls back to the first."""
+    """Holds ``count`` GPUs that no other job of this user holds. Without ``wait``, it may share them."""
     folder = Path(tempfile.gettempdir(), f"chain-trainer-gpus-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")

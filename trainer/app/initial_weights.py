@@ -25,7 +25,8 @@ def load_initial_weights(task: nn.Module, name: str) -> None:
     usable = {key: value for key, value in given.items() if key in own and key not in reshaped}
     if not usable:
         raise Refused(
-            f"init_from: no tensor in {name} fits the model by name and shape. It holds {_some(found)}; the model "
+            f"init_from: no tensor in {name} fits the model by name and shape. It holds {_some(found)}; the "
+            "model "
             f"has {_some(own)}. Choose the model that the file was saved from."
         )
     task.load_state_dict(usable, strict=False)
@@ -70,7 +71,8 @@ def _read(name: str) -> dict[str, Tensor]:
     except (Refused, SafetensorError, pickle.UnpicklingError, RuntimeError, OSError) as error:
         if isinstance(error.__cause__, pickle.UnpicklingError):
             raise Refused(
-                f"init_from: {path} holds Python objects, and loading those could run code. Save the weights alone, "
+                f"init_from: {path} holds Python objects, and loading those could run code. Save the weights "
+                "alone, "
                 "as safetensors."
             ) from error
         raise (

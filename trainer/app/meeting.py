@@ -74,7 +74,8 @@ def find_place(cluster: ClusterSettings, nodes: int, env: Mapping[str, str] = os
     index = env.get("NODE_RANK") if cluster.node_rank is None else cluster.node_rank
     if address is None or index is None:
         raise Refused(
-            "trainer.num_nodes: to start several nodes by hand, give each cluster.address=FIRST_NODE and its own "
+            "trainer.num_nodes: to start several nodes by hand, give each cluster.address=FIRST_NODE and "
+            "its own "
             "cluster.node_rank, from 0. Or use torchrun or srun."
         )
     return Place("manual", int(index), None, address, port or 29500)
@@ -170,7 +171,7 @@ def meet(place: Place, timeout: float) -> Meeting:
 
 
 def interface_towards(address: str) -> str | None:
-    """The network interface that leads to ``address``. gloo would go by the host name, which often misleads."""
+    """The interface that leads to ``address``. gloo would go by the host name, which often misleads."""
     import socket
 
     import psutil

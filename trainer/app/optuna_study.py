@@ -22,7 +22,8 @@ def sweeper_overrides(config: DictConfig, given: list[str], root: Path, resuming
     if earlier := len(runs_under(root)) if resuming else 0:
         if sweeper.storage is not None:
             raise Refused(
-                "hydra.sweeper.storage would count the earlier trials twice, because resume=auto takes them from "
+                "hydra.sweeper.storage would count the earlier trials twice, because resume=auto takes them "
+                "from "
                 "the sweep's folder. Set it to null."
             )
         storage = (

@@ -60,7 +60,8 @@ def report(name: str, overrides: Sequence[str]) -> int:
     root = Path(os.path.abspath(os.path.expanduser(name)))
     if not root.is_dir():
         raise Refused(
-            f"run: {name} is not a folder. {suggest(root.name, [p.name for p in root.parent.glob('*/')], 'Beside it')}"
+            f"run: {name} is not a folder. "
+            f"{suggest(root.name, [p.name for p in root.parent.glob('*/')], 'Beside it')}"
         )
     folders = runs_under(root)
     if not folders:

@@ -105,8 +105,8 @@ def _chart(metric: str, curves: dict[str, Curve], strokes: dict[str, str]) -> st
         parts.append(f'<polyline points="{points}" {strokes[name]}>{tip}</polyline>')
         step, value = curve[-1]
         parts.append(f'<circle cx="{x(step)}" cy="{y(warp(value))}" r="2" {strokes[name]}>{tip}</circle>')
-    svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(metric)}">{"".join(parts)}</svg>'
-    return f"<figure><figcaption>{escape(metric)}</figcaption>{svg}</figure>"
+    opening = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(metric)}">'
+    return f"<figure><figcaption>{escape(metric)}</figcaption>{opening}{''.join(parts)}</svg></figure>"
 
 
 def _thinned(curve: Curve) -> Curve:

@@ -68,7 +68,8 @@ class RunFolder:
             # Any other error means a file system without locks.
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 raise Refused(
-                    f"{self} is locked: another run is live in it. Stop that one, or set another hydra.run.dir."
+                    f"{self} is locked: another run is live in it. Stop that one, or set another "
+                    "hydra.run.dir."
                 ) from None
 
     def _try_writing(self) -> None:
@@ -129,7 +130,8 @@ def runs_under(root: Path) -> list[RunFolder]:
 
 def unwritable(folder: object, error: OSError) -> Refused:
     return Refused(
-        f"{folder} cannot be written: {error.strerror}. Fix that, or set another hydra.run.dir or hydra.sweep.dir."
+        f"{folder} cannot be written: {error.strerror}. Fix that, or set another hydra.run.dir or "
+        "hydra.sweep.dir."
     )
 
 

@@ -290,7 +290,7 @@ def _command_problems(settings: Settings) -> Iterable[str]:
     for command in COMMANDS_ON_A_RUN:
         if command != settings.command:
             for key in getattr(settings, command).model_fields_set:
-                yield f"{command}.{key} would have no effect without command={command}. Add that, or remove it."
+                yield f"{command}.{key} would have no effect without command={command}. Add that."
 
 
 def _target_problems(settings: Settings) -> Iterable[str]:

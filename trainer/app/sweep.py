@@ -6,7 +6,6 @@ Hydra's launchers may run jobs in other processes, so jobs report through files.
 import fcntl
 import itertools
 import logging
-import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -69,7 +68,8 @@ class Sweep:
         if rows := [row for row in self.rows if "folder" in row]:
             log.info(f"\n{_table(rows)}")
             log.info(
-                f"To go on with this sweep, add to its command: resume=auto hydra.sweep.dir={RunFolder(self.root)}"
+                "To go on with this sweep, add to its command: resume=auto "
+                f"hydra.sweep.dir={RunFolder(self.root)}"
             )
 
     @property
@@ -77,12 +77,12 @@ class Sweep:
         codes = {row["code"] for row in self.rows if "folder" in row} or {0}
         return max(codes) if len(codes) == 1 or max(codes) > 2 else 1
 
-    def run(self, recipe: Recipe, offered: Path, number: int) -> float:
-        """Runs one job, and returns its monitored metric for the sweeper: NaN if there is none."""
+    def run(self, recipe: Recipe, offered: Path, number: int) -> float | None:
+        """Runs one job, and returns its monitored metric for the sweeper, if there is one."""
         entry, row = self._journal / f"{number:08}.json", {"offered": str(offered)}
         if (self._journal / "stop").exists():
             write_json(entry, row)
-            return math.nan
+            return None
         monitor = recipe.config.get("checkpoint", {}).get("monitor")
         folder = self._take_folder(recipe, offered)
         row |= {"folder": str(folder.path), "overrides": recipe.overrides, "monitor": monitor}  # type: ignore
@@ -97,7 +97,7 @@ class Sweep:
             (self._journal / "stop").touch()
             if os.getpid() == self.owner:
                 raise SweepEnded
-        return math.nan if score is None else score
+        return score
 
     def _take_folder(self, recipe: Recipe, offered: Path) -> RunFolder:
         if recipe.config["resume"] != AUTO:

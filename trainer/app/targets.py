@@ -66,7 +66,8 @@ def check_keys(key: str, section: Config) -> None:
     target = locate(key, section["_target_"])
     known = [*parameters(target), *_HYDRA_KEYS]
     Problems(
-        f"{key}.{name}: unknown key for {section['_target_']}. {suggest(str(name), parameters(target), 'It takes')}"
+        f"{key}.{name}: unknown key for {section['_target_']}. "
+        f"{suggest(str(name), parameters(target), 'It takes')}"
         for name in section
         if name not in known and not takes_any_keyword(target)
     ).refuse()

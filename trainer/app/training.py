@@ -62,8 +62,10 @@ def _conclude_idle(trainer: pl.Trainer, record: Record, job: Job) -> None:
             "data: there is no training batch. Check the data, data.batch_size and any limit_train_batches."
         )
     log.warning(
-        f"Nothing is left to train: the run has reached its limit, at step {trainer.global_step}. To go on, raise "
-        f"trainer.max_steps, max_epochs or max_time.{' The changes above have no effect.' * bool(job.changes)}"
+        f"Nothing is left to train: the run has reached its limit, at step {trainer.global_step}. To go on, "
+        "raise "
+        "trainer.max_steps, max_epochs or "
+        f"max_time.{' The changes above have no effect.' * bool(job.changes)}"
     )
     if job.forked_from is not None or not job.folder.summary.exists():
         record.open(trainer)
@@ -84,7 +86,8 @@ def _build_trainer(settings: Settings, layout: Layout, blocks: list[Any], record
     )
     if in_steps and arguments["check_val_every_n_epoch"] not in (1, None):
         raise Refused(
-            "trainer.check_val_every_n_epoch and trainer.val_check_interval both set when to validate. Keep one."
+            "trainer.check_val_every_n_epoch and trainer.val_check_interval both set when to validate. Keep "
+            "one."
         )
     own = targets.build_all("callbacks", settings.callbacks)
     has_bar = any(isinstance(callback, ProgressBar) for callback in own)

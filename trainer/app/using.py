@@ -78,7 +78,10 @@ class _Use:
         if wanted == "averaged" and not averaging:
             raise Refused(f"{settings.command}.weights=averaged: the run kept no average. Use live, or auto.")
         self.weights = "averaged" if averaging and wanted != "live" else "live"
-        self.options: dict[str, Any] = {"ckpt_path": checkpoint, "weights_only": not settings.checkpoint.trust}
+        self.options: dict[str, Any] = {
+            "ckpt_path": checkpoint,
+            "weights_only": not settings.checkpoint.trust,
+        }
         self.trainer = pl.Trainer(
             strategy=ChainStrategy(
                 [block for block in blocks if self.weights == "averaged" or block not in averaging],

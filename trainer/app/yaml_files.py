@@ -35,7 +35,7 @@ _SCANNER_FIXES = {
     "\\t": "Use spaces in place of tabs.",
     "alias": "Put a value that starts with * in quotes.",
     "double-quoted": "Put text with backslashes in single quotes.",
-    "mapping values are not allowed": "Put a space after each colon, on the line above too, and check the indent.",
+    "mapping values are not allowed": "Check the indent, and the space after each colon here and above.",
     "could not find expected ':'": "Put a space after the colon.",
 }
 

@@ -31,7 +31,7 @@ class DivergenceWatch:
             self._losses.append(loss.detach().float().sum())
 
     def take_loss(self) -> float | None:
-        """The sum of the losses since the last call, which Lightning has divided by the batches per update."""
+        """The loss of the update: Lightning has divided each batch's by their number."""
         losses, self._losses = self._losses, []
         return float(torch.stack(losses).sum()) if losses else None
 

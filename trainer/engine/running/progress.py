@@ -73,7 +73,8 @@ class Progress(pl.Callback):
     def _line(self, trainer: pl.Trainer, now: float) -> str:
         self._line_at, step = now, trainer.global_step
         speed = (step - self._first_step) / max(now - self._began, 1e-9)
-        line = f"step {step}{f'/{self.total}' if self.total else ''}  {self._figures(trainer)}  {speed:.3g} step/s"
+        place = f"{step}/{self.total}" if self.total else step
+        line = f"step {place}  {self._figures(trainer)}  {speed:.3g} step/s"
         return (
             f"{line}  {tqdm.format_interval(max(0, self.total - step) / speed)} left"
             if self.total and speed

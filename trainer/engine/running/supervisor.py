@@ -137,7 +137,8 @@ class Supervisor(BoundaryCallback):
         if monitor is not None and monitor not in (DEFAULT_MONITOR, *logged):
             self._save(trainer, None)
             raise Refused(
-                f"checkpoint.monitor: the task has not logged {monitor}. {suggest(monitor, logged, 'It logs')} "
+                f"checkpoint.monitor: the task has not logged {monitor}. "
+                f"{suggest(monitor, logged, 'It logs')} "
                 f"Step {trainer.global_step} is saved: resume with the right name."
             )
 

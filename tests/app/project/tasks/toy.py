@@ -65,7 +65,8 @@ class Task(pl.LightningModule):
 
     def training_step(self, batch, index):
         step, rank, action = os.environ.get("TOY_EVENT", "0 0 -").split(maxsplit=2)
-        if (self.global_step + 1, self.global_rank) == (int(step), int(rank)):
+        restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        if (self.global_step + 1, self.global_rank) == (int(step), int(rank)) and not restarted:
             del os.environ["TOY_EVENT"]
             _act(action)
         if self.global_rank == self.fail_on_rank and self.global_step == 2:
