@@ -275,6 +275,13 @@ def test_a_checkpoint_of_plain_lightning(tmp_path):
         Run([Lamb()]).fit(path)
 
 
+def test_an_epoch_that_plain_lightning_ended_counts_as_done(tmp_path):
+    saver = pl.callbacks.ModelCheckpoint(tmp_path, "plain")
+    make_trainer("auto", max_epochs=1, callbacks=[saver]).fit(Net(), shuffled())
+    resumed = Run().fit(tmp_path / "plain.ckpt", max_steps=6)
+    assert {row["epoch"] for _, row in resumed.rows if "epoch" in row} == {1}
+
+
 def test_another_seed_is_reported_and_changes_nothing(tmp_path):
     pl.seed_everything(1)
     path, _ = stop(Run(), 2, tmp_path)

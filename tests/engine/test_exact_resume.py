@@ -435,6 +435,10 @@ MODULES = {
     ),
     "own buffers": Run(strategy={"broadcast_buffers": False}),
     "validation noise": Run(validation=lambda: DataLoader(OwnNoise(), batch_size=2)),
+    "noisy validation workers": Run(
+        data=lambda: shuffled(batch_size=14),
+        validation=lambda: DataLoader(Points(2), num_workers=1, persistent_workers=True),
+    ),
     "validation workers": Run(
         data=lambda: shuffled(batch_size=14),
         validation=lambda: DataLoader(Points(2, augment=False), num_workers=1, persistent_workers=True),

@@ -36,6 +36,7 @@ from tests.engine.kit import (
     shuffled,
     world_size,
 )
+from tests.processes import CONTEXT
 from trainer import Refused
 from trainer.blocks import GradientMerge
 
@@ -355,6 +356,40 @@ def test_data_that_orders_itself_comes_as_in_plain_lightning(name):
 def test_the_number_of_workers_does_not_change_the_run():
     alone = case(lambda: points(shuffle=True), max_epochs=2).fit()
     assert_same(LOADERS["workers"].fit().state(), alone.state())
+
+
+def open_in_worker(worker_id):
+    get_worker_info().dataset.file = iter(lambda: 0.5, None)
+
+
+class OpenedByWorkers(Points):
+    def __getitem__(self, index):
+        return sample(index, next(self.file))
+
+
+class OpensOnFirstRead(Points):
+    """As with HDF5 or LMDB: a handle that is opened before the workers fork must not be shared by them."""
+
+    opened_by = None
+
+    def __getitem__(self, index):
+        self.opened_by = self.opened_by or os.getpid()
+        assert self.opened_by == os.getpid()
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize(
+    "loader",
+    [
+        lambda: DataLoader(OpenedByWorkers(4), 2, num_workers=1, worker_init_fn=open_in_worker),
+        lambda: DataLoader(OpensOnFirstRead(4), 2, num_workers=1, persistent_workers=True),
+        lambda: DataLoader(Points(4), 2, num_workers=1, multiprocessing_context=CONTEXT),
+    ],
+)
+def test_a_dataset_with_workers_is_read_only_by_workers(loader, tmp_path):
+    run = Run(data=loader, validation=loader, trainer={"max_epochs": 1, "num_sanity_val_steps": 0})
+    run.fit(max_steps=1).trainer.save_checkpoint(tmp_path / "last.ckpt")
+    assert_same(run.fit(tmp_path / "last.ckpt").state(), run.fit().state())
 
 
 def test_two_loaders_over_one_dataset_shuffle_apart():

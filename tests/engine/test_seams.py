@@ -28,7 +28,7 @@ OVERRIDES = {
     loops.EpochLoop: (_TrainingEpochLoop, "update_lr_schedulers advance _should_check_val_fx"),
     loops.EvaluationLoop: (
         _EvaluationLoop,
-        "_on_evaluation_start _evaluation_step _store_dataloader_outputs",
+        "_on_evaluation_start _evaluation_step _store_dataloader_outputs on_run_end",
     ),
     loops.PredictionLoop: (_PredictionLoop, "_on_predict_start"),
     exact_epoch.ExactEpochLoop: (

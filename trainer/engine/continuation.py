@@ -83,6 +83,7 @@ class Continuation:
                 "This checkpoint has no data position, as it was written without exact_resume or outside a "
                 "fit. The run goes on with a new epoch."
             )
+            self.loop.begin_new_epoch()
             return
         self.same_ranks = len(shares) == self.ranks.size
         self.saved = saved = storable.decode(read_in(shares[self.ranks.rank % len(shares)]))

@@ -53,7 +53,7 @@ def put_back(state: State, trainer: pl.Trainer) -> None:
 def put_into(state: State, checkpoint: State) -> None:
     """Moves the rates and schedules of ``state`` into a checkpoint that is about to be loaded."""
     for saved, groups in zip(checkpoint["optimizer_states"], state.pop("groups", ()), strict=False):
-        for group, values in zip(saved["param_groups"], groups, strict=False):
+        for group, values in zip(saved.get("param_groups", ()), groups, strict=False):
             group.update(values)
     checkpoint["lr_schedulers"] = state.pop("schedulers", checkpoint["lr_schedulers"])
 

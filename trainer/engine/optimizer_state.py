@@ -169,7 +169,7 @@ def restore(
     changes, rates_change = [], before["schedulers"] != built["schedulers"]
     fresh = [hyperparameters(optimizer) for optimizer in optimizers]
     for number, (optimizer, state) in enumerate(zip(optimizers, checkpoint["optimizer_states"], strict=True)):
-        rows = state["param_groups"], fresh[number], built["groups"][number], before["groups"][number]
+        rows = state.get("param_groups", ()), fresh[number], built["groups"][number], before["groups"][number]
         for group, values, asked, was in zip(*rows, strict=False):
             for key in [key for key in was if key not in asked]:
                 group.pop(key, None)

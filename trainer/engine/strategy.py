@@ -19,7 +19,7 @@ from trainer.chain import Block, Refused
 from trainer.chain.chain import Chain
 from trainer.engine import assembly, block_state, optimizer_state, replicas, saved_state
 from trainer.engine.continuation import Continuation
-from trainer.engine.data.evaluation import shard_for_evaluation
+from trainer.engine.data.evaluation import shard_for_evaluation, without_lasting_randomness
 from trainer.engine.data.indexed import IndexedLoader
 from trainer.engine.data.resumable import LoaderContext, ResumableLoader, is_ordinary
 from trainer.engine.data.streams import StreamLoader
@@ -217,6 +217,8 @@ class ChainStrategy(ProcessStrategy):
             stream = StreamLoader(stock(loader), context)
             stream.given = loader
             return stream
+        if stage == RunningStage.VALIDATING and self.exact_resume:
+            loader = without_lasting_randomness(loader)
         if stage not in (RunningStage.TRAINING, RunningStage.PREDICTING) and self._splits_evaluation:
             sharded = shard_for_evaluation(loader, self.ranks, shard)
             if sharded is not None:

@@ -1,13 +1,19 @@
-"""Splits evaluation data over ranks so that each sample counts once."""
+"""Prepares evaluation loaders, so that each sample counts once and a resume sees the same samples."""
 
 import copy
+import random
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from trainer.chain import randomness
 from trainer.chain.ranks import Ranks
+from trainer.engine.data.fingerprint import digest
+from trainer.engine.data.resumable import read_as
 
 
 class EvaluationShard:
@@ -59,6 +65,32 @@ def _split(samples: list[Any], batch_size: int, ranks: Ranks) -> tuple[list[Any]
     if batches and len(batches) < count and len(batches[-1]) > 1:
         batches.append([batches[-1].pop()])
     return batches, count
+
+
+def without_lasting_randomness(loader: Any) -> Any:
+    """``loader``, with new workers for each pass if persistent ones would carry random state along."""
+    if not (isinstance(loader, DataLoader) and loader.persistent_workers):
+        return loader
+    if not isinstance(loader.dataset, IterableDataset):
+        with randomness.preserved(randomness.generators_in(_units(loader))):
+            unit = next(iter(_units(loader)), None)
+        batched = loader.batch_sampler is not None
+        probe = partial(_draws_random_numbers, loader.dataset, loader.collate_fn, unit, batched)
+        if unit is None or not read_as(loader, probe):
+            return loader
+    renewed = copy.copy(loader)
+    vars(renewed).update(persistent_workers=False, _iterator=None)
+    return renewed
+
+
+def _draws_random_numbers(dataset: Any, collate: Any, unit: Any, batched: bool) -> bool:
+    generators = [torch.default_generator, random, np.random, *randomness.generators_in([dataset, collate])]
+    before = digest([randomness.get_state(generator) for generator in generators])
+    if batched and getattr(dataset, "__getitems__", None):
+        collate(dataset.__getitems__(unit))
+    else:
+        collate([dataset[index] for index in unit] if batched else dataset[unit])
+    return before != digest([randomness.get_state(generator) for generator in generators])
 
 
 def shard_for_evaluation(loader: Any, ranks: Ranks, shard: bool) -> Any:

@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, count, islice
 from typing import Any
 
@@ -18,6 +19,7 @@ from trainer.engine.data.resumable import (
     Position,
     ResumableLoader,
     StandIn,
+    read_as,
     unchanged,
     worker_options,
 )
@@ -205,14 +207,9 @@ class IndexedLoader(ResumableLoader):
             if plain and size
             else []
         )
-        held = fingerprint.contents(dataset)
-        before = [fingerprint.digest(value) for value in held]
-        with randomness.preserved(randomness.generators_in(dataset)):
-            probes = [fingerprint.digest(indices and self.reader.samples(0, indices)) for _ in range(2)]
-        self.repeatable = probes[0] == probes[1]
-        # What reading changes is a cache or a counter, and not the data.
-        steady = [old for old, value in zip(before, held, strict=True) if old == fingerprint.digest(value)]
-        return fingerprint.digest([size, steady, self.repeatable and probes[0]])
+        steady, first, second = read_as(self.loader, partial(self.reader.probe, indices))
+        self.repeatable = first == second
+        return fingerprint.digest([size, steady, self.repeatable and first])
 
     def caveats(self) -> list[str]:
         if self.repeatable:
@@ -239,6 +236,15 @@ class _Reader(StandIn, Dataset):
         if getattr(self.wrapped, "__getitems__", None):
             return self.wrapped.__getitems__(indices)
         return [self.wrapped[index] for index in indices]
+
+    def probe(self, indices: list[int]) -> tuple[list[str], str, str]:
+        """Digests of what the dataset holds, and of the same samples read twice."""
+        held = fingerprint.contents(self.wrapped)
+        before = [fingerprint.digest(value) for value in held]
+        first, second = (fingerprint.digest(indices and self.samples(0, indices)) for _ in range(2))
+        # What reading changes is a cache or a counter, and not the data.
+        steady = [old for old, value in zip(before, held, strict=True) if old == fingerprint.digest(value)]
+        return steady, first, second
 
     def __getitem__(self, request: tuple[int, Any]) -> Any:
         return self._collate(self.samples(*request))

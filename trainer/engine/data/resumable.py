@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from torch.utils.data import DataLoader
+import torch
+from torch.utils.data import DataLoader, Dataset
 
 from trainer.chain import randomness
 from trainer.chain.ranks import Ranks
 
+T = TypeVar("T")
 Position = dict[str, Any]
 
 ALLOW_CHANGED_DATA = "Restore the data, or set checkpoint.allow_changed_data=true to go on with it."
@@ -154,6 +156,23 @@ def worker_options(loader: DataLoader) -> dict[str, Any]:
     return {name: getattr(loader, name) for name in names}
 
 
+def read_as(loader: DataLoader, probe: Callable[[], T]) -> T:
+    """The result of ``probe``, which reads the dataset, from a worker if ``loader`` has any.
+
+    A dataset may need its ``worker_init_fn``, or open a handle that forked workers must not share.
+    """
+    if not loader.num_workers:
+        with randomness.preserved(randomness.generators_in([loader.dataset, loader.collate_fn])):
+            return probe()
+    options = worker_options(loader)
+    options.update(num_workers=1, persistent_workers=False, pin_memory=False)
+    source = _Probing(loader.dataset, probe)
+    [result] = DataLoader(
+        source, None, sampler=[0], collate_fn=unchanged, generator=torch.Generator(), **options
+    )
+    return result
+
+
 class Feed:
     """A sampler whose requests can be replaced while persistent workers live on."""
 
@@ -175,6 +194,14 @@ class StandIn:
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.wrapped, name, value)
+
+
+class _Probing(StandIn, Dataset):
+    def __init__(self, dataset: Any, probe: Callable[[], Any]) -> None:
+        vars(self).update(wrapped=dataset, _probe=probe)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._probe()
 
 
 def unchanged(batch: Any) -> Any:

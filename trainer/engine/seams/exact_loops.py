@@ -216,6 +216,13 @@ class ExactFitLoop(_FitLoop):
         """The run has had one, and a second could change what the module keeps."""
         self.epoch_loop.val_loop._restarting = True
 
+    def begin_new_epoch(self) -> None:
+        """From Lightning's own counters: an epoch whose closing hooks had begun counts as done."""
+        for tracker in (self.epoch_progress.total, self.epoch_progress.current):
+            counter: Any = tracker
+            counter.completed = counter.processed
+        self._set_epoch_progress(started=False)
+
     def return_to(self, position: dict[str, Any]) -> bool:
         """Sets the counters and builds the loaders. False if the next epoch builds new ones anyway."""
         self.load_state_dict(position["loop"])

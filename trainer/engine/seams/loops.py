@@ -47,13 +47,18 @@ class EpochLoop(_TrainingEpochLoop):
 
 
 class EvaluationLoop(_EvaluationLoop):
+    stored = 0
+    """How many loaders' results are settled."""
+
     def _on_evaluation_start(self, *args: Any, **kwargs: Any) -> None:
         # Lightning tells the strategy last, but the hooks should see the weights that are evaluated.
         self.trainer.strategy.begin_evaluation()  # type: ignore[attr-defined]
+        self.stored = 0
         super()._on_evaluation_start(*args, **kwargs)
 
     def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
         assert self._combined_loader is not None
+        self._store_up_to(dataloader_idx)
         shard = getattr(self._combined_loader.flattened[dataloader_idx], "chain_shard", None)
         if isinstance(shard, EvaluationShard) and self._is_sequential and shard.is_filler(batch_idx):
             with results.uncounted(self._results, self.trainer):
@@ -64,8 +69,22 @@ class EvaluationLoop(_EvaluationLoop):
     def _store_dataloader_outputs(self) -> None:
         strategy: Any = self.trainer.strategy
         if strategy.world_size > 1:
+            if self._is_sequential and self.num_dataloaders > 1:
+                self._results.dataloader_idx = self.stored
             results.merge_over_ranks(self._results, self.trainer, strategy.ranks, not strategy.is_stock)
+        self.stored += 1
         super()._store_dataloader_outputs()
+
+    def _store_up_to(self, loader: int) -> None:
+        """Lightning passes over a stream that is empty on this rank, while the others wait to merge it."""
+        while self.trainer.world_size > 1 and self._is_sequential and self.stored < loader:
+            self._store_dataloader_outputs()
+            if not self._logged_outputs[-1]:
+                self._logged_outputs.pop()
+
+    def on_run_end(self) -> Any:
+        self._store_up_to(self.num_dataloaders)
+        return super().on_run_end()
 
 
 class PredictionLoop(_PredictionLoop):
