@@ -1,6 +1,7 @@
 """Config files as people save and type them: the clean reading, or the file, the line and the fix."""
 
 import codecs
+import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -162,6 +163,15 @@ def _lacks_space(node: yaml.Node) -> bool:
     return isinstance(node, yaml.ScalarNode) and not node.style and bool(re.match(r"\w+:(?!//)", node.value))
 
 
+def _header(text: str, config_path: str) -> str:
+    """Hydra would stop looking for ``# @package`` at any other comment, and misplace the file's values."""
+    comments = itertools.takewhile(
+        lambda line: line.strip()[:1] in ("", "#") or line == "---", text.split("\n")
+    )
+    lines = [line for line in comments if re.match(r"\s*#\s*@package\s", line)]
+    return "\n".join(lines) or ("# @package _global_" if config_path.startswith("experiment/") else "")
+
+
 class YamlFolder(FileConfigSource):
     """Hydra's folder source, with this reading of YAML, and ``.yml`` too."""
 
@@ -186,7 +196,7 @@ class YamlFolder(FileConfigSource):
         assert path is not None
         text, contents = read_config(path)
         try:
-            config, header = OmegaConf.create(contents), self._get_header_dict(text)
+            config, header = OmegaConf.create(contents), self._get_header_dict(_header(text, config_path))
         except (OmegaConfBaseException, ValueError) as error:
             raise Refused(f"{path}: {' '.join(str(error).split())}. Fix it.") from error
         return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from pytorch_lightning.strategies import DDPStrategy
 from torch.optim import Optimizer
 
-from trainer.chain import Refused, Step
+from trainer.chain import Refused, Runtime, Step
 from trainer.engine.precision import ChainPrecision
 from trainer.engine.replicas import BufferSync, ignored_by_ddp
 from trainer.engine.seams import trainer as seams
@@ -23,6 +23,9 @@ class Stepper:
     def __init__(self, strategy: "ChainStrategy", in_ddp: bool, sync_buffers: bool) -> None:
         self.strategy, self.chain, self.ranks = strategy, strategy.chain, strategy.ranks
         self.module: Any = self.chain.site.module
+        self.rehearsing = [
+            r for r in self.chain.runtimes.values() if type(r).rehearse is not Runtime.rehearse
+        ]
         self.loss_factor = 1.0
         self.told_short_window = False
         self.rates: dict[str, float] = {}

@@ -24,6 +24,7 @@ from trainer.engine.data.indexed import IndexedLoader
 from trainer.engine.data.resumable import LoaderContext, ResumableLoader, is_ordinary
 from trainer.engine.data.streams import StreamLoader
 from trainer.engine.processes import ProcessStrategy
+from trainer.engine.rehearsal import quiet_forward
 from trainer.engine.seams import trainer as seams
 from trainer.engine.seams.exact_loops import make_exact
 from trainer.engine.seams.loops import extend_loops
@@ -226,6 +227,9 @@ class ChainStrategy(ProcessStrategy):
         return stock(loader)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        for runtime in self._stepper.rehearsing if self._stepper is not None and args else ():
+            forward = quiet_forward(self._module, self.precision_plugin.train_step_context, *args[1:])
+            runtime.rehearse(forward, args[0])
         output = super().training_step(*args, **kwargs)
         if self._stepper is not None:
             self._stepper.weigh(output)

@@ -1,0 +1,37 @@
+"""Running ``training_step`` outside Lightning's loop, so that a block can look at it first."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import pytorch_lightning as pl
+from torch import Tensor
+
+
+@contextmanager
+def _muted(module: pl.LightningModule) -> Iterator[None]:
+    attributes: dict[str, Any] = vars(module)
+    before = {name: attributes[name] for name in ("log", "log_dict") if name in attributes}
+    attributes.update(log=_ignore, log_dict=_ignore)
+    try:
+        yield
+    finally:
+        del attributes["log"], attributes["log_dict"]
+        attributes.update(before)
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def quiet_forward(
+    module: pl.LightningModule, precision: Callable[[], AbstractContextManager[Any]], *rest: Any
+) -> Callable[[Any], Tensor]:
+    """From a batch to its loss. ``rest`` holds ``training_step``'s other arguments."""
+
+    def forward(batch: Any) -> Any:
+        with _muted(module), precision():
+            output = module.training_step(batch, *rest)
+        return output["loss"] if isinstance(output, Mapping) else output
+
+    return forward
