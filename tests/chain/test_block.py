@@ -31,7 +31,7 @@ def test_settings_are_checked_without_importing_torch():
         (Dgc, {"sparsity": [0.5, 99.9]}, "strategy.dgc.sparsity.1=99.9"),
         (Dgc, {"sparsity": []}, "strategy.dgc.sparsity"),
         (Amp, {"dtype": "fp8"}, "'bf16' or 'fp16'"),
-        (Recompute, {"budget": "2GiB"}, "does not offer"),
+        (Recompute, {"budget": "2 gigs"}, "a size such as 2GiB"),
     ],
 )
 def test_a_bad_setting_is_refused_by_its_key(cls, settings, message):

@@ -47,6 +47,11 @@ class Recomputing(Runtime):
         ]
         self.checked = False
 
+    def assume_nothing_is_overwritten(self) -> None:
+        """Skips the first step's copies, so that a rehearsal shows the memory of the later ones."""
+        for wrapper in self.wrappers:
+            wrapper.habits.written, wrapper.volatile = frozenset(), set()
+
     def before_update(self, step: Step) -> None:
         if not self.checked and not any(wrapper.called for wrapper in self.wrappers):
             self.site.say(

@@ -1,0 +1,193 @@
+"""The runtime of ``recompute`` with a ``budget`` or ``offload``."""
+
+import logging
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from trainer.blocks.recompute import Recompute
+from trainer.blocks.recompute.planner.plan import Plan
+from trainer.blocks.recompute.planner.planning import Planning
+from trainer.blocks.recompute.planner.shapes import Shape
+from trainer.blocks.recompute.planner.stores import Disk, Host, Store, is_in_memory
+from trainer.blocks.recompute.planner.tape import Tape
+from trainer.blocks.recompute.planner.trace import Trace
+from trainer.blocks.recompute.sizes import show_bytes
+from trainer.chain import Refused, Runtime, Site
+from trainer.chain.runtime import State
+
+# Sizes that depend on the data will vary again, so a new plan leaves more room than was just missing.
+_ROOM_FACTOR = 1.5
+
+
+class Budgeted(Runtime):
+    """Holds a plan for each largest batch so far. All ranks hold the same plans, and so does a checkpoint."""
+
+    def __init__(self, settings: Recompute, site: Site) -> None:
+        self.settings, self.site = settings, site
+        self.planning = Planning(site.module, settings, site.device)
+        self.plans: list[tuple[Shape, Plan]] = []
+        self.basis = 0
+        """The highest plain peak so far, which a fractional budget refers to."""
+        self.room = 0
+        """What plans leave free, because a pass has kept more than its shape foretold."""
+        self.surplus = 0
+        """This rank's largest such surprise."""
+        self.restored = False
+        self.undo: Callable[[], None] | None = None
+
+    def attach(self, optimizers: Sequence[Optimizer]) -> None:
+        if not optimizers or (self.settings.offload != "disk" and self.settings.scratch is None):
+            return
+        folder, key = self.settings.scratch or tempfile.gettempdir(), self.settings.key("scratch")
+        try:
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise Refused(
+                f"{key}: cannot write to {folder}: {error.strerror}. Name another folder."
+            ) from None
+        if self.settings.offload == "disk" and self.site.device.type == "cpu" and is_in_memory(folder):
+            self.site.say(f"recompute: {folder} is in RAM, so offloading to it saves nothing. Set {key}.")
+
+    @property
+    def current(self) -> Plan | None:
+        """The plan for the largest batch."""
+        return self.plans[0][1] if self.plans else None
+
+    def _plan_for(self, shape: Shape) -> Plan | None:
+        return next((plan for known, plan in self.plans if known.covers(shape)), None)
+
+    def rehearse(self, forward: Callable[[Any], Tensor], batch: Any) -> None:
+        self.close()
+        shape = Shape.of(self.site.module, batch)
+        # The ranks rehearse together, since a forward pass may hold collectives, and are refused together.
+        unplanned, surplus = self.site.ranks.combine([self._plan_for(shape) is None, self.surplus], "max")
+        if surplus > self.room:
+            self.room, self.plans = int(_ROOM_FACTOR * surplus), []
+        if unplanned or self.restored or not self.plans:
+            self._plan(shape, self._trace(lambda: self._whole_output(forward, batch), batch))
+        if (plan := self._plan_for(shape)) is not None:
+            self._around_next_step(lambda step: self._follow(plan, step))
+
+    def _whole_output(self, forward: Callable[[Any], Tensor], batch: Any) -> dict[str, Any]:
+        """Whatever ``training_step`` returns beside the loss lives through backward."""
+        outputs = []
+
+        def keep(step: Callable[[], Any]) -> Any:
+            outputs.append(step())
+            return outputs[-1]
+
+        self._around_next_step(keep)
+        try:
+            return {"loss": forward(batch), "rest": outputs}
+        finally:
+            self.close()
+
+    def _trace(self, forward: Callable[[], Any], batch: Any) -> Trace:
+        trace = self.planning.on_fake_tensors(forward, batch)
+        if self.site.ranks.combine([trace is None], "max")[0] or trace is None:
+            return self.planning.on_real_tensors(forward, batch)
+        return trace
+
+    def _plan(self, shape: Shape, trace: Trace) -> None:
+        ranks, planner = self.site.ranks, self.planning.planner(trace)
+        first = not self.basis
+        self.basis = int(ranks.combine([max(self.basis, trace.trains * planner.plain_peak)], "max")[0])
+        limit, known = self.settings.limit(self.basis), self._plan_for(shape)
+        if self.restored:
+            # The machine, the precision or the model's code may have changed since the plans were saved.
+            stale = known is not None and trace.trains and not planner.bears(known, limit)
+            if ranks.combine([stale], "max")[0]:
+                self.plans, known = [], None
+            self.restored = False
+        own = None
+        if known is None and trace.trains:
+            own = shape, planner.plan(None if limit is None else limit - self.room)
+        entries = [entry for entry in ranks.collect(own) if entry is not None]
+        highest = max((plan for _, plan in entries), key=lambda plan: plan.peak, default=None)
+        if limit is not None and highest is not None and highest.peak > limit:
+            batch = "this model and batch" if first else "this batch, which is unlike the earlier ones,"
+            raise self.planning.refusal(highest, self.basis, batch)
+        self._adopt(entries)
+
+    def _adopt(self, entries: list[tuple[Shape, Plan]]) -> None:
+        before = self.current
+        candidates, self.plans = sorted(self.plans + entries, key=lambda entry: -entry[1].plain_peak), []
+        for shape, plan in candidates:
+            if self._plan_for(shape) is None:
+                self.plans.append((shape, plan))
+        if self.current is not before:
+            self.site.say(f"recompute {self.describe()}.")
+
+    def _around_next_step(self, around: Callable[[Callable[[], Any]], Any]) -> None:
+        """Lasts for one call, so that no copy or pickle of the module ever holds it."""
+        module: Any = self.site.module
+        attributes, inner = vars(module), module.training_step
+        own = "training_step" in attributes
+
+        def training_step(*args: Any, **kwargs: Any) -> Any:
+            self.close()
+            return around(lambda: inner(*args, **kwargs))
+
+        def undo() -> None:
+            attributes["training_step"] = inner
+            if not own:
+                del attributes["training_step"]
+
+        training_step.__wrapped__ = inner  # type: ignore[attr-defined]
+        attributes["training_step"], self.undo = training_step, undo
+
+    def _store(self) -> Store:
+        return Host(self.site.device) if self.settings.offload == "host" else Disk(self.settings.scratch)
+
+    def _follow(self, plan: Plan, step: Callable[[], Any]) -> Any:
+        tape = Tape(self.site.module, plan, self.site.device, self._store() if plan.offload else None)
+        with tape.recording():
+            output = step()
+        surplus, limit = tape.kept - plan.kept, self.settings.limit(self.basis)
+        if limit is not None and plan.peak + surplus > limit and surplus > max(self.surplus, self.room):
+            self.surplus = surplus
+            logging.getLogger("trainer").warning(
+                f"recompute: a batch kept {show_bytes(surplus)} more than the planned one, although it is no "
+                f"larger, so this step may exceed {self.planning.key}. The model's memory depends on its "
+                "data or on chance. The next plan leaves that much room, as far as it can."
+            )
+        return output
+
+    def describe(self) -> str:
+        settings, plan = self.settings, self.current
+        if plan is None:
+            goals = [
+                *([] if settings.budget is None else [f"stays within a budget of {settings.budget}"]),
+                *([] if settings.offload is None else [f"offloads to {settings.offload}"]),
+            ]
+            return f"{' and '.join(goals)}, by a plan made on the first batch"
+        return (
+            f"peaks at {show_bytes(plan.peak)} (plain: {show_bytes(plan.plain_peak)}"
+            f"{', measured on a real batch' if plan.real else ''}) for {plan.extra_flops:.1%} more FLOPs: "
+            f"it {plan.describe()}"
+        )
+
+    def metrics(self) -> Mapping[str, float | Tensor]:
+        return {} if self.current is None else {"planned_peak_bytes": self.current.peak}
+
+    def _terms(self) -> str:
+        return self.settings.model_dump_json(exclude={"scratch"})
+
+    def state_dict(self) -> State:
+        plans = [[asdict(shape), asdict(plan)] for shape, plan in self.plans]
+        return {"terms": self._terms(), "basis": self.basis, "room": self.room, "plans": plans}
+
+    def load_state_dict(self, state: State) -> None:
+        if state.get("terms") == self._terms():
+            self.basis, self.room, self.restored = state["basis"], state["room"], True
+            self.plans = [(Shape(**shape), Plan(**plan)) for shape, plan in state["plans"]]
+
+    def close(self) -> None:
+        undo, self.undo = self.undo, None
+        if undo is not None:
+            undo()

@@ -1,0 +1,116 @@
+"""Measures the scratch memory that kernels allocate inside themselves, which no tracing can see."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainer.blocks.recompute.planner import seams
+from trainer.blocks.recompute.planner.operations import (
+    View,
+    facts_of,
+    is_plain,
+    kernel_settings,
+    signature,
+    tensors_in,
+)
+from trainer.chain import randomness
+
+# For a model that exists only as fake tensors, larger kernels are not run.
+_MOST_BYTES = 1 << 28
+_MOST_FLOPS = 1e10
+_MOST_REMEMBERED = 20_000
+
+
+class _Measure(NamedTuple):
+    scratch: int
+    views: list[View | None]
+
+
+_known: dict[Any, _Measure] = {}
+
+
+class Kernels:
+    """Runs each distinct operation once, alone, on a thread that has no autocast, modes or profiler."""
+
+    def __init__(self, device: torch.device, frugal: bool) -> None:
+        self.device, self.frugal = device, frugal
+        self.settings = kernel_settings()
+        # Asking for the number of threads gives a new thread the process's number.
+        self.thread = ThreadPoolExecutor(1, initializer=torch.get_num_threads)
+        self.enabled = device.type == "cpu" or (device.type == "cuda" and torch.cuda.is_available())
+
+    def close(self) -> None:
+        self.thread.shutdown()
+
+    def measure(self, func: Any, args: Any, kwargs: Any, output: Any, flops: int) -> tuple[int, Any]:
+        """The scratch bytes, and ``output`` as the real kernel lays it out."""
+        facts = facts_of(func)
+        inputs, outputs = list(tensors_in((args, kwargs))), list(tensors_in(output))
+        tensors = inputs + outputs
+        if not (self.enabled and facts.is_aten and outputs and all(map(is_plain, tensors))):
+            return 0, output
+        if facts.uninitialised or func.is_view or torch.Tag.inplace_view in func.tags:
+            return 0, output
+        if self.frugal and (flops > _MOST_FLOPS or sum(tensor.nbytes for tensor in tensors) > _MOST_BYTES):
+            return 0, output
+        grad = torch.is_grad_enabled()
+        key = (func, signature((args, tuple(kwargs.items()))), grad, self.device, self.settings)
+        if key not in _known:
+            if len(_known) > _MOST_REMEMBERED:
+                _known.clear()
+            # Fake tensors must not be touched from another thread.
+            sources = {id(t): (View.of(t), _content(t)) for t in inputs}
+            written = set(map(id, facts.writes(args, kwargs)))
+            _known[key] = self.thread.submit(self._run, func, args, kwargs, sources, written, grad).result()
+        scratch, views = _known[key]
+        return scratch, output if seams.schema(func).is_mutable else _corrected(output, views)
+
+    def _run(
+        self, func: Any, args: Any, kwargs: Any, sources: Any, written: set[int], grad: bool
+    ) -> _Measure:
+        def sample(tensor: Tensor) -> Tensor:
+            view, storage = sources[id(tensor)]
+            if storage is not None:
+                return view.on(storage.clone() if id(tensor) in written else storage)
+            span = 1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
+            # Zero is a valid index, and a half is a valid probability and divisor.
+            fill = 0.5 if view.dtype.is_floating_point else 0
+            memory = torch.full((max(span, 0),), fill, dtype=view.dtype, device=view.device)
+            return memory.as_strided(view.shape, view.strides)
+
+        generators = [item for item in seams.tree_leaves((args, kwargs)) if isinstance(item, torch.Generator)]
+        if self.device.type == "cuda":
+            generators += torch.cuda.default_generators
+        try:
+            with randomness.preserved(generators), torch.set_grad_enabled(grad):
+                args, kwargs = seams.tree_map_only(Tensor, sample, (args, kwargs))
+                scratch, output = seams.scratch_bytes(lambda: func(*args, **kwargs), self.device)
+        except (RuntimeError, IndexError, ValueError):
+            return _Measure(0, [])  # The kernel rejects made-up values.
+        return _Measure(scratch, _views(output))
+
+
+def _content(tensor: Tensor) -> Any:
+    return None if isinstance(tensor, seams.FakeTensor) else tensor.untyped_storage()
+
+
+def _views(output: Any) -> list[View | None]:
+    items = output if isinstance(output, list | tuple) else [output]
+    return [View.of(item) if isinstance(item, Tensor) else None for item in items]
+
+
+def _corrected(output: Any, views: list[View | None]) -> Any:
+    """Some fake kernels give another type, size or layout than the real ones, as LSTM's workspace shows."""
+
+    def correct(item: Any, view: View | None) -> Any:
+        if not isinstance(item, seams.FakeTensor) or view is None or view.offset or view == View.of(item):
+            return item
+        return view.fake(item.fake_mode)
+
+    if not views:
+        return output
+    if isinstance(output, list | tuple):
+        return type(output)(list(map(correct, output, views))) if len(output) == len(views) else output
+    return correct(output, views[0])

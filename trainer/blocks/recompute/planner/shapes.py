@@ -1,0 +1,61 @@
+"""Tells whether a batch is within the one that a plan was made for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainer.blocks.recompute.inputs import is_plain_object
+from trainer.chain.randomness import derive
+
+_DEPTH = 6
+
+
+@dataclass(frozen=True)
+class Shape:
+    circumstances: int
+    """A digest of which weights train, which modules are in training mode, and the number of threads."""
+    sizes: dict[str, list[int]]
+    """The sizes of everything in the batch, by its path."""
+
+    @classmethod
+    def of(cls, module: nn.Module, batch: Any) -> "Shape":
+        sizes: dict[str, list[int]] = {}
+        _measure(batch, "", sizes, _DEPTH)
+        training = bytes(member.training for member in module.modules())
+        trainable = bytes(param.requires_grad for param in module.parameters())
+        return cls(derive(training, trainable, torch.get_num_threads()), sizes)
+
+    def covers(self, other: "Shape") -> bool:
+        return self.circumstances == other.circumstances and all(
+            path in self.sizes and all(map(int.__le__, sizes, self.sizes[path]))
+            for path, sizes in other.sizes.items()
+        )
+
+
+def _measure(value: Any, path: str, sizes: dict[str, list[int]], depth: int) -> None:
+    def note(kind: str, numbers: Any) -> None:
+        key = f"{path}:{kind}"
+        sizes[key] = list(map(max, numbers, sizes.get(key, numbers)))
+
+    if isinstance(value, Tensor) and value.is_nested:
+        _measure(list(value.unbind()), path, sizes, depth)
+    elif isinstance(value, Tensor | np.ndarray):
+        kind = value.dtype if isinstance(value, Tensor) else value.dtype.kind
+        note(f"{kind}/{value.ndim}", list(value.shape))
+    elif isinstance(value, str | bytes):
+        note("text", [len(value)])
+    elif depth and isinstance(value, Mapping):
+        for key, item in value.items():
+            _measure(item, f"{path}.{key}", sizes, depth - 1)
+    elif depth and isinstance(value, list | tuple):
+        note("items", [len(value)])
+        # A short sequence is a record with fields, and a long one holds samples in no particular order.
+        for index, item in enumerate(value):
+            _measure(item, f"{path}.{index if len(value) <= 8 else '*'}", sizes, depth - 1)
+    elif depth and is_plain_object(value):
+        slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
+        _measure({**slots, **getattr(value, "__dict__", {})}, path, sizes, depth - 1)

@@ -1,0 +1,134 @@
+"""Runs a rehearsal's operations without lasting effect: on fake tensors, or on real ones with an undo."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from trainer.blocks.recompute.planner import seams
+from trainer.blocks.recompute.planner.operations import (
+    View,
+    as_bytes,
+    facts_of,
+    is_dense,
+    is_plain,
+    results,
+    signature,
+    tensors_in,
+)
+from trainer.blocks.recompute.planner.stores import Disk
+
+# Larger tensors are faked even if they do not depend on a weight.
+_MOST_REAL_BYTES = 1 << 26
+
+
+class Real:
+    """Runs everything for real. What backward needs waits on disk, so the plain peak is never reached."""
+
+    guessed = False
+
+    def __init__(self, scratch: str | None) -> None:
+        self.disk = Disk(scratch)
+        self.backups: dict[int, tuple[UntypedStorage, Tensor]] = {}
+        self.generators: list[tuple[torch.Generator, Tensor]] = []
+
+    def run(self, func: Any, args: Any, kwargs: Any, older: list[Tensor]) -> Any:
+        """``older`` are the tensors that it writes to, and that are older than the pass."""
+        for storage in (tensor.untyped_storage() for tensor in older):
+            if id(storage) not in self.backups:
+                self.backups[id(storage)] = storage, as_bytes(storage).to("cpu", copy=True)
+        if (generator := facts_of(func).argument("generator", args, kwargs)) is not None:
+            self.generators.append((generator, generator.get_state()))
+        return func(*args, **kwargs)
+
+    def set_aside(self, tensor: Tensor) -> Callable[[], Tensor]:
+        view, load = View.of(tensor), self.disk.put(tensor.untyped_storage())
+        return lambda: view.on(load())
+
+    def undo(self) -> None:
+        for storage, content in self.backups.values():
+            as_bytes(storage)[: len(content)].copy_(content)
+        for generator, state in reversed(self.generators):
+            generator.set_state(state)
+
+
+@dataclass
+class _Answer:
+    view: View
+
+
+class Fake(Real):
+    """Fakes whatever depends on a weight.
+
+    The rest, such as masks and token counts, is cheap and stays real, because models branch on it.
+    """
+
+    def __init__(self, weights: Iterable[Tensor], mode: seams.FakeTensorMode | None) -> None:
+        super().__init__(None)
+        self.may_guess, self.mode = mode is not None, mode or seams.new_fake_mode()
+        self.unknown = weakref.WeakSet(weight.untyped_storage() for weight in weights if is_dense(weight))
+        """Real storages whose content must not be used."""
+        self.answers: dict[Any, Any] = {}
+
+    def _is_known(self, tensor: Tensor) -> bool:
+        return not isinstance(tensor, seams.FakeTensor) and tensor.untyped_storage() not in self.unknown
+
+    def run(self, func: Any, args: Any, kwargs: Any, older: list[Tensor]) -> Any:
+        facts, inputs = facts_of(func), list(tensors_in((args, kwargs)))
+        if facts.collective:
+            raise NotImplementedError("the model talks to other ranks")
+        if not all(map(is_dense, inputs)):
+            raise NotImplementedError("the model has sparse, nested or wrapped tensors")
+        if func.is_view or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+        if all(map(self._is_known, inputs)) and not seams.in_backward():
+            size = 0
+            with suppress(Exception):
+                output = self._fake(func, args, kwargs)
+                size = sum(tensor.nbytes for tensor in tensors_in(output))
+                if any(tensor.is_cuda for tensor in tensors_in(output)) and not torch.cuda.is_available():
+                    return output
+            if size <= _MOST_REAL_BYTES:
+                return super().run(func, args, kwargs, older)
+        if self.may_guess and torch.Tag.data_dependent_output in func.tags:
+            self.guessed = True
+            kind = inputs[0].dtype if facts.name == "_local_scalar_dense" else torch.bool
+            return True if kind == torch.bool else 1.0 if kind.is_floating_point else 1
+        self.unknown.update(tensor.untyped_storage() for tensor in facts.writes(args, kwargs))
+        return self._fake(func, args, kwargs)
+
+    def _fake(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Layers repeat, so most answers are known already."""
+        key = (func, signature((args, tuple(kwargs.items()))))
+        if key in self.answers:
+            return seams.tree_map_only(_Answer, lambda answer: answer.view.fake(self.mode), self.answers[key])
+        output = self._ask(func, args, kwargs)
+        inputs, outputs = list(tensors_in((args, kwargs))), list(tensors_in(output))
+        fresh = all(map(is_plain, outputs)) and len(results([], inputs, output)) == len(outputs) > 0
+        if fresh and facts_of(func).is_aten and not facts_of(func).name.startswith(("_unsafe", "unsafe")):
+            self.answers[key] = seams.tree_map_only(Tensor, lambda tensor: _Answer(View.of(tensor)), output)
+        return output
+
+    def _ask(self, func: Any, args: Any, kwargs: Any) -> Any:
+        originals: dict[int, Tensor] = {}
+
+        def convert(tensor: Tensor) -> Tensor:
+            if isinstance(tensor, seams.FakeTensor):
+                return tensor
+            fake = View.of(tensor).fake(self.mode)
+            originals[id(fake)] = tensor
+            return fake
+
+        args, kwargs = seams.tree_map_only(Tensor, convert, (args, kwargs))
+        with self.mode:
+            output = func(*args, **kwargs)
+        # An in-place operation returns its argument.
+        return seams.tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), output)
+
+    def set_aside(self, tensor: Tensor) -> Callable[[], Tensor]:
+        return partial(View.of(tensor).fake, self.mode)

@@ -1,0 +1,182 @@
+"""Carries out a plan during a real forward pass.
+
+The model's Python code runs once. Only single ATen operations run again, below autocast, on the same bytes
+and with the same random state. A pass that strays from the plan keeps more, but computes the same.
+"""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from trainer.blocks.recompute.planner import operations, seams
+from trainer.blocks.recompute.planner.operations import Facts, Places, View, is_dense, is_plain, tensors_in
+from trainer.blocks.recompute.planner.plan import Plan
+from trainer.blocks.recompute.planner.stores import Store
+from trainer.blocks.recompute.planner.values import Argument, Recipe, Value
+
+
+@dataclass(slots=True)
+class _Memory:
+    """A storage. As in plain autograd, backward sees what was last written to it."""
+
+    value: Value
+    saved: bool = False
+
+
+@dataclass(slots=True)
+class _Saved:
+    tensor: Tensor
+    """The tensor itself, or an empty one that counts its in-place changes."""
+    version: int
+    memory: _Memory | None = None
+    view: View | None = None
+
+
+class Tape(seams.Mode):
+    """Serves one forward pass."""
+
+    def __init__(
+        self, module: nn.Module, plan: Plan, device: torch.device, store: Store | None = None
+    ) -> None:
+        super().__init__()
+        self.module, self.plan, self.device, self.store = module, plan, device, store
+        self.places = Places(module)
+        self.live: weakref.WeakKeyDictionary[UntypedStorage, _Memory] = weakref.WeakKeyDictionary()
+        self.values: weakref.WeakSet[Value] = weakref.WeakSet()
+        self.recipes = 0
+        self.kept = 0
+        """After the pass, the bytes that ``Plan.kept`` foretells."""
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        try:
+            with self.places, self, torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack):
+                yield
+        finally:
+            self.live.clear()
+            if self.store is not None:
+                self.store.flush()
+            # Autograd holds on to the hooks, and so to the tape, for as long as the graph lives.
+            self.store = None
+        kept = {value.storage for value in self.values}
+        state = (*self.module.parameters(), *self.module.buffers())
+        kept -= {tensor.untyped_storage() for tensor in state if is_dense(tensor)}
+        self.kept = sum(s.nbytes() for s in kept if s is not None and s.device.type == self.device.type)
+
+    def _memory(self, storage: UntypedStorage) -> _Memory:
+        memory = self.live.get(storage)
+        if memory is None:
+            memory = self.live[storage] = _Memory(Value(storage.nbytes()))
+        elif memory.value.storage is None and not storage.resizable():
+            # NumPy has been given this memory, and may have written to it.
+            memory.value = Value(storage.nbytes())
+            if memory.saved:
+                self._keep(memory.value, storage)
+        return memory
+
+    def _keep(self, value: Value, storage: UntypedStorage) -> None:
+        if value.recipe is not None or value.load is not None or value.storage is not None:
+            return
+        if value.offloads and self.store is not None:
+            value.load = self.store.put(storage)
+        else:
+            value.storage = storage
+            self.values.add(value)
+
+    def _pack(self, tensor: Tensor) -> _Saved:
+        if not is_dense(tensor):
+            return _Saved(tensor.detach(), seams.version(tensor))
+        with seams.unseen():
+            memory = self._memory(tensor.untyped_storage())
+            memory.saved = True
+            self._keep(memory.value, tensor.untyped_storage())
+            if isinstance(tensor, nn.Parameter) or not is_plain(tensor):
+                return _Saved(tensor if tensor.is_leaf else tensor.detach(), seams.version(tensor), memory)
+            return _Saved(seams.witness(tensor), seams.version(tensor), memory, View.of(tensor))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        facts = operations.facts_of(func)
+        if facts.is_view:
+            return func(*args, **kwargs)
+        place = self.places.next(facts.name)
+        redo, offload = self.plan.redo.get(place, ()), self.plan.offload.get(place, ())
+        if not (redo or offload or facts.written):
+            return func(*args, **kwargs)
+        inputs, written = list(tensors_in((args, kwargs))), facts.writes(args, kwargs)
+        recipe = None
+        if redo and all(map(is_plain, inputs)):
+            recipe = self._recipe(place, func, facts, args, kwargs, written)
+            recipe.runs = self.plan.repeats.get(place, 1)
+        for tensor in written:
+            self._before_write(tensor.untyped_storage())
+        output = func(*args, **kwargs)
+        for position, tensor in enumerate(operations.results(written, inputs, output)):
+            storage = tensor.untyped_storage()
+            value = Value(storage.nbytes(), offloads=position in offload)
+            if recipe is not None and position in redo:
+                value.recipe, recipe.outputs[position] = recipe, weakref.ref(value)
+            memory = self._memory(storage)
+            memory.value = value
+            if memory.saved:
+                self._keep(value, storage)
+        return output
+
+    def _before_write(self, storage: UntypedStorage) -> None:
+        """Recipes that read the old content get a copy of it."""
+        if (memory := self.live.get(storage)) is not None:
+            value = memory.value
+            if value.watch is not None and value.storage is storage:
+                value.storage, value.watch = storage.clone(), None
+            elif value.load is not None and self.store is not None:
+                self.store.flush()
+
+    def _recipe(
+        self, place: str, func: Any, facts: Facts, args: Any, kwargs: Any, written: list[Tensor]
+    ) -> Recipe:
+        def argument(tensor: Tensor) -> Argument:
+            value = self._memory(tensor.untyped_storage()).value
+            self._keep(value, tensor.untyped_storage())
+            if value.storage is not None and value.watch is None:
+                value.watch = (
+                    (tensor if tensor.is_inference() else seams.witness(tensor)),
+                    seams.version(tensor),
+                )
+            return Argument(value, View.of(tensor), any(tensor is other for other in written))
+
+        generator = None
+        if facts.random:
+            first = next(tensors_in((args, kwargs)), None)
+            device = torch.device(kwargs.get("device") or ("cpu" if first is None else first.device))
+            generator = facts.argument("generator", args, kwargs) or _default_generator(device)
+        self.recipes += 1
+        return Recipe(
+            self.recipes, place, func, seams.tree_map_only(Tensor, argument, (args, kwargs)), generator
+        )
+
+
+def _default_generator(device: torch.device) -> torch.Generator:
+    if device.type != "cuda":
+        return torch.default_generator
+    return torch.cuda.default_generators[
+        torch.cuda.current_device() if device.index is None else device.index
+    ]
+
+
+def _unpack(saved: _Saved) -> Tensor:
+    # Autograd leaves this check to whoever installs hooks.
+    if seams.version(saved.tensor) != saved.version:
+        shape = list(saved.tensor.shape if saved.view is None else saved.view.shape)
+        raise RuntimeError(
+            f"A tensor of shape {shape} that is needed for gradient computation has been modified by an "
+            "inplace operation. Without recompute, torch.autograd.set_detect_anomaly(True) shows where."
+        )
+    if saved.memory is None or saved.view is None:
+        return saved.tensor
+    with seams.unseen():
+        return saved.view.on(saved.memory.value.get())
