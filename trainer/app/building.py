@@ -2,7 +2,7 @@
 
 import functools
 import traceback
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from trainer.app import targets
 from trainer.app.optimizing import optimizer_section, scheduler_section
 from trainer.app.run_folder import write_json
 from trainer.app.settings import Config, Settings
-from trainer.blocks import BLOCKS
+from trainer.blocks import CHOICES
 from trainer.blocks._spellings import MIXED_PRECISIONS, with_spellings
 from trainer.chain import Block, Refused
 from trainer.chain.problems import Problems
@@ -42,7 +42,11 @@ def check_targets(settings: Settings) -> None:
 
 
 def build_task(
-    settings: Settings, ranks: Ranks, local_rank: int, checkpoint: dict[str, Any] | None = None
+    settings: Settings,
+    ranks: Ranks,
+    local_rank: int,
+    checkpoint: dict[str, Any] | None = None,
+    around_model: AbstractContextManager[Any] | None = None,
 ) -> tuple[pl.LightningModule, Any]:
     """With a ``checkpoint``, sizes come from the data's saved state, if it has one, and not its files."""
     pl.seed_everything(settings.seed, verbose=False)
@@ -58,15 +62,18 @@ def build_task(
     extra = sizes.wanted_by("task", settings.task)
     # The model's first weights do not depend on what the data drew.
     pl.seed_everything(settings.seed, verbose=False)
-    if settings.model:
-        task_class = targets.locate("task", settings.task["_target_"])
-        if "model" not in targets.parameters(task_class) and not targets.takes_any_keyword(task_class):
-            raise Refused(
-                f"task: {task_class.__name__} takes no model=. If it builds its own, set model=none."
-            )
-        model = targets.build("model", _without(settings.model, model_sizes), **model_sizes)
-        extra["model"] = _expect("model", model, nn.Module)
-    task = _expect("task", targets.build("task", _without(settings.task, extra), **extra), pl.LightningModule)
+    with around_model or nullcontext():
+        if settings.model:
+            task_class = targets.locate("task", settings.task["_target_"])
+            if "model" not in targets.parameters(task_class) and not targets.takes_any_keyword(task_class):
+                raise Refused(
+                    f"task: {task_class.__name__} takes no model=. If it builds its own, set model=none."
+                )
+            model = targets.build("model", _without(settings.model, model_sizes), **model_sizes)
+            extra["model"] = _expect("model", model, nn.Module)
+        task = _expect(
+            "task", targets.build("task", _without(settings.task, extra), **extra), pl.LightningModule
+        )
     name, has_own = type(task).__name__, is_overridden("configure_optimizers", task)
     if has_own and not settings.own_optimizer:
         raise Refused(
@@ -192,10 +199,10 @@ def _set_up_other_stages(data: Any, stage: str) -> None:
 def build_blocks(settings: Settings) -> list[Block]:
     classes = {name: _block_class(name, keys) for name, keys in settings.strategy.items()}
     # A user's block goes by its key, in messages, in checkpoints and in other blocks' conflicts.
-    keys_by_name = {cls.name: key for key, cls in classes.items() if cls not in BLOCKS.values()}
+    keys_by_name = {cls.name: key for key, cls in classes.items() if cls not in CHOICES.values()}
     blocks, problems = [], Problems()
     for key, cls in classes.items():
-        if cls not in BLOCKS.values():
+        if cls not in CHOICES.values():
             conflicts = {
                 **cls.conflicts,
                 **{keys_by_name.get(name, name): why for name, why in cls.conflicts.items()},
@@ -214,7 +221,7 @@ def build_blocks(settings: Settings) -> list[Block]:
 
 def _block_class(name: str, keys: Config) -> type[Block]:
     if "_target_" not in keys:
-        return BLOCKS[name]
+        return CHOICES[name]
     cls = targets.locate(f"strategy.{name}", keys["_target_"])
     if not (isinstance(cls, type) and issubclass(cls, Block)):
         raise Refused(f"strategy.{name}._target_: {keys['_target_']} must derive from trainer.chain.Block.")

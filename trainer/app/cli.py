@@ -103,6 +103,10 @@ class _Task:
 
     def _run(self, recipe: Recipe, folder: RunFolder) -> Outcome:
         settings = validate(recipe.config)
+        if settings.command == "plan":
+            from trainer.app.planning.entry import plan
+
+            return plan(recipe, folder)
         if settings.command in COMMANDS_ON_A_RUN:
             from trainer.app.using import use_run
 
@@ -140,7 +144,7 @@ class Command:
         if arguments.help:
             print(help_text(hydra.config_loader))
             return 0
-        command = self.given("command") or "train"
+        command = typed.value_of(self.overrides, "command") or "train"
         if command not in COMMANDS:
             raise Refused(f"command={command}: unknown command. {suggest(command, COMMANDS, 'Commands')}")
         if command in (*COMMANDS_ON_A_RUN, "report") and (self.sweeping or not self.given("run")):
@@ -161,7 +165,7 @@ class Command:
         return 0
 
     def _choose_primary_config(self, command: str) -> None:
-        key = "run" if command in COMMANDS_ON_A_RUN else "resume"
+        key = "run" if command != "train" and self.given("run") else "resume"
         named = self.given(key)
         # A requeued SLURM job must find its folder again.
         slurm = named == AUTO and os.environ.get("SLURM_JOB_ID")
@@ -177,7 +181,7 @@ class Command:
                 self.overrides = typed.with_right_pluses(self.overrides, self.groups, listed)
             return
         config, self.overrides = primary_config(self.saved, self.overrides, self.groups)
-        if key == "run":
+        if command in COMMANDS_ON_A_RUN:
             # What a cluster trained can be used on a laptop.
             config["trainer"] |= {"accelerator": "auto", "devices": 1, "num_nodes": 1}
             config |= {"cluster": {}, "resume": None}

@@ -131,8 +131,9 @@ def _prepare(recipe: Recipe, settings: Settings, folder: RunFolder) -> Job:
     saved = read_record(checkpoint, settings.checkpoint.trust)
     changes = []
     if "recipe" in saved:
-        before = Recipe(**saved["recipe"]).placed_in(folder.path)
-        changes = judge_changes(before, recipe.placed_in(folder.path), saved["step"])
+        before = Recipe(**saved["recipe"])
+        recipe = recipe.following(before)
+        changes = judge_changes(before.placed_in(folder.path), recipe.placed_in(folder.path), saved["step"])
     if saved["epoch"] > (settings.trainer.max_epochs or saved["epoch"]):
         raise Refused(f"trainer.max_epochs={settings.trainer.max_epochs}: the run is past that. Raise it.")
     log.info(f"Resuming from {checkpoint}, at step {saved['step']}.")
@@ -143,6 +144,8 @@ def _prepare(recipe: Recipe, settings: Settings, folder: RunFolder) -> Job:
 
 def _conclude(job: Job, outcome: Outcome, opened: bool) -> None:
     folder = job.folder
+    # A run that is refused on its first batch has put the folder back as it was.
+    opened &= outcome.status != "refused" or read_json(folder.summary).get("status") == "running"
     if opened:
         log_to(None)
         log_to(folder.log)

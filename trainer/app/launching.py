@@ -92,7 +92,9 @@ class Launcher:
         if code == 130 or self._interrupts > 1:
             return Outcome("interrupted", signal=signal.SIGINT)
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-        hint = " The system may have run out of memory." if code == -signal.SIGKILL else ""
+        hint = (
+            " If memory ran out, +strategy=auto finds settings that fit." if code == -signal.SIGKILL else ""
+        )
         return Outcome("failed", f"died: process {process.pid} {how}.{hint}", time=0.0)
 
     def _verdict(self, outcomes: dict[int, Outcome]) -> Outcome:

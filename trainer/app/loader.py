@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from trainer.app.settings import unknown_keys
 from trainer.app.yaml_files import YamlFolder, doubt_about, plain_scalar
-from trainer.blocks import BLOCKS
+from trainer.blocks import CHOICES
 from trainer.chain import Refused
 from trainer.chain.problems import Problems, suggest
 
@@ -151,7 +151,7 @@ def _misplaced(overrides: list[Override], config: DictConfig) -> Iterator[str]:
             yield f"{key}=null does not switch {block} off. Use ~{key}."
         elif override.type != OverrideType.CHANGE or any(f"{key}.".startswith(f"{new}.") for new in added):
             continue
-        elif block in BLOCKS:
+        elif block in CHOICES:
             if not is_on and not any(new.startswith(f"strategy.{block}.") for new in added):
                 yield f"{key}: {block} is not in the chain. Add +strategy={block}."
         elif section in _OPEN_SECTIONS or is_on:
@@ -189,8 +189,8 @@ def _fill_blocks(config: DictConfig) -> None:
     """A block's defaults live in its class alone."""
     for name, given in _blocks_in(config).items():
         given = {} if given is None or given is True else given
-        if name in BLOCKS and isinstance(given, dict) and "_target_" not in given:
-            config.strategy[name] = BLOCKS[name].model_construct().model_dump(mode="json") | given
+        if name in CHOICES and isinstance(given, dict) and "_target_" not in given:
+            config.strategy[name] = CHOICES[name].model_construct().model_dump(mode="json") | given
 
 
 def _fill_limits(config: DictConfig) -> None:

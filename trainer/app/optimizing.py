@@ -43,7 +43,7 @@ def _configure(task: pl.LightningModule, settings: Settings, own: Callable[[], A
     section = scheduler_section(settings)
     constant = not section or targets.locate("scheduler", section["_target_"]) is Constant
     if own is None:
-        optimizer, scales = _build_optimizer(task, settings)
+        optimizer, scales = build_optimizer(task, settings)
     elif constant:
         return own()
     else:
@@ -66,7 +66,7 @@ def _configure(task: pl.LightningModule, settings: Settings, own: Callable[[], A
     }
 
 
-def _build_optimizer(task: pl.LightningModule, settings: Settings) -> tuple[Optimizer, list[float]]:
+def build_optimizer(task: pl.LightningModule, settings: Settings) -> tuple[Optimizer, list[float]]:
     section, groups = optimizer_section(settings), build_groups(task, settings.param_groups)
     target = targets.locate("optimizer", section["_target_"])
     chosen = section.keys() & {"fused", "foreach", "differentiable"}

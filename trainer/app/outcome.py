@@ -13,6 +13,10 @@ _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken p
 _TIMED_OUT = ("Timed out", "timed out", "timeout")
 
 
+class OutOfMemory(RuntimeError):
+    """Its message says what would fit."""
+
+
 @dataclass
 class Outcome:
     status: Literal["finished", "interrupted", "failed", "refused"]
@@ -32,6 +36,8 @@ class Outcome:
             return cls("interrupted", signal=error.number)
         if isinstance(error, Refused):
             return cls("refused", str(error))
+        if isinstance(error, OutOfMemory):
+            return cls("failed", str(error))
         text = f"{type(error).__name__}: {error}"
         outcome = cls("failed", text, "".join(traceback.format_exception(error)))
         if isinstance(error, RuntimeError) and (

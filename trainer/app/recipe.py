@@ -4,7 +4,7 @@ import copy
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -31,6 +31,9 @@ class Recipe:
     """The file chosen in each config group."""
     working_folder: str = ""
     overrides: list[str] = field(default_factory=list)
+
+    automatic: Config = field(default_factory=dict)
+    """If ``auto`` ran: what it was ``asked``, and the ``values`` that it chose, by dotted key."""
 
     @classmethod
     def of(
@@ -60,6 +63,26 @@ class Recipe:
 
     def placed_in(self, folder: object) -> Config:
         return map_strings(self.config, lambda _, text: text.replace(RUN_FOLDER, str(folder)))
+
+    def _asked_of_auto(self) -> Config:
+        return {
+            "auto": self.config["strategy"].get("auto"),
+            "batch_size": self.config["data"].get("batch_size"),
+        }
+
+    def with_auto_resolved(self, values: Config) -> "Recipe":
+        config = copy.deepcopy(self.config)
+        del config["strategy"]["auto"]
+        for key, value in values.items():
+            section, name = key.split(".")
+            config[section][name] = value
+        return replace(self, config=config, automatic={"asked": self._asked_of_auto(), "values": values})
+
+    def following(self, saved: "Recipe") -> "Recipe":
+        """Takes over what ``auto`` chose for ``saved``, if it is asked the same again."""
+        if "auto" in self.config["strategy"] and self._asked_of_auto() == saved.automatic.get("asked"):
+            return self.with_auto_resolved(saved.automatic["values"])
+        return self if self.automatic else replace(self, automatic=saved.automatic)
 
     def reopened(self) -> Config:
         """The config to compose from again, in which references follow the keys that they name."""

@@ -16,12 +16,15 @@ from trainer.app.environment import record_environment
 from trainer.app.output import log_to
 from trainer.app.recipe import Recipe
 from trainer.app.run_folder import RunFolder, read_json
+from trainer.chain import Refused
 from trainer.engine import files
 from trainer.engine.running.progress import Meter, total_steps
 from trainer.engine.running.supervisor import Supervisor
 from trainer.engine.storable import plain
 
 log = logging.getLogger("trainer")
+
+_WRITTEN = ("metrics.csv", "train.log", "data.json")
 
 
 @dataclass
@@ -44,6 +47,9 @@ class Record(pl.Callback):
     def __init__(self, job: Job, supervisor: Supervisor, loggers: dict[str, Logger]) -> None:
         self.job, self.supervisor, self.meter = job, supervisor, Meter(supervisor)
         self.loggers = loggers
+        self.first_step: int | None = None
+        self.before: dict[Path, str] = {}
+        self.new: list[Path] = []
         self.began = time.monotonic()
         self.earlier_seconds = read_json(job.folder.summary).get("seconds", 0) if job.checkpoint else 0
         supervisor.after_save.append(self.write)
@@ -81,6 +87,11 @@ class Record(pl.Callback):
         if not trainer.is_global_zero:
             return
         folder, parent = self.job.folder, self.job.forked_from
+        self.first_step = trainer.global_step
+        kept = (folder.config, folder.origin, folder.summary, folder.environment)
+        self.before = {path: path.read_text(encoding="utf-8") for path in kept if path.exists()}
+        self.new = [path for name in _WRITTEN if not (path := folder.path / name).exists()]
+        self.new += [path for path in kept if path not in self.before]
         if self.job.checkpoint is None:
             folder.summary.unlink(missing_ok=True)
         folder.write_recipe(self.job.recipe)
@@ -107,7 +118,14 @@ class Record(pl.Callback):
             )
 
     def on_exception(self, trainer: pl.Trainer, module: pl.LightningModule, exception: BaseException) -> None:
-        if self.supervisor.started:
+        if isinstance(exception, Refused) and trainer.global_step == self.first_step:
+            # Some refusals need the first batch.
+            log_to(None)
+            for path in self.new:
+                path.unlink(missing_ok=True)
+            for path, text in self.before.items():
+                files.write_text(path, text)
+        elif self.supervisor.started:
             with suppress(OSError):
                 self.supervisor.logger.flush()
                 self.write(trainer)

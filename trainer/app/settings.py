@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from trainer.blocks import BLOCKS
+from trainer.blocks import CHOICES
 from trainer.blocks._spellings import with_spellings
 from trainer.chain import Block, Context, Refused, resolve
 from trainer.chain.block import Integer, Real
@@ -20,7 +20,7 @@ Count = Annotated[Integer, Field(ge=1)]
 Text = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 COMMANDS_ON_A_RUN = ("eval", "predict", "export")
-COMMANDS = ("train", *COMMANDS_ON_A_RUN, "report")
+COMMANDS = ("train", "plan", *COMMANDS_ON_A_RUN, "report")
 
 MANAGED_TRAINER_ARGUMENTS = {
     "strategy": "blocks take its place: use +strategy=NAME, and trainer.devices for several processes",
@@ -230,10 +230,10 @@ def unknown_keys(config: Mapping[str, Any]) -> list[str]:
     for name, block in strategy.items() if isinstance(strategy, Mapping) else ():
         if isinstance(block, Mapping) and "_target_" in block:
             continue
-        if name in BLOCKS:
-            problems += _unknown(block, BLOCKS[name].model_fields, f"strategy.{name}.")
+        if name in CHOICES:
+            problems += _unknown(block, CHOICES[name].model_fields, f"strategy.{name}.")
         else:
-            hint = suggest(str(name), BLOCKS, "Blocks")
+            hint = suggest(str(name), CHOICES, "Blocks")
             problems.append(f"strategy.{name}: unknown block. {hint} A block of your own needs a _target_.")
     return problems
 
@@ -265,7 +265,7 @@ def validate(config: Config) -> Settings:
             )
         elif "_target_" not in keys:
             with problems.collect():
-                blocks.append(BLOCKS[name](**keys))
+                blocks.append(CHOICES[name](**keys))
     if settings is not None:
         problems.extend(_optimizer_problems(settings, blocks))
         problems.extend(_target_problems(settings))
@@ -285,6 +285,8 @@ def validate(config: Config) -> Settings:
 def _command_problems(settings: Settings) -> Iterable[str]:
     if settings.command not in COMMANDS:
         yield f"command={settings.command}: unknown. {suggest(settings.command, COMMANDS, 'Commands')}"
+    if settings.command == "report":
+        yield "command=report is read from the command line only. Give it there, with run=FOLDER."
     if settings.command == "train" and settings.run is not None:
         yield "run= names the folder for command=eval, predict, export or report. To train on, use resume=."
     for command in COMMANDS_ON_A_RUN:

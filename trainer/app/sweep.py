@@ -116,7 +116,9 @@ class Sweep:
         if not self._known:
             self._known = {folder.path: folder.read_recipe() for folder in runs_under(self.root)}
         for path in sorted(self._known.keys() - taken, key=lambda path: (path != offered, path)):
-            if (saved := self._known[path]) and _same_job(saved.placed_in(path), recipe.placed_in(path)):
+            if (saved := self._known[path]) and _same_job(
+                saved.placed_in(path), recipe.following(saved).placed_in(path)
+            ):
                 return RunFolder(path)
         return None
 
@@ -138,7 +140,14 @@ def _attempt(recipe: Recipe, folder: RunFolder) -> Outcome:
         log.info("Finished earlier, and kept.")
         return Outcome("finished")
     try:
-        outcome = run_job(recipe, validate(recipe.config), folder, isolated=True)
+        settings = validate(recipe.config)
+        if settings.command == "plan":
+            from trainer.app.planning.entry import plan
+
+            return plan(recipe, folder)
+        if settings.command != "train":
+            raise Refused(f"command={settings.command} works on one folder, so it cannot be swept.")
+        outcome = run_job(recipe, settings, folder, isolated=True)
     except Refused as refusal:
         outcome = Outcome.of(refusal)
         log.error(f"Refused: {refusal}")

@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 import pytorch_lightning as pl
+import torch
 from pytorch_lightning.callbacks import Checkpoint, ProgressBar
 
 from trainer.app import building, targets
@@ -15,6 +16,7 @@ from trainer.app.optimizing import PlateauStepper, install_optimizers
 from trainer.app.processes import Seat
 from trainer.app.record import Job, Record
 from trainer.app.settings import Settings
+from trainer.blocks import Auto
 from trainer.blocks._spellings import MIXED_PRECISIONS
 from trainer.chain import Refused
 from trainer.engine.running.progress import Progress
@@ -27,7 +29,26 @@ log = logging.getLogger("trainer")
 
 def train(job: Job, seat: Seat) -> None:
     job = seat.ranks.share(job)
-    settings, checkpoint = Settings(**job.recipe.placed_in(job.folder.path)), job.checkpoint
+    settings = Settings(**job.recipe.placed_in(job.folder.path))
+    if Auto.name in settings.strategy:
+        from trainer.app.planning.entry import resolve_auto
+
+        job.recipe = resolve_auto(job.recipe, settings, seat)
+        settings = Settings(**job.recipe.placed_in(job.folder.path))
+    try:
+        _fit(job, settings, seat)
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(
+            error
+        ):
+            raise
+        from trainer.app.planning.entry import explain_out_of_memory
+
+        raise explain_out_of_memory(error, settings, seat) from None
+
+
+def _fit(job: Job, settings: Settings, seat: Seat) -> None:
+    checkpoint = job.checkpoint
     if checkpoint is not None and seat.layout.nodes > 1:
         checkpoint = bring_to_every_node(checkpoint, seat.layout, seat.ranks, seat.scratch)
     building.check_targets(settings)

@@ -4,6 +4,7 @@ import pkgutil
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from trainer.blocks._auto import Auto
 from trainer.chain import Block
 
 if TYPE_CHECKING:
@@ -30,5 +31,8 @@ def _discover() -> dict[str, type[Block]]:
 
 BLOCKS = _discover()
 """Every built-in block, by its key under ``strategy``."""
+
+CHOICES: dict[str, type[Block]] = {**BLOCKS, Auto.name: Auto}
+"""What a config may name."""
 
 globals().update({block.__name__: block for block in BLOCKS.values()})

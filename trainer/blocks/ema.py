@@ -11,6 +11,7 @@ from pydantic import Field
 from trainer.blocks._tensors import Statistics, is_inexact
 from trainer.chain import Block, Phase, Refused, Runtime, Site, Step
 from trainer.chain.block import Integer, Patterns, Real
+from trainer.chain.costs import Costs
 from trainer.chain.lazy import torch
 from trainer.chain.patterns import select_tensors
 from trainer.chain.runtime import State
@@ -40,6 +41,9 @@ class Ema(Block):
     """Updates to leave out. Until the average starts, evaluation sees the live weights."""
     exclude: Patterns = ()
     """Parameters and buffers that evaluation takes live."""
+
+    def forecast(self, costs: Costs) -> None:
+        costs.block_state += costs.weights
 
     def start(self, site: Site) -> Runtime:
         return _Averaging(self, site)

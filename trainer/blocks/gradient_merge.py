@@ -4,6 +4,7 @@ from pydantic import Field
 
 from trainer.chain import Block, Needs, Phase, Runtime, Site
 from trainer.chain.block import Integer
+from trainer.chain.costs import Costs
 
 
 class GradientMerge(Block):
@@ -16,6 +17,10 @@ class GradientMerge(Block):
     """Batches per update. An epoch's short last window is applied too, over its real count."""
     avg: bool = True
     """Average the batches' gradients; otherwise sum them."""
+
+    def forecast(self, costs: Costs) -> None:
+        # The sum so far is there throughout the later passes.
+        costs.block_state += costs.gradients * (self.k_steps > 1)
 
     def start(self, site: Site) -> Runtime:
         return _Merging(self)

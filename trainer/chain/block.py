@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from trainer.chain.costs import Costs
 from trainer.chain.problems import explain
 from trainer.chain.runtime import Runtime, Site
 
@@ -99,6 +100,13 @@ class Block(BaseModel):
 
     def key(self, setting: str) -> str:
         return f"strategy.{self.name}.{setting}"
+
+    def forecast(self, costs: Costs) -> str | None:
+        """Changes ``costs`` to what they will be with this block, for ``command=plan`` and ``auto``.
+
+        May return a few words on what it will do, in place of its runtime's ``describe``.
+        """
+        return None
 
     def start(self, site: Site) -> Runtime:
         """Builds the run-time state. May raise ``Refused``."""

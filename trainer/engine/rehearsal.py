@@ -10,8 +10,8 @@ from torch import Tensor
 
 @contextmanager
 def _muted(module: pl.LightningModule) -> Iterator[None]:
-    attributes: dict[str, Any] = vars(module)
-    before = {name: attributes[name] for name in ("log", "log_dict") if name in attributes}
+    attributes = vars(module)
+    before: dict[str, Any] = {name: attributes[name] for name in ("log", "log_dict") if name in attributes}
     attributes.update(log=_ignore, log_dict=_ignore)
     try:
         yield

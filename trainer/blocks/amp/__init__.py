@@ -7,6 +7,7 @@ from pydantic import Field
 
 from trainer.chain import Block, Needs, Phase, Runtime, Site
 from trainer.chain.block import Integer, Patterns, Real
+from trainer.chain.costs import Costs
 
 
 class Amp(Block):
@@ -34,6 +35,12 @@ class Amp(Block):
             automatic=self.master_weights,
             one_evaluation=self.master_weights or self.dtype == "fp16",
         )
+
+    def forecast(self, costs: Costs) -> None:
+        if self.master_weights:
+            costs.block_state += costs.weights / 2
+            costs.buffers /= 2
+            costs.sent_per_step /= 2
 
     def start(self, site: Site) -> Runtime:
         from trainer.blocks.amp.runtime import MixedPrecision

@@ -1,0 +1,139 @@
+"""Where planning meets a command: ``command=plan``, a run with ``auto``, and a run that ran out of memory."""
+
+import gc
+import logging
+import traceback
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from trainer.app import building
+from trainer.app.outcome import Outcome, OutOfMemory
+from trainer.app.output import format_table
+from trainer.app.planning.choosing import Choice, Chooser
+from trainer.app.planning.forecast import Forecast, Forecaster
+from trainer.app.planning.machine import Machine, free_memory, probe_speeds
+from trainer.app.processes import Seat
+from trainer.app.recipe import Recipe
+from trainer.app.run_folder import RunFolder, unwritable, write_json
+from trainer.app.settings import Settings
+from trainer.blocks import Auto
+from trainer.blocks.recompute.sizes import show_bytes
+from trainer.chain import Refused
+
+log = logging.getLogger("trainer")
+
+
+def plan(recipe: Recipe, folder: RunFolder) -> Outcome:
+    settings = Settings(**recipe.placed_in(folder.path))
+    wanted, gpus = settings.trainer, torch.cuda.device_count() if torch.cuda.is_available() else 0
+    devices = max(gpus, 1) if wanted.devices in ("auto", -1) else wanted.devices
+    per_node = len(devices) if isinstance(devices, list) else devices
+    on_gpu = wanted.accelerator in ("cuda", "gpu") or (wanted.accelerator == "auto" and gpus > 0)
+    forecaster = Forecaster(settings, per_node * wanted.num_nodes)
+    choice = Choice(building.build_blocks(settings))
+    if auto := choice.has(Auto.name):
+        device = torch.device("cuda" if on_gpu else "cpu")
+        if auto.memory is None and on_gpu and not gpus:
+            raise Refused("strategy.auto.memory: this machine has no GPU to measure. Give one GPU's memory.")
+        memory = free_memory(device, per_node) if auto.memory is None else None
+        choice = Chooser(forecaster, Machine(device, memory), auto).choose()
+        _announce(choice)
+    forecast = forecaster.forecast(choice.blocks, choice.batch)
+    figures = _figures(forecast) | ({"auto": choice.values} if auto else {})
+    log.info(_table(forecast))
+    try:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        write_json(folder.path / "plan.json", figures)
+    except OSError as error:
+        raise unwritable(folder, error) from error
+    log.info(f"The plan is in {folder}/plan.json")
+    return Outcome("finished")
+
+
+def _figures(forecast: Forecast) -> dict[str, Any]:
+    costs, training_pass = forecast.costs, forecast.training_pass
+    return {
+        "chain": list(forecast.actions),
+        "actions": forecast.actions,
+        "world_size": costs.world_size,
+        "weight_bytes": round(costs.weights),
+        "gradient_bytes": round(costs.gradients),
+        "optimizer_state_bytes": round(costs.optimizer_state),
+        "block_state_bytes": round(costs.block_state + costs.buffers),
+        "peak_activation_bytes": training_pass.peak_bytes,
+        "plain_peak_activation_bytes": training_pass.plain_peak_bytes,
+        "total_bytes": forecast.total_bytes,
+        "extra_flops": training_pass.extra_flops,
+        "bytes_sent_per_step": round(costs.sent_per_step),
+    }
+
+
+def _table(forecast: Forecast) -> str:
+    costs, training_pass = forecast.costs, forecast.training_pass
+    plain = f"at their peak, with the new gradients; {show_bytes(training_pass.plain_peak_bytes)} without recompute"
+    rows = [
+        ["  weights", show_bytes(costs.weights), ""],
+        ["  gradients", show_bytes(costs.gradients), "counted in the activations' peak"],
+        ["  optimizer state", show_bytes(costs.optimizer_state), ""],
+        ["  block state", show_bytes(costs.block_state + costs.buffers), "with the exchange's buffers"],
+        ["  activations", show_bytes(training_pass.peak_bytes), plain],
+        ["  total", show_bytes(forecast.total_bytes), ""],
+        ["  extra compute", f"{training_pass.extra_flops:.1%}", "of a plain pass's FLOPs"],
+        ["  sent", show_bytes(costs.sent_per_step), "a step"],
+    ]
+    chain = (
+        format_table([[f"  {name}", action] for name, action in forecast.actions.items()]) or "  no blocks"
+    )
+    return f"Chain:\n{chain}\nOn each of {costs.world_size} ranks:\n{format_table(rows)}"
+
+
+def _announce(choice: Choice) -> None:
+    same = [f"The same by hand: {choice.overrides()}"] * bool(choice.values)
+    log.info("\n  ".join(["auto chose:", *choice.reasons, *same]))
+
+
+def _device(seat: Seat) -> torch.device:
+    return (
+        torch.device("cuda", torch.cuda.current_device())
+        if seat.layout.accelerator == "cuda"
+        else torch.device("cpu")
+    )
+
+
+def resolve_auto(recipe: Recipe, settings: Settings, seat: Seat) -> Recipe:
+    """The recipe with ``auto`` replaced by what the first rank chooses for all."""
+    auto, ranks, device = Auto(**settings.strategy[Auto.name]), seat.ranks, _device(seat)
+    speeds = probe_speeds(device, ranks) if ranks.size > 1 and auto.allow else (None, None)
+    forecaster = Forecaster(settings, ranks.size) if ranks.rank == 0 else None
+    memory = int(ranks.combine([free_memory(device, seat.layout.per_node)], "min")[0])
+    result: Any = None
+    if forecaster is not None:
+        try:
+            choice = Chooser(forecaster, Machine(device, memory, *speeds), auto).choose()
+            _announce(choice)
+            result = choice.values
+        except Refused as refusal:
+            result = refusal
+    if isinstance(result := ranks.share(result), Refused):
+        raise result
+    return recipe.with_auto_resolved(result)
+
+
+def explain_out_of_memory(error: BaseException, settings: Settings, seat: Seat) -> OutOfMemory:
+    """Names settings that would fit. The failed run's tensors are freed first."""
+    traceback.clear_frames(error.__traceback__)
+    error.__traceback__ = None
+    gc.collect()
+    advice = "Add +strategy=auto, and lower strategy.auto.memory if that is not enough."
+    with suppress(Exception):
+        forecaster, device = Forecaster(settings, seat.ranks.size), _device(seat)
+        choice = Chooser(
+            forecaster, Machine(device, free_memory(device, seat.layout.per_node)), Auto()
+        ).choose()
+        if choice.values:
+            advice = f"These settings would fit: {choice.overrides()} Or let +strategy=auto choose them."
+    return OutOfMemory(
+        f"Out of memory: {str(error).splitlines()[0] if str(error) else 'MemoryError'}\n{advice}"
+    )

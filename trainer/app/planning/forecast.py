@@ -1,0 +1,192 @@
+"""The memory, compute and traffic of a chain, from a model whose tensors take no memory."""
+
+import inspect
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from lightning_utilities import apply_to_collection
+from pytorch_lightning.utilities import CombinedLoader
+from torch.optim import Optimizer
+
+from trainer.app import building
+from trainer.app.optimizing import build_optimizer
+from trainer.app.settings import Settings
+from trainer.blocks import Recompute
+from trainer.blocks.recompute.estimating import Estimate, estimate
+from trainer.blocks.recompute.planner.seams import FakeTensorMode
+from trainer.chain import Block, Context, Phase, Refused, Site, resolve
+from trainer.chain.costs import Costs
+from trainer.chain.optimizers import facts_of, rule_of
+from trainer.chain.problems import Problems
+from trainer.chain.ranks import Ranks
+from trainer.engine.rehearsal import quiet_forward
+
+log = logging.getLogger("trainer")
+
+_BATCHES_SEEN = 16
+
+
+@dataclass(frozen=True)
+class Forecast:
+    actions: dict[str, str]
+    """What each block will do, in the chain's order."""
+    costs: Costs
+    training_pass: Estimate
+
+    @property
+    def total_bytes(self) -> int:
+        return round(self.costs.resident + self.training_pass.peak_bytes)
+
+
+class Forecaster:
+    def __init__(self, settings: Settings, world_size: int) -> None:
+        self.settings, self.world_size = settings, world_size
+        building.check_targets(settings)
+        self.task, data = self._build()
+        try:
+            self.batch = _largest_batch(data)
+        except Exception as error:
+            building.blame_input(error, data)
+            raise
+        self.optimizers = self._optimizers()
+        self._passes: dict[Any, Estimate] = {}
+
+    def _build(self) -> tuple[Any, Any]:
+        try:
+            return building.build_task(
+                self.settings, Ranks(), 0, around_model=FakeTensorMode(allow_non_fake_inputs=True)
+            )
+        except Exception:
+            # An error of the config's own comes again now, in its true form.
+            built = building.build_task(self.settings, Ranks(), 0)
+            log.info("The model cannot be built without its values, so it was allocated for the plan.")
+            return built
+
+    def _optimizers(self) -> list[Optimizer]:
+        if not self.settings.own_optimizer:
+            return [build_optimizer(self.task, self.settings)[0]]
+        found: list[Optimizer] = []
+        with suppress(Exception), self._stand_in_trainer():
+            apply_to_collection(self.task.configure_optimizers(), Optimizer, found.append)
+        if not found:
+            log.info("configure_optimizers needs a running Trainer, so the plan assumes Adam's state.")
+        return found
+
+    @contextmanager
+    def _stand_in_trainer(self) -> Iterator[None]:
+        """What a task is likely to ask of its Trainer."""
+        steps = self.settings.trainer.max_steps or 1000
+        self.task.trainer = SimpleNamespace(
+            global_step=0, current_epoch=0, global_rank=0, local_rank=0, world_size=self.world_size,
+            max_steps=steps, max_epochs=self.settings.trainer.max_epochs, estimated_stepping_batches=steps,
+            is_global_zero=True, training=True, logger=None, loggers=[], optimizers=[],
+        )  # fmt: skip
+        try:
+            yield
+        finally:
+            self.task.trainer = None
+
+    def problems(self, blocks: Sequence[Block]) -> tuple[str, ...]:
+        context = Context(
+            tuple(map(facts_of, self.optimizers)), self.task.automatic_optimization, self.world_size
+        )
+        return resolve(blocks, context).problems
+
+    def costs(self, blocks: Sequence[Block]) -> tuple[Costs, dict[str, str | None]]:
+        params = list(self.task.parameters())
+        costs = Costs(
+            self.world_size,
+            [(param.numel(), param.element_size()) for param in params if param.requires_grad],
+            sum(tensor.numel() * tensor.element_size() for tensor in (*params, *self.task.buffers())),
+            max(map(_states_per_weight, self.optimizers), default=2),
+        )
+        # Sharding divides what the other blocks have added, so the module phase comes last.
+        ordered = sorted(resolve(blocks).blocks, key=lambda block: Phase.MODULE in block.claims)
+        return costs, {block.name: block.forecast(costs) for block in ordered}
+
+    def forecast(self, blocks: Sequence[Block], batch: Any = None) -> Forecast:
+        """Refuses what a run would refuse."""
+        problems, plan = Problems(self.problems(blocks)), resolve(blocks)
+        costs, told = self.costs(blocks)
+        actions = {}
+        for block in plan.blocks:
+            with problems.collect():
+                actions[block.name] = told[block.name] or self._describe(block)
+        problems.refuse()
+        training_pass = self._pass(plan.blocks, self.batch if batch is None else batch)
+        if Recompute.name in actions:
+            actions[Recompute.name] = training_pass.description
+        return Forecast(actions, costs, training_pass)
+
+    def _start(self, block: Block, stack: ExitStack) -> Any:
+        site = Site(self.task, torch.device("cpu"), Ranks(), dict(self.task.named_parameters()))
+        runtime = block.start(site)
+        stack.callback(runtime.close)
+        return runtime
+
+    def _describe(self, block: Block) -> str:
+        try:
+            with ExitStack() as stack:
+                return self._start(block, stack).describe()
+        except Refused:
+            raise
+        except Exception:
+            # A user's block may need real values to start.
+            return (inspect.getdoc(type(block)) or "").partition("\n")[0]
+
+    def _pass(self, blocks: Sequence[Block], batch: Any) -> Estimate:
+        if not self.task.automatic_optimization:
+            raise Refused(
+                "A task that optimizes manually cannot be planned: its training_step updates weights."
+            )
+        recompute = next((block for block in blocks if isinstance(block, Recompute)), None)
+        precision = next((block for block in blocks if Phase.PRECISION in block.claims), None)
+        key = recompute, precision, batch_bytes(batch)
+        if key not in self._passes:
+            with ExitStack() as stack:
+                stack.enter_context(self._stand_in_trainer())
+                context = self._start(precision, stack).forward_context if precision else ExitStack
+                index = [0] * (len(inspect.signature(self.task.training_step).parameters) > 1)
+                forward = quiet_forward(self.task, context, *index)
+                self._passes[key] = estimate(self.task, lambda: forward(batch), recompute)
+        return self._passes[key]
+
+
+def batch_bytes(batch: Any) -> int:
+    sizes: list[int] = []
+    apply_to_collection(batch, torch.Tensor, lambda tensor: sizes.append(tensor.nbytes), allow_frozen=True)
+    return sum(sizes)
+
+
+def _largest_batch(data: Any) -> Any:
+    data.prepare_data()
+    data.setup("fit")
+    if callable(getattr(data, "largest_batch", None)):
+        return data.largest_batch()
+    loader = data.train_dataloader()
+    loader = loader if isinstance(loader, CombinedLoader) else CombinedLoader(loader, "max_size_cycle")
+    batches = (batch for batch, *_ in itertools.islice(iter(loader), _BATCHES_SEEN))
+    largest = max(batches, key=batch_bytes, default=None)
+    if largest is None:
+        raise Refused("data: there is no training batch. Check the data and data.batch_size.")
+    return largest
+
+
+def _states_per_weight(optimizer: Optimizer) -> float:
+    rule, options = rule_of(optimizer), facts_of(optimizer).options
+    if rule in ("adam", "adamw", "sgd"):
+        return ("momentum" in options) if rule == "sgd" else 2 + ("amsgrad" in options)
+    weight = torch.zeros(64, 64, requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    try:
+        small = type(optimizer)([{**optimizer.param_groups[0], "params": [weight]}], lr=1e-3)  # type: ignore
+        small.step()
+    except Exception:
+        return 2
+    return batch_bytes(small.state[weight]) / weight.nbytes

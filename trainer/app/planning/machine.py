@@ -1,0 +1,77 @@
+"""What this machine offers a rank: memory, arithmetic and the link to the others."""
+
+import resource
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from trainer.chain.ranks import Ranks
+
+# Left for the allocator's gaps, workspaces and loaders.
+_USABLE = {"cuda": 0.9, "cpu": 0.7}
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: torch.device
+    memory: int | None
+    """None when planning for devices that are not here."""
+    link_bytes_per_second: float | None = None
+    flops_per_second: float | None = None
+
+
+def free_memory(device: torch.device, ranks_here: int) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return int(_USABLE["cuda"] * torch.cuda.mem_get_info(device)[0])
+    return int(_USABLE["cpu"] * max(0, min(_host_room(ranks_here))))
+
+
+def _host_room(ranks_here: int) -> Iterator[float]:
+    yield psutil.virtual_memory().available / ranks_here
+    used = psutil.Process().memory_info()
+    for kind, size in (
+        (resource.RLIMIT_AS, used.vms),
+        (resource.RLIMIT_DATA, getattr(used, "data", used.rss)),
+    ):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            yield limit - size
+    for limit in _cgroup_limits():
+        yield limit / ranks_here - used.rss
+
+
+def _cgroup_limits() -> Iterator[int]:
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, group = line.split(":", 2)
+            name = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller)
+            for level in (Path(group), *Path(group).parents) if name else ():
+                with suppress(OSError, ValueError):
+                    yield int(
+                        Path("/sys/fs/cgroup", controller, level.relative_to("/"), name or "").read_text()
+                    )
+
+
+def probe_speeds(device: torch.device, ranks: Ranks) -> tuple[float, float]:
+    """Bytes sent and FLOPs done in a second, on the slowest rank. Takes about a second on a slow link."""
+    message, square = torch.zeros(1 << 19, device=device), torch.ones(1024, 1024, device=device)
+    sent = 2 * message.nbytes * (ranks.size - 1) / ranks.size
+    seconds = [_best_time(work, device) for work in (lambda: ranks.sum_(message), lambda: square @ square)]
+    link, arithmetic = ranks.combine(seconds, "max")
+    return sent / link, 2 * 1024**3 / arithmetic
+
+
+def _best_time(work: Callable[[], object], device: torch.device) -> float:
+    times = []
+    for _ in range(4):
+        began = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - began)
+    return min(times[1:])
