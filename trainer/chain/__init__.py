@@ -1,8 +1,20 @@
 """What a block is, and how blocks become a chain. Knows no particular block."""
 
-from trainer.chain.block import Block, Needs, Phase
+from trainer.chain.block import Block, Needs, Phase, Split
 from trainer.chain.problems import Refused
 from trainer.chain.resolve import Context, Plan, resolve
 from trainer.chain.runtime import Runtime, Site, Step
 
-__all__ = ["Block", "Context", "Needs", "Phase", "Plan", "Refused", "Runtime", "Site", "Step", "resolve"]
+__all__ = [
+    "Block",
+    "Context",
+    "Needs",
+    "Phase",
+    "Plan",
+    "Refused",
+    "Runtime",
+    "Site",
+    "Split",
+    "Step",
+    "resolve",
+]

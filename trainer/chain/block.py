@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, IntEnum
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -27,6 +27,18 @@ class Phase(Enum):
     @property
     def has_one_holder(self) -> bool:
         return self not in (Phase.MODULE, Phase.GRADIENT, Phase.AFTER_UPDATE)
+
+
+class Split(IntEnum):
+    """What a block divides among the ranks. Anything but ``NOTHING`` makes checkpoints folders."""
+
+    NOTHING = 0
+    STATE = 1
+    """The optimizer's state: see ``Layout.elsewhere``."""
+    WEIGHTS = 2
+    """With several ranks, ``start`` finds the weights where they were built. It moves them to the device,
+    makes the ranks agree, and puts DTensors in the module and in ``Site.weights``. Gradients are averaged
+    over ranks in every backward pass."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +109,17 @@ class Block(BaseModel):
     def requirements(self) -> Needs:
         """``needs``, for blocks whose needs follow from their settings."""
         return self.needs
+
+    def phases(self) -> tuple[Phase, ...]:
+        """``claims``, for blocks whose claims follow from their settings."""
+        return self.claims
+
+    def conflict(self, other: "Block") -> str | None:
+        """``conflicts``, for those that follow from either block's settings: the reason, if there is one."""
+        return self.conflicts.get(other.name)
+
+    def splits(self) -> Split:
+        return Split.NOTHING
 
     def key(self, setting: str) -> str:
         return f"strategy.{self.name}.{setting}"

@@ -4,12 +4,14 @@ import difflib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.chain.block import Block, Phase
+from trainer.chain.block import Block, Phase, Split
 from trainer.chain.optimizers import add_l1
 from trainer.chain.problems import Problems, Refused
 from trainer.chain.resolve import Plan
@@ -43,7 +45,7 @@ class Chain:
         }
         self.precision = self.holder(Phase.PRECISION)
         self.batches_per_update, average = self.holder(Phase.ACCUMULATE).window()
-        self.window = Window(site.ranks, average)
+        self.window = Window(site.ranks, average, any(b.splits() == Split.WEIGHTS for b in plan.blocks))
         self.optimizers: list[Optimizer] = []
         self.updates: list[int] = []
         """Real updates so far, for each optimizer."""
@@ -63,6 +65,16 @@ class Chain:
         for runtime in self.runtimes.values():
             with problems.collect():
                 runtime.attach(optimizers)
+
+    def around_step(self, run: Callable[[], Any]) -> Any:
+        for runtime in self.runtimes.values():
+            if type(runtime).around_step is not Runtime.around_step:
+                run = partial(runtime.around_step, run)
+        return run()
+
+    def after_batches(self) -> None:
+        for runtime in self.runtimes.values():
+            runtime.after_batches()
 
     def begin_step(self, optimizer: Optimizer) -> Step:
         params = {
@@ -151,11 +163,11 @@ def _check_claims(block: Block, runtime: Runtime) -> None:
     helpers = [name for name in set(dir(cls)) - set(dir(Runtime)) if not name.startswith("_")]
     for phase, hooks in HOOKS.items():
         defined = [hook for hook in hooks if getattr(cls, hook) is not getattr(Runtime, hook)]
-        if defined and phase not in block.claims:
+        if defined and phase not in block.phases():
             raise Refused(
                 f"{block.name} defines {defined[0]}(), which runs only for holders of the {phase.value} "
                 f"phase. Add Phase.{phase.name} to {type(block).__name__}.claims."
             )
-        for hook in hooks if phase in block.claims and not defined else ():
+        for hook in hooks if phase in block.phases() and not defined else ():
             for near in difflib.get_close_matches(hook, helpers, n=1, cutoff=0.7):
                 raise Refused(f"{block.name} defines {near}(), which is never called. Did you mean {hook}()?")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainer.chain.lazy import torch
 from trainer.chain.resolve import OptimizerFacts
+from trainer.chain.shards import is_distributed, local
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -41,14 +42,14 @@ def facts_of(optimizer: Optimizer) -> OptimizerFacts:
 
 
 def dense_values(params: Iterable[Tensor]) -> list[Tensor]:
-    """Each gradient as a dense tensor to change in place: itself, or a sparse one's stored values."""
+    """Each gradient as a dense tensor to change in place: itself, this rank's part, or a sparse one's values."""
     values = []
     for param in params:
         if param.grad is not None and param.grad.is_sparse:
             param.grad = param.grad.coalesce()
             values.append(param.grad.values())
         elif param.grad is not None:
-            values.append(param.grad)
+            values.append(local(param.grad))
     return values
 
 
@@ -65,5 +66,9 @@ def add_l1(optimizer: Optimizer, params: Iterable[Tensor]) -> None:
     chosen = set(params)
     for group in groups:
         for param in group["params"]:
-            if param.grad is not None and param in chosen:
+            if param.grad is None or param not in chosen:
+                continue
+            if is_distributed(param):
+                local(param.grad).add_(local(param).sgn(), alpha=group["l1"])
+            else:
                 param.grad = param.grad.to_dense().add_(param.sgn(), alpha=group["l1"])

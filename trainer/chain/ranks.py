@@ -21,6 +21,11 @@ class Ranks:
         self.bytes_sent = 0.0
         """What this rank has sent in tensor collectives, as ring algorithms send it."""
 
+    @property
+    def host_group(self) -> Any:
+        """The process group for objects and host tensors. None stands for the default one."""
+        return self._host_group
+
     def count_all_reduce(self, size_in_bytes: int) -> None:
         self.bytes_sent += 2 * size_in_bytes * (self.size - 1) / self.size
 

@@ -39,7 +39,7 @@ class Plan:
         return [block.name for block in self.blocks]
 
     def holders(self, phase: Phase) -> list[Block]:
-        claimants = (block for block in self.blocks if phase in block.claims)
+        claimants = (block for block in self.blocks if phase in block.phases())
         return sorted(claimants, key=lambda block: (block.order, block.name))
 
 
@@ -52,16 +52,16 @@ def resolve(blocks: Iterable[Block], context: Context | None = None) -> Plan:
 
 
 def _place(block: Block) -> tuple[int, int, str]:
-    return min(map(_PHASES.index, block.claims), default=0), block.order, block.name
+    return min(map(_PHASES.index, block.phases()), default=0), block.order, block.name
 
 
 def _clashes(first: Block, second: Block) -> Iterator[str]:
     if first.name == second.name:
         yield f"{first.name} is listed twice. Keep one."
         return
-    reason = first.conflicts.get(second.name) or second.conflicts.get(first.name)
-    for phase in first.claims:
-        if phase.has_one_holder and phase in second.claims:
+    reason = first.conflict(second) or second.conflict(first)
+    for phase in first.phases():
+        if phase.has_one_holder and phase in second.phases():
             reason = f"both claim the {phase.value} phase, which has one holder"
     if reason:
         yield f"{first.name} and {second.name} cannot run together: {reason}. Remove one of them."
@@ -73,7 +73,7 @@ def _either(words: Sequence[str]) -> str:
 
 def _unmet_needs(block: Block, blocks: Sequence[Block], context: Context) -> Iterator[str]:
     needs, name = block.requirements(), block.name
-    if not block.claims:
+    if not block.phases():
         yield f"{name} claims no phase, so it would never act. Set `claims` on {type(block).__name__}."
     if needs.automatic and not context.automatic:
         yield (
@@ -84,14 +84,14 @@ def _unmet_needs(block: Block, blocks: Sequence[Block], context: Context) -> Ite
         yield f"{name} needs at least {needs.min_ranks} processes. Raise trainer.devices, or remove {name}."
 
     rules = _either(needs.rules)
-    replacers = [] if Phase.UPDATE in block.claims else [b for b in blocks if Phase.UPDATE in b.claims]
+    replacers = [] if Phase.UPDATE in block.phases() else [b for b in blocks if Phase.UPDATE in b.phases()]
     for other in replacers:
         if needs.rules and (other.rule or other.name) not in needs.rules:
             yield (
                 f"{name} and {other.name} cannot run together: {name} has a rule shown to converge over "
                 f"{rules} only. Remove one of them."
             )
-    for other in () if replacers or Phase.UPDATE in block.claims else blocks[blocks.index(block) + 1 :]:
+    for other in () if replacers or Phase.UPDATE in block.phases() else blocks[blocks.index(block) + 1 :]:
         theirs = other.requirements().rules
         if needs.rules and theirs and set(needs.rules).isdisjoint(theirs):
             yield (

@@ -5,16 +5,28 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torch import Tensor, device, nn
+    from torch import Tensor, device, dtype, nn
     from torch.optim import Optimizer
 
     from trainer.chain.ranks import Ranks
 
 State = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What blocks tell each other and the engine of how the model is held. They fill it in as they start."""
+
+    narrow: dict[str, dtype] = field(default_factory=dict)
+    """The weights of which the model may compute with a 16-bit copy, with its type."""
+    elsewhere: set[str] = field(default_factory=set)
+    """The weights whose optimizer state another rank keeps."""
+    eager: set[nn.Module] = field(default_factory=set)
+    """The modules with hooks that a compiler must not trace."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,7 @@ class Site:
     ranks: Ranks
     weights: Mapping[str, Tensor]
     """The tensors that optimizers update, by parameter name. Tied weights appear once."""
+    layout: Layout = field(default_factory=Layout)
 
     def say(self, message: str) -> None:
         """Tells the user something, once for all ranks."""
@@ -118,6 +131,13 @@ class Runtime:
 
         ``forward(batch)`` gives the loss without logging or exchanging anything.
         """
+
+    def around_step(self, run: Callable[[], Any]) -> Any:
+        """Calls ``run``, the module's training, validation, test or predict step, and returns its result."""
+        return run()
+
+    def after_batches(self) -> None:
+        """Runs when this rank is through an evaluation loader, which may be longer on other ranks."""
 
     def before_update(self, step: Step) -> None:
         """Runs when the update is certain and the gradients are final, before any weight moves."""

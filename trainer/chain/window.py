@@ -17,8 +17,9 @@ class Window:
     known before the last backward pass, which is when DDP exchanges; the correction is made then.
     """
 
-    def __init__(self, ranks: Ranks, average: bool) -> None:
-        self._ranks, self._average = ranks, average
+    def __init__(self, ranks: Ranks, average: bool, mixed: bool = False) -> None:
+        """``mixed``: every backward pass averages over ranks, so all must weigh against the same unit."""
+        self._ranks, self._average, self._mixed = ranks, average, mixed
         self.reset()
 
     def reset(self) -> None:
@@ -37,7 +38,7 @@ class Window:
         own = share if weight is None else weight * (share > 0)
         self.count += 1
         self._total += 1.0 if weight is None else own
-        self._unit = self._unit or own
+        self._unit = self._unit or (self._ranks.combine([own], "max")[0] if self._mixed else own)
         return own
 
     def early_factor(self, weight: float) -> float:

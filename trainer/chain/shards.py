@@ -1,0 +1,78 @@
+"""Tensors that are split by rows over the ranks: torch's DTensors. All of this takes whole ones too."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from trainer.chain.lazy import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from trainer.chain.ranks import Ranks
+
+
+def is_distributed(value: Any) -> bool:
+    # Importing DTensor takes time, and none exists until something has done so.
+    cls = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return cls is not None and isinstance(value, cls)
+
+
+def is_split(tensor: Any) -> bool:
+    """Whether each rank has only some rows. A DTensor may also be a full copy on each."""
+    return is_distributed(tensor) and tensor.placements[0].is_shard(0)
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's part as a plain tensor. Writing to it changes ``tensor``."""
+    if not is_distributed(tensor):
+        return tensor
+    with torch.no_grad():
+        return tensor.to_local()
+
+
+def own_rows(whole: Tensor, like: Any) -> Tensor:
+    """The view of ``whole`` that matches this rank's part of ``like``."""
+    if not is_split(like):
+        return whole
+    mesh = like.device_mesh
+    rows = -(-len(whole) // mesh.size())
+    return whole[mesh.get_local_rank() * rows :][:rows]
+
+
+def from_local(part: Tensor, like: Any) -> Tensor:
+    """The tensor, laid out as ``like``, of which this rank has ``part``."""
+    if not is_distributed(like):
+        return part
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+
+
+def whole_norms(norms: Tensor, tensors: Sequence[Tensor], ranks: Ranks) -> Tensor:
+    """From the L2 norms of this rank's parts of ``tensors``, along the last axis, to those of the wholes."""
+    split = [is_split(tensor) for tensor in tensors]
+    if not any(split):
+        return norms
+    total = ranks.sum_(norms.double().square()).sqrt().to(norms.dtype)
+    return total if all(split) else torch.where(torch.tensor(split, device=norms.device), total, norms)
+
+
+def map_leaves(tree: Any, function: Callable[[tuple[Any, ...], Any], Any], path: tuple[Any, ...] = ()) -> Any:
+    """A copy of nested dicts, lists and tuples, with ``function(keys, value)`` in place of each value."""
+    if isinstance(tree, dict):
+        result = copy.copy(tree)
+        for key, value in tree.items():
+            result[key] = map_leaves(value, function, (*path, key))
+        return result
+    if type(tree) in (list, tuple):
+        return type(tree)(map_leaves(value, function, (*path, place)) for place, value in enumerate(tree))
+    return function(path, tree)
+
+
+def gathered(tree: Any) -> Any:
+    """``tree`` with each distributed tensor whole and on the CPU. All ranks must call this."""
+    return map_leaves(tree, lambda _, value: value.full_tensor().cpu() if is_distributed(value) else value)
