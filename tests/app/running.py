@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import resource
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -113,7 +114,9 @@ def _main(folder, output, arguments, environment):
     descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
-    sys.path.insert(0, str(Path(folder)))
+    if cap := environment.get("TOY_MEMORY_CAP"):
+        limit = psutil.Process().memory_info().vms + int(cap)
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     # A user's shell does not start programs from a fork server.
     torch.multiprocessing.set_start_method("fork", force=True)
     main(arguments)

@@ -1,5 +1,6 @@
 """``python -m trainer``. Nothing here imports torch before the config has passed its checks."""
 
+import io
 import logging
 import os
 import secrets
@@ -50,6 +51,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     # By default idle threads spin so long that a run on a busy machine is several times slower.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     start_logging()
     try:
         StopRequests().install()

@@ -139,7 +139,7 @@ class _Use:
             tokens = self.data.encode(request.prompt)
         new = task.generate(tokens, request.tokens, request.temperature, self.data.context)  # type: ignore[operator]
         text = self.data.decode([*tokens, *new])
-        print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+        print(text)
         if request.output:
             self._write(Path(request.output), f"{text}\n")
 
@@ -152,7 +152,7 @@ class _Use:
             batches = self.trainer.predict(self.task, dataloaders=loader, **self.options) or []
         results = [
             item for batch in batches for item in (batch.tolist() if torch.is_tensor(batch) else batch)
-        ]  # type: ignore
+        ]
         rows = [
             {"input": name, **(result if isinstance(result, dict) else {"prediction": result})}
             for name, result in zip(names, results, strict=True)

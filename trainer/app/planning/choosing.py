@@ -114,7 +114,7 @@ class Chooser:
             forecast, merge = self._forecast(choice), choice.has(GradientMerge.name)
             sending = forecast.costs.sent_per_step / link
             computing = forecast.training_pass.flops / arithmetic * (merge.k_steps if merge else 1)
-            why = f"at {show_bytes(link)}/s a plain exchange takes {sending:.2g} s, and the compute {computing:.2g} s"
+            why = f"at {show_bytes(link)}/s the exchange takes {sending:.2g} s, the compute {computing:.2g} s"
             for name in allowed:
                 candidate = choice.adding(BLOCKS[name](), f"allowed, and {why}")
                 if sending > _COMPRESSORS[name] * computing and not self.forecaster.problems(

@@ -72,7 +72,7 @@ def _figures(forecast: Forecast) -> dict[str, Any]:
 
 def _table(forecast: Forecast) -> str:
     costs, training_pass = forecast.costs, forecast.training_pass
-    plain = f"at their peak, with the new gradients; {show_bytes(training_pass.plain_peak_bytes)} without recompute"
+    plain = f"peak, with new gradients; {show_bytes(training_pass.plain_peak_bytes)} without recompute"
     rows = [
         ["  weights", show_bytes(costs.weights), ""],
         ["  gradients", show_bytes(costs.gradients), "counted in the activations' peak"],
