@@ -171,8 +171,11 @@ def test_models_that_cannot_be_planned_are_refused_with_the_reason():
         estimate(model, lambda: torch.func.grad(lambda y: y.sin().sum())(x).sum(), Recompute(budget=0.9))
     with pytest.raises(Refused, match="lazy"):
         estimate(nn.LazyLinear(2), lambda: None, Recompute(budget=0.9))
+    compiled = torch.compile(lambda y: y.sin(), backend="eager")
+    with pytest.raises(Refused, match="calls a compiled function"):
+        estimate(model, lambda: compiled(model(x)).sum(), Recompute(budget=0.9))
     model[1] = torch.compile(model[1], backend="eager")
-    with pytest.raises(Refused, match=r"torch\.compile hides in 1\."):
+    with pytest.raises(Refused, match=r"compilation hides in 1\."):
         estimate(model, lambda: model(x).sum(), Recompute(budget=0.9))
 
 

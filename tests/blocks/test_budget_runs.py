@@ -4,17 +4,25 @@ import logging
 import random
 
 import pytest
+import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
+from pytorch_lightning.callbacks import LambdaCallback
 from torch import nn
+from torch.utils.data import DataLoader
 
 from tests.blocks.harness import Task, assert_same, fit, rank, regression_batches, snapshot
 from tests.blocks.memory import Peak, residual_stack
 from tests.processes import on_ranks
+from trainer import ChainStrategy
 from trainer.blocks import Amp, Ema, GradientMerge, Recompute
+from trainer.blocks.recompute.planner.shapes import Shape
 from trainer.chain import Refused
 
 ROWS = 256
+QUIET = dict.fromkeys(
+    ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+)
 
 
 class Measured(Task):
@@ -156,14 +164,25 @@ def test_manual_optimization_is_refused():
 
 def test_a_resumed_run_keeps_its_plan_unless_the_budget_changed(tmp_path):
     path, batches = tmp_path / "stop.ckpt", batches_of(ROWS, ROWS // 2, ROWS // 2)
-    whole = outcome([Recompute(budget=0.7)], batches)[0]
-    first = outcome([Recompute(budget=0.7)], batches, max_steps=1)[1]
-    first.save_checkpoint(path)
-    task, second, _ = outcome([Recompute(budget=0.7)], batches, ckpt_path=path)
-    assert runtime_of(second).current == runtime_of(first).current
-    assert_same(task.history[-1], whole.history[-1])
-    third = outcome([Recompute(budget=0.9)], batches, ckpt_path=path)[1]
-    assert runtime_of(third).current != runtime_of(first).current
+
+    def run(budget, callbacks=None, ckpt_path=None):
+        task = Task(residual_stack())
+        strategy = ChainStrategy([Recompute(budget=budget)], exact_resume=True)
+        trainer = pl.Trainer(
+            accelerator="cpu", devices=1, strategy=strategy, max_epochs=1, callbacks=callbacks, **QUIET
+        )
+        trainer.fit(task, DataLoader(batches, batch_size=None), ckpt_path=ckpt_path)
+        return task.history[-1], runtime_of(trainer).current
+
+    def save_after_the_first(trainer, task, output, batch, index):
+        if index == 0:
+            trainer.save_checkpoint(path)
+
+    weights, plan = run(0.7, [LambdaCallback(on_train_batch_end=save_after_the_first)])
+    resumed_weights, resumed_plan = run(0.7, ckpt_path=path)
+    assert resumed_plan == plan
+    assert_same(resumed_weights, weights)
+    assert run(0.9, ckpt_path=path)[1].plain_peak < plan.plain_peak
 
 
 class Centred(nn.Module):
@@ -198,3 +217,11 @@ def test_ranks_with_unlike_batches_share_their_plans_and_their_refusal():
     first, second = on_ranks(2, on_one_rank)
     assert first == second
     assert all(plans[0][1].redo for plans in first[0])
+
+
+def test_which_batches_a_plan_covers():
+    def shape(*boxes, text="abc"):
+        return Shape.of(nn.Identity(), {"boxes": [torch.ones(count, 4) for count in boxes], "text": text})
+
+    assert shape(5, 2).covers(shape(1, 5, text="a"))
+    assert not any(map(shape(5, 2).covers, [shape(5, 5), shape(6), shape(1, 1, 1), shape(1, text="abcd")]))

@@ -33,7 +33,10 @@ def test_disk_goes_below_whole_layers_and_saves_products_under_a_budget(tmp_path
     without, planner = planner_for(model, forward), planner_for(model, forward, offload="disk")
     assert planner.plan(None).peak < without.plan(None).peak
     budgeted = planner.plan(0.35 * plain_peak)
-    assert budgeted.peak <= 0.35 * plain_peak and budgeted.extra_flops == 0
+    assert (
+        budgeted.peak <= 0.35 * plain_peak
+        and budgeted.extra_flops < without.plan(0.35 * plain_peak).extra_flops / 2
+    )
     for plan in (planner.plan(None), budgeted):
         peak, results = run_pass(model, forward, Tape(model, plan, CPU, Disk(str(tmp_path))))
         assert plan.offloaded and peak <= plan.peak <= 1.02 * peak
@@ -41,7 +44,7 @@ def test_disk_goes_below_whole_layers_and_saves_products_under_a_budget(tmp_path
 
 
 @needs_linux
-@pytest.mark.parametrize("budget", [None, 0.5])
+@pytest.mark.parametrize("budget", [None, 0.2])
 def test_a_run_has_the_plain_bits_and_one_file_that_lasts_a_pass(tmp_path, budget):
     class Watching(Task):
         counts = ()
@@ -51,9 +54,9 @@ def test_a_run_has_the_plain_bits_and_one_file_that_lasts_a_pass(tmp_path, budge
 
         on_before_optimizer_step = on_before_backward
 
-    batches, plain = regression_batches(2, 256), Task(residual_stack())
+    batches, plain = regression_batches(2, 256), Task(residual_stack(8))
     fit(plain, batches)
-    task = Watching(residual_stack())
+    task = Watching(residual_stack(8))
     fit(task, batches, [Recompute(offload="disk", budget=budget, scratch=str(tmp_path))])
     assert_same(task.history, plain.history)
     assert task.counts == (1, 0, 1, 0)

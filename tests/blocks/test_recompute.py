@@ -251,3 +251,15 @@ def test_peak_memory_falls_five_times_from_the_first_step():
     plain, recomputed = peaks([], **sizes), peaks([Recompute()], **sizes)
     assert len(recomputed) == 2
     assert all(before >= 5 * after > 0 for before, after in zip(plain, recomputed, strict=True))
+
+
+def test_a_layer_that_ends_in_rrelu_draws_its_noise_again():
+    assert_exact(lambda: nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.RReLU()) for _ in range(3))))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("settings", [{"checkpoints": "1"}, {"budget": 0.5}])
+def test_a_scripted_layer_is_refused(settings):
+    model = nn.Sequential(nn.Linear(8, 8), torch.jit.script(nn.Linear(8, 8)))
+    with pytest.raises(Refused, match=r"model\.1"):
+        fit(Task(model), regression_batches(1), [Recompute(**settings)])

@@ -1,5 +1,6 @@
 """Runs chosen layers under torch's non-reentrant checkpoint."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -21,9 +22,9 @@ class Recomputing(Runtime):
     def __init__(self, settings: Recompute, site: Site) -> None:
         self.site, self.key = site, settings.key("checkpoints")
         if settings.checkpoints:
-            layers = callable_layers(select_modules(site.module, settings.checkpoints, self.key))
+            layers = self._wrappable(select_modules(site.module, settings.checkpoints, self.key))
         else:
-            layers = callable_layers(repeated_layers(site.module))
+            layers = self._wrappable(repeated_layers(site.module))
             if layers and not any(map(is_composite, layers.values())):
                 site.say(
                     f"recompute found only single layers, which saves little. Name larger ones in {self.key}."
@@ -35,10 +36,6 @@ class Recomputing(Runtime):
                 f"the model has: {', '.join(names[:8]) or 'none'}."
             )
         for name, layer in layers.items():
-            if isinstance(layer, torch.jit.ScriptModule):
-                raise Refused(
-                    f"recompute cannot wrap {name}, a TorchScript module. Name others in {self.key}."
-                )
             refuse_lazy(settings.name, [*layer.named_parameters(name), *layer.named_buffers(name)])
         tallies = tallies_of(site.module)
         self.wrappers = [
@@ -46,6 +43,17 @@ class Recomputing(Runtime):
             for name, layer in layers.items()
         ]
         self.checked = False
+
+    def _wrappable(self, modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
+        for prefix, module in modules.items():
+            listed = isinstance(module, nn.ModuleList | nn.ModuleDict)
+            members = [(f"{prefix}.{name}", member) for name, member in module.named_children() if listed]
+            for name, layer in [(prefix, module), *members]:
+                if isinstance(layer, torch.jit.ScriptModule):
+                    raise Refused(
+                        f"recompute cannot wrap {name}, a TorchScript module. Name others in {self.key}."
+                    )
+        return callable_layers(modules)
 
     def assume_nothing_is_overwritten(self) -> None:
         """Skips the first step's copies, so that a rehearsal shows the memory of the later ones."""
@@ -70,11 +78,18 @@ class Recomputing(Runtime):
             wrapper.remove()
 
 
+def _calls_rrelu(module: nn.Module) -> bool:
+    code = getattr(inspect.getattr_static(type(module), "forward", None), "__code__", None)
+    return code is not None and not {"rrelu", "rrelu_"}.isdisjoint(code.co_names)
+
+
 class _Checkpointed(ForwardWrapper):
     def __init__(self, module: nn.Module, habits: Habits, device: torch.device) -> None:
         super().__init__(module)
         self.name, self.habits, self.device = habits.name, habits, device
         self.called = False
+        # RReLU saves its noise before it draws it, so a second run that stops at the last save has none.
+        self.early_stop = not any(map(_calls_rrelu, module.modules()))
         # Which tensor arguments get overwritten before backward. Until a step has shown that, all are copied.
         self.volatile: set[int] | None = None
 
@@ -83,7 +98,8 @@ class _Checkpointed(ForwardWrapper):
             return self.inner(*args, **kwargs)
         self.called = True
         # The empty tensor tells torch whose random state and autocast to keep.
-        return checkpoint(_Call(self, args, kwargs), torch.empty(0, device=self.device), use_reentrant=False)
+        call, marker = _Call(self, args, kwargs), torch.empty(0, device=self.device)
+        return checkpoint(call, marker, use_reentrant=False, early_stop=self.early_stop)
 
 
 class _Call:

@@ -8,14 +8,13 @@ import torch
 from torch import nn
 
 from trainer.blocks._tensors import refuse_lazy
-from trainer.blocks._wrapping import callable_layers
 from trainer.blocks.recompute import Recompute
 from trainer.blocks.recompute.layers import repeated_layers
 from trainer.blocks.recompute.planner import seams
 from trainer.blocks.recompute.planner.plan import Plan, Planner
 from trainer.blocks.recompute.planner.steps import Options
 from trainer.blocks.recompute.planner.trace import Trace
-from trainer.blocks.recompute.planner.tracing import trace_pass
+from trainer.blocks.recompute.planner.tracing import COMPILED, trace_pass
 from trainer.blocks.recompute.sizes import show_bytes
 from trainer.chain import Refused
 from trainer.chain.patterns import select_modules
@@ -23,6 +22,8 @@ from trainer.chain.patterns import select_modules
 # Parts of torch's messages about what cannot run under saved-tensor hooks or ``autograd.grad``.
 _OBSTACLES = {
     "use_reentrant=True": "it uses torch's reentrant checkpoint. Remove that, or pass it use_reentrant=False",
+    "no rule registered for": "it uses a higher-order operator, as flex_attention is. Use checkpoints alone",
+    COMPILED: "it calls a compiled function, which would run uncompiled. Use checkpoints alone",
     "saved tensor hooks": "it takes gradients with torch.func. Use torch.autograd.grad there",
 }
 
@@ -30,7 +31,7 @@ _OBSTACLES = {
 class Planning:
     def __init__(self, module: nn.Module, settings: Recompute, device: torch.device) -> None:
         self.module, self.settings, self.device = module, settings, device
-        self.key = settings.key("offload" if settings.budget is None else "budget")
+        self.key = settings.key("offload" if settings.offload and settings.budget is None else "budget")
         refuse_lazy(self.key, [*module.named_parameters(), *module.named_buffers()])
         if settings.offload == "host" and device.type != "cuda":
             raise Refused(
@@ -38,16 +39,18 @@ class Planning:
                 "nothing. Use disk."
             )
         for name, member in module.named_modules():
-            if seams.is_compiled(member):
+            if seams.is_compiled(member) or isinstance(member, torch.jit.ScriptModule):
                 raise Refused(
-                    f"{self.key} acts on single operations, which torch.compile hides in "
+                    f"{self.key} acts on single operations, which compilation hides in "
                     f"{name or 'the task'}. Do not compile it, or use only {settings.key('checkpoints')}."
                 )
         named = settings.checkpoints
         layers = (
             select_modules(module, named, settings.key("checkpoints")) if named else repeated_layers(module)
         )
-        self.options = Options(list(callable_layers(layers)), bool(named), settings.offload is not None)
+        # A list is never called, so its members stand for it.
+        names = [name for prefix, layer in layers.items() for name, _ in layer.named_modules(prefix=prefix)]
+        self.options = Options(names, bool(named), settings.offload is not None)
 
     def on_fake_tensors(self, forward: Callable[[], Any], batch: Any = None) -> Trace | None:
         """None if the model cannot run on them."""

@@ -56,6 +56,11 @@ def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
+def in_compiled_function() -> bool:
+    eval_frame: Any = torch._C._dynamo.eval_frame
+    return eval_frame.get_eval_frame_callback() is not None
+
+
 def new_fake_mode() -> FakeTensorMode:
     # A custom kernel that asks for an address must fail, and not be handed a null pointer.
     with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):

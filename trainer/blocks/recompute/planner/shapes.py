@@ -1,5 +1,6 @@
 """Tells whether a batch is within the one that a plan was made for."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from trainer.blocks.recompute.inputs import is_plain_object
 from trainer.chain.randomness import derive
 
 _DEPTH = 6
+_MOST_FIELDS = 4
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Shape:
     circumstances: int
     """A digest of which weights train, which modules are in training mode, and the number of threads."""
     sizes: dict[str, list[int]]
-    """The sizes of everything in the batch, by its path."""
+    """For each path into the batch, the largest size along each axis, and then the number of elements."""
 
     @classmethod
     def of(cls, module: nn.Module, batch: Any) -> "Shape":
@@ -39,7 +41,8 @@ class Shape:
 def _measure(value: Any, path: str, sizes: dict[str, list[int]], depth: int) -> None:
     def note(kind: str, numbers: Any) -> None:
         key = f"{path}:{kind}"
-        sizes[key] = list(map(max, numbers, sizes.get(key, numbers)))
+        *largest, total = sizes.get(key, [*numbers, 0])
+        sizes[key] = [*map(max, numbers, largest), total + math.prod(numbers)]
 
     if isinstance(value, Tensor) and value.is_nested:
         _measure(list(value.unbind()), path, sizes, depth)
@@ -53,9 +56,10 @@ def _measure(value: Any, path: str, sizes: dict[str, list[int]], depth: int) -> 
             _measure(item, f"{path}.{key}", sizes, depth - 1)
     elif depth and isinstance(value, list | tuple):
         note("items", [len(value)])
-        # A short sequence is a record with fields, and a long one holds samples in no particular order.
+        # A short sequence at the top is a record with fields. Others hold samples in no particular order.
+        is_record = not path and len(value) <= _MOST_FIELDS
         for index, item in enumerate(value):
-            _measure(item, f"{path}.{index if len(value) <= 8 else '*'}", sizes, depth - 1)
+            _measure(item, f"{path}.{index if is_record else '*'}", sizes, depth - 1)
     elif depth and is_plain_object(value):
         slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
         _measure({**slots, **getattr(value, "__dict__", {})}, path, sizes, depth - 1)

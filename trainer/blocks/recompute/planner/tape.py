@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from trainer.blocks.recompute.planner import operations, seams
+from trainer.blocks.recompute.planner.heap import heap_for
 from trainer.blocks.recompute.planner.operations import Facts, Places, View, is_dense, is_plain, tensors_in
 from trainer.blocks.recompute.planner.plan import Plan
 from trainer.blocks.recompute.planner.stores import Store
@@ -46,6 +47,7 @@ class Tape(seams.Mode):
         super().__init__()
         self.module, self.plan, self.device, self.store = module, plan, device, store
         self.places = Places(module)
+        self.heap = heap_for(plan.peak, device.type == "cpu" and bool(plan.redo or plan.offload))
         self.live: weakref.WeakKeyDictionary[UntypedStorage, _Memory] = weakref.WeakKeyDictionary()
         self.values: weakref.WeakSet[Value] = weakref.WeakSet()
         self.recipes = 0
@@ -55,7 +57,7 @@ class Tape(seams.Mode):
     @contextmanager
     def recording(self) -> Iterator[None]:
         try:
-            with self.places, self, torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack):
+            with self.places, self, torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
                 yield
         finally:
             self.live.clear()
@@ -88,7 +90,12 @@ class Tape(seams.Mode):
             value.storage = storage
             self.values.add(value)
 
+    def _unpack(self, saved: _Saved) -> Tensor:
+        self.heap.tidy()
+        return _restored(saved)
+
     def _pack(self, tensor: Tensor) -> _Saved:
+        self.heap.tidy()
         if not is_dense(tensor):
             return _Saved(tensor.detach(), seams.version(tensor))
         with seams.unseen():
@@ -168,7 +175,7 @@ def _default_generator(device: torch.device) -> torch.Generator:
     ]
 
 
-def _unpack(saved: _Saved) -> Tensor:
+def _restored(saved: _Saved) -> Tensor:
     # Autograd leaves this check to whoever installs hooks.
     if seams.version(saved.tensor) != saved.version:
         shape = list(saved.tensor.shape if saved.view is None else saved.view.shape)

@@ -14,12 +14,15 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from trainer.blocks.recompute.planner import operations, seams
+from trainer.blocks.recompute.planner.heap import Heap, trim
 from trainer.blocks.recompute.planner.kernels import Kernels
 from trainer.blocks.recompute.planner.operations import Facts, Places, is_dense, is_plain, tensors_in
 from trainer.blocks.recompute.planner.outside_writes import OutsideWrites
 from trainer.blocks.recompute.planner.standins import Fake, Real
 from trainer.blocks.recompute.planner.trace import NEVER, Operation, Trace, Value, collector_paused
 from trainer.blocks.recompute.planner.untouched import untouched
+
+COMPILED = "A pass cannot be traced inside torch.compile."
 
 # Two copies of the CPU generator's state exist while a random operation is redone.
 _GENERATOR_BYTES = 2 * 5056
@@ -42,11 +45,14 @@ def trace_pass(
     weights = list(module.parameters())
     mode = next((weight.fake_mode for weight in weights if isinstance(weight, seams.FakeTensor)), None)
     with ExitStack() as stack:
+        stack.callback(trim)
         stack.enter_context(seams.unset_fake_temporarily())
         stack.enter_context(untouched(module, batch))
         stack.enter_context(_quiet())
         stack.enter_context(collector_paused())
         stack.enter_context(torch.enable_grad())
+        # A scripted function changes its kernels after a few calls, and this one must not count.
+        stack.enter_context(torch.jit.optimized_execution(False))
         runner = Real(scratch) if real else Fake(weights, mode)
         stack.callback(runner.undo)
         kernels = Kernels(device, frugal=mode is not None)
@@ -107,7 +113,7 @@ class _Recorder(seams.Mode):
         self.watchers: list[Any] = []
         self.extras: list[int] = [0]
         """For each slot, the bytes that exist in it alone."""
-        self.outside = OutsideWrites()
+        self.outside, self.heap = OutsideWrites(), Heap(0, enabled=self.trace.real)
         self.forward, self.paused = True, False
 
     @property
@@ -158,12 +164,15 @@ class _Recorder(seams.Mode):
         facts = operations.facts_of(func)
         if self.paused or facts.is_view:
             return func(*args, **kwargs)
+        if seams.in_compiled_function():
+            raise RuntimeError(COMPILED)
         inputs, written = list(tensors_in((args, kwargs))), facts.writes(args, kwargs)
         if facts.name == "lift_fresh":
             inputs = []  # Its argument is a constant that was made out of sight a moment ago.
         filled = written if facts.name in _FILLS or not self.trace.real else []
         read = self._read(list(filter(is_dense, inputs)), filled)
         older = [tensor for tensor in written if self._memory(tensor).born < 0]
+        self.heap.tidy()
         output = self.runner.run(func, args, kwargs, older)
         flops = operations.flops_of(func, args, kwargs, output)
         self.trace.flops += flops
