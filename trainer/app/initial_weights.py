@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from trainer.app.resuming import Source
 from trainer.chain import Refused
 from trainer.engine.checkpoint_io import find_damage, peek
+from trainer.engine.stored import read_whole
 
 log = logging.getLogger("trainer")
 
@@ -67,7 +68,9 @@ def _read(name: str) -> dict[str, Tensor]:
                 f"init_from: {path} cannot be used: {damage}. Name a checkpoint or a safetensors file."
             )
         else:
-            contents = peek(path)
+            contents = (
+                read_whole(peek(path), lambda keys: keys[0] == "state_dict") if path.is_dir() else peek(path)
+            )
     except (Refused, SafetensorError, pickle.UnpicklingError, RuntimeError, OSError) as error:
         if isinstance(error.__cause__, pickle.UnpicklingError):
             raise Refused(

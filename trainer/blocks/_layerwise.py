@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from trainer.chain import Runtime, Site
 from trainer.chain.optimizers import OWN_DECAY, Group
 from trainer.chain.patterns import select_tensors
+from trainer.chain.shards import local, whole_norms
 
 # On a CPU a chunk stays in cache between passes; on a GPU it bounds the scratch memory.
 _CHUNK_VALUES = {"cpu": 1 << 18}
@@ -19,6 +20,8 @@ _ACCELERATOR_CHUNK_VALUES = 1 << 26
 
 class LayerwiseOptimizer(Optimizer):
     """Steps each tensor by its own trust ratio. Shares the groups of the optimizer that it replaces."""
+
+    site: Site | None = None
 
     def __init__(
         self, base: Optimizer, weight_decay: float, excluded: set[Tensor], always_adapt: bool
@@ -36,7 +39,7 @@ class LayerwiseOptimizer(Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         return {
             **super().__getstate__(),
-            **{k: v for k, v in vars(self).items() if k[0] != "_" and k != "step"},
+            **{k: v for k, v in vars(self).items() if k[0] != "_" and k not in ("step", "site")},
         }
 
     def treatment(self, param: Tensor, group: Group) -> tuple[float, bool]:
@@ -55,9 +58,27 @@ class LayerwiseOptimizer(Optimizer):
         with torch.no_grad():
             for group in self.param_groups:
                 for params, (decay, adapt) in self._chunks(group):
-                    grads = [p.grad.to_dense() if p.grad.is_sparse else p.grad for p in params]
+                    grads = [p.grad.to_dense() if p.grad.is_sparse else local(p.grad) for p in params]
                     self._update(group, params, grads, decay, adapt)
+        if self.site is not None and self.site.layout.owners:
+            self._share_ratios(self.site)
         return loss
+
+    def _share_ratios(self, site: Site) -> None:
+        """Each rank has stepped other tensors. Places that none filled hold -1."""
+        own = torch.full((len(site.weights),), -1.0, device=site.device)
+        if self.trust_ratios:
+            ratios = torch.cat(self.trust_ratios)
+            own[: len(ratios)] = ratios
+        self.trust_ratios = [site.ranks.gather(own).view(-1)]
+
+    def norm_pairs(
+        self, params: list[Tensor], first: list[Tensor], second: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """The norms of two whole tensors for each of ``params``, given this rank's parts."""
+        both = torch.stack([norms(first), norms(second)])
+        both = both if self.site is None else whole_norms(both, params, self.site.ranks)
+        return both[0], both[1]
 
     def _chunks(self, group: Group) -> Iterator[tuple[list[Any], tuple[float, bool]]]:
         kinds: dict[Any, list[Tensor]] = {}
@@ -102,6 +123,7 @@ class Replacing(Runtime):
                 f"{self.settings.weight_decay:g}. To keep yours, set {self.settings.key('weight_decay')}."
             )
         self.optimizers.append(self.build(optimizer, self.settings, self.excluded))
+        self.optimizers[-1].site = self.site
         return self.optimizers[-1]
 
     def describe(self) -> str:
@@ -110,9 +132,10 @@ class Replacing(Runtime):
 
     def metrics(self) -> Mapping[str, float | Tensor]:
         chunks = [chunk for optimizer in self.optimizers for chunk in optimizer.trust_ratios]
-        if not chunks:
+        ratios = torch.cat([chunk.to(self.site.device) for chunk in chunks or [torch.empty(0)]])
+        ratios = ratios[ratios != -1]
+        if not len(ratios):
             return {}
-        ratios = torch.cat([chunk.to(self.site.device) for chunk in chunks])
         return {
             "trust_ratio_min": ratios.min(),
             "trust_ratio_mean": ratios.mean(),

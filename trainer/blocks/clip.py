@@ -14,6 +14,7 @@ from trainer.chain import Block, Phase, Runtime, Site, Step
 from trainer.chain.block import Real
 from trainer.chain.lazy import torch
 from trainer.chain.optimizers import dense_values
+from trainer.chain.shards import whole_norms
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,12 +33,12 @@ class Clip(Block):
     max: Real = Field(default=1.0, gt=0)
 
     def start(self, site: Site) -> Runtime:
-        return _Clipping(self, site.ranks.size)
+        return _Clipping(self, site)
 
 
 class _Clipping(Runtime):
-    def __init__(self, settings: Clip, world_size: int) -> None:
-        self.settings, self.world_size = settings, world_size
+    def __init__(self, settings: Clip, site: Site) -> None:
+        self.settings, self.ranks = settings, site.ranks
         self.norms: list[Tensor] = []
         self.clipped_locally = False
 
@@ -48,14 +49,15 @@ class _Clipping(Runtime):
             params = [param for group in step.optimizer.param_groups for param in group["params"]]
         if not self.clipped_locally:
             self.norms = []
-        grads = [as_real(grad) for grad in dense_values(params) if grad.numel()]
+        params = [param for param in params if param.grad is not None and param.numel()]
+        grads = [as_real(grad) for grad in dense_values(params)]
         if grads:
             wide = reduce(torch.promote_types, {grad.dtype for grad in grads}, torch.float32)
-            norms = torch.stack(torch._foreach_norm(grads, 2, dtype=wide))
+            norms = whole_norms(torch.stack(torch._foreach_norm(grads, 2, dtype=wide)), params, self.ranks)
             # The local call has already measured every tensor for the global norm.
             if not (self.clipped_locally and by == "global_norm"):
                 self.norms.append(norms)
-            self._clip(grads, norms, limit * math.sqrt(self.world_size) if step.local else limit)
+            self._clip(grads, norms, limit * math.sqrt(self.ranks.size) if step.local else limit)
         self.clipped_locally = step.local
 
     def _clip(self, grads: list[Tensor], norms: Tensor, norm_limit: float) -> None:

@@ -15,6 +15,7 @@ from trainer.chain.costs import Costs
 from trainer.chain.lazy import torch
 from trainer.chain.patterns import select_tensors
 from trainer.chain.runtime import State
+from trainer.chain.shards import local
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -107,7 +108,7 @@ class _Averaging(Runtime):
             decay = min(decay, (1 + count) / (10 + count))
         self.counts[track] += 1
         self.products[track] *= decay
-        averages, live = [self.averages[name] for name in names], [self._live(name) for name in names]
+        averages, live = [local(self.averages[n]) for n in names], [local(self._live(n)) for n in names]
         live = [w if w.dtype == a.dtype else w.to(a.dtype) for w, a in zip(live, averages, strict=True)]
         torch._foreach_lerp_(averages, live, (1 - decay) / (1 - self.products[track]))
 
@@ -126,7 +127,9 @@ class _Averaging(Runtime):
     def _write(self, values: dict[str, Tensor]) -> None:
         if values:
             with torch.no_grad():
-                torch._foreach_copy_([self._live(name) for name in values], list(values.values()))
+                torch._foreach_copy_(
+                    [local(self._live(n)) for n in values], list(map(local, values.values()))
+                )
 
     def describe(self) -> str:
         count = len(self.weights) + len(self.buffers) - len(self.unfit)

@@ -34,7 +34,7 @@ class Split(IntEnum):
 
     NOTHING = 0
     STATE = 1
-    """The optimizer's state: see ``Layout.elsewhere``."""
+    """The optimizer's state: see ``Layout.owners``."""
     WEIGHTS = 2
     """With several ranks, ``start`` finds the weights where they were built. It moves them to the device,
     makes the ranks agree, and puts DTensors in the module and in ``Site.weights``. Gradients are averaged

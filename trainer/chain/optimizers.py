@@ -42,7 +42,7 @@ def facts_of(optimizer: Optimizer) -> OptimizerFacts:
 
 
 def dense_values(params: Iterable[Tensor]) -> list[Tensor]:
-    """Each gradient as a dense tensor to change in place: itself, this rank's part, or a sparse one's values."""
+    """Each gradient as a plain tensor to change in place: this rank's part, or a sparse one's values."""
     values = []
     for param in params:
         if param.grad is not None and param.grad.is_sparse:

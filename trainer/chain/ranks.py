@@ -51,12 +51,16 @@ class Ranks:
                 _unflatten(self.sum_(_flatten(bucket).div_(self.size)), bucket)
 
     def copy_from_first_(self, tensors: Sequence[Tensor]) -> None:
+        self.copy_from_(0, tensors, share=1)
+
+    def copy_from_(self, source: int, tensors: Sequence[Tensor], share: float | None = None) -> None:
+        """``share`` of the bytes count as sent. By default, the mean over ranks that take turns as source."""
         if self.size > 1:
             for bucket in _buckets(tensors):
                 flat = _flatten(bucket)
-                self.bytes_sent += flat.nbytes
-                dist.broadcast(flat.view(torch.uint8), src=0)
-                if self.rank:
+                self.bytes_sent += flat.nbytes * (share or (self.size - 1) / self.size)
+                dist.broadcast(flat.view(torch.uint8), src=source)
+                if self.rank != source:
                     _unflatten(flat, bucket)
 
     def average_gradients_(self, params: Sequence[Tensor], probed: Sequence[Tensor] = ()) -> list[bool]:

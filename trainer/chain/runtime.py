@@ -23,8 +23,8 @@ class Layout:
 
     narrow: dict[str, dtype] = field(default_factory=dict)
     """The weights of which the model may compute with a 16-bit copy, with its type."""
-    elsewhere: set[str] = field(default_factory=set)
-    """The weights whose optimizer state another rank keeps."""
+    owners: dict[str, int] = field(default_factory=dict)
+    """The weights that one rank updates for all, and alone keeps the optimizer's state of, with that rank."""
     eager: set[nn.Module] = field(default_factory=set)
     """The modules with hooks that a compiler must not trace."""
 

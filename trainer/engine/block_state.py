@@ -8,12 +8,13 @@ import torch
 from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor, nn
 
-from trainer.chain import Phase, Refused
+from trainer.chain import Phase, Refused, shards
 from trainer.chain.chain import Chain
 from trainer.chain.problems import Problems
 from trainer.chain.runtime import Runtime, State
 from trainer.engine.checkpoint_io import read_in
 from trainer.engine.data.fingerprint import digest
+from trainer.engine.split_state import by_name
 
 
 def shared_state(chain: Chain) -> State:
@@ -38,7 +39,7 @@ def load_shared_state(chain: Chain, saved: State) -> None:
         chain.updates = list(saved["updates"])
     for name, runtime in chain.runtimes.items():
         if name in saved["blocks"]:
-            runtime.load_state_dict(saved["blocks"][name])
+            runtime.load_state_dict(by_name(saved["blocks"][name], chain.site))
 
 
 def load_own_state(chain: Chain, states: Sequence[State]) -> None:
@@ -114,7 +115,7 @@ class Carried:
         self.state: State | None = None
 
     def keep(self, shared: State, shares: list[State], module: nn.Module) -> None:
-        state = {"shared": shared, "shares": shares, "weights": _digest(module)}
+        state = {"shared": shards.gathered(shared), "shares": shares, "weights": _digest(module)}
         self.state = move_data_to_device(state, torch.device("cpu"))
 
     def fits(self, module: nn.Module) -> bool:

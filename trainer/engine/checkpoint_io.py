@@ -14,6 +14,7 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from trainer.chain import Refused
 from trainer.engine import files
+from trainer.engine.stored import read_whole, resolve_references
 
 FORMAT_VERSION = 1
 
@@ -29,16 +30,18 @@ class SafeCheckpointIO(TorchCheckpointIO):
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             with files.replacing(target) as partial, partial.open("wb") as file:
-                _save(checkpoint, file)
+                save_with_checksums(checkpoint, file)
         except OSError as error:
             raise CheckpointNotWritten(target, error) from error
 
     def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> Any:
-        if "://" in str(path) or not Path(path).is_file() or _is_before_zip_format(Path(path)):
+        if "://" in str(path) or not Path(path).exists() or _is_before_zip_format(Path(path)):
             return super().load_checkpoint(path, weights_only=weights_only)
         if damage := find_damage(Path(path)):
             raise Refused(f"{path} is damaged: {damage}. Resume from an earlier checkpoint.")
         checkpoint = peek(Path(path), weights_only is not False)
+        if Path(path).is_dir():
+            return read_whole(checkpoint)
         # Each rank needs only its own share, so that part stays on disk until it is asked for.
         shares = checkpoint.get("chain", {}).pop("ranks", None)
         checkpoint = read_in(checkpoint)
@@ -60,7 +63,7 @@ class CheckpointNotWritten(OSError):
         )
 
 
-def _save(checkpoint: dict[str, Any], file: IO[bytes]) -> None:
+def save_with_checksums(checkpoint: dict[str, Any], file: IO[bytes]) -> None:
     checksums = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
     try:
@@ -83,6 +86,10 @@ def _is_before_zip_format(path: Path) -> bool:
 
 def find_damage(path: Path) -> str | None:
     """Checks every record against its checksum, which ``torch.load`` does not."""
+    if path.is_dir():
+        from trainer.engine import sharded_files
+
+        return sharded_files.find_damage(path)
     try:
         with zipfile.ZipFile(path) as archive:
             if not any(name.endswith("/data.pkl") for name in archive.namelist()):
@@ -98,7 +105,9 @@ def find_damage(path: Path) -> str | None:
 
 
 def peek(path: Path, weights_only: bool = True) -> dict[str, Any]:
-    """The checkpoint with its tensors still on disk."""
+    """The checkpoint with its tensors still on disk. Those of a folder are ``Stored``."""
+    if path.is_dir():
+        return _peek_folder(path, weights_only)
     try:
         checkpoint = torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
     except pickle.UnpicklingError as error:
@@ -119,6 +128,15 @@ def peek(path: Path, weights_only: bool = True) -> dict[str, Any]:
             f"{path} has checkpoint format version {version}, newer than the version {FORMAT_VERSION} that "
             "this release reads. Upgrade chain-trainer."
         )
+    return checkpoint
+
+
+def _peek_folder(folder: Path, weights_only: bool) -> dict[str, Any]:
+    from trainer.engine.sharded_files import REST, rank_file
+
+    checkpoint = resolve_references(read_in(peek(folder / REST, weights_only)), folder)
+    if count := checkpoint["chain"].pop("rank_files"):
+        checkpoint["chain"]["ranks"] = [peek(folder / rank_file(rank), weights_only) for rank in range(count)]
     return checkpoint
 
 

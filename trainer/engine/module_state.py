@@ -7,7 +7,7 @@ import pytorch_lightning as pl
 import torch
 from torch import nn
 
-from trainer.chain import randomness
+from trainer.chain import Refused, randomness, shards
 from trainer.chain.runtime import State
 from trainer.engine.data.fingerprint import digest
 
@@ -54,7 +54,7 @@ class ModuleState:
                 if (all_buffers if name in saved else digest(buffer) != self.unsaved_at_start.get(name))
             },
             "gradients": {
-                name: param.grad
+                name: shards.local(param.grad)
                 for name, param in self.module.named_parameters()
                 if gradients and param.grad is not None
             },
@@ -91,7 +91,15 @@ class ModuleState:
         params = {
             name: p for name, p in self.module.named_parameters() if name in gradients and p.requires_grad
         }
-        if params:
+        if any(gradients[name].shape != shards.local(param).shape for name, param in params.items()):
+            raise Refused(
+                "The weights are split over the ranks in another way now, and this checkpoint was taken "
+                "between merged batches. Keep the blocks, or resume from one that follows an update."
+            )
+        if any(map(shards.is_distributed, params.values())):
+            for name, param in params.items():
+                param.grad = shards.from_local(gradients[name].to(param.device), param)
+        elif params:
             # Through autograd, so that DDP learns that these parameters were used.
             values = [gradients[name].to(param.device) for name, param in params.items()]
             torch.autograd.backward(list(params.values()), values)

@@ -1,22 +1,28 @@
 """DDPStrategy's handling of processes, extended to a run that has only one."""
 
 import inspect
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from pytorch_lightning.strategies import DDPStrategy
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trainer.chain import Refused
+from trainer.chain import Refused, Split
 from trainer.chain.problems import suggest
 from trainer.chain.ranks import Ranks
+from trainer.engine import replicas, split_state
 from trainer.engine.checkpoint_io import CheckpointNotWritten, SafeCheckpointIO
 from trainer.engine.seams import trainer as seams
 
 
 class ProcessStrategy(DDPStrategy):
+    splits = Split.NOTHING
+    """The most that any block divides among the ranks."""
+
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         # One process never builds DDP, and so would never notice a misspelt argument.
@@ -71,6 +77,22 @@ class ProcessStrategy(DDPStrategy):
             )
             self.ranks = Ranks(self.global_rank, self.world_size, host)
 
+    @property
+    def splits_weights(self) -> bool:
+        return self.splits == Split.WEIGHTS and self.world_size > 1
+
+    def replicate(self, module: nn.Module) -> None:
+        """Puts the module on the device, the same on all ranks, but for weights that a block will split."""
+        if self.splits != Split.NOTHING and self._checkpoint_io is not None:
+            raise Refused(
+                "A CheckpointIO plugin would not be used: each rank writes its own part. Remove it."
+            )
+        with split_state.parameters_hidden(module) if self.splits_weights else nullcontext():
+            self.model_to_device()
+            if self.world_size > 1:
+                tensors = [*module.named_parameters(), *module.named_buffers()]
+                replicas.copy_from_first(tensors, module, self.ranks)
+
     def wrap_in_ddp(self, fixed_buckets: bool) -> None:
         if fixed_buckets and not self._ddp_kwargs.get("static_graph"):
             # With this DDP never reorders its buckets, so sums round alike before and after a resume.
@@ -108,7 +130,24 @@ class ProcessStrategy(DDPStrategy):
                 )
         return super().all_gather(tensor, group, sync_grads)
 
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        if self._checkpoint_io is not None or not Path(checkpoint_path).is_dir():
+            return super().load_checkpoint(checkpoint_path, weights_only)
+        assert self.lightning_module is not None
+        return split_state.open_folder(
+            Path(checkpoint_path),
+            self.ranks,
+            weights_only is not False,
+            self.lightning_module,
+            self.splits_weights,
+        )
+
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if self.splits != Split.NOTHING:
+            from trainer.engine.sharded_saving import save_folder
+
+            save_folder(checkpoint, filepath, self.ranks)
+            return
         failure = None
         try:
             super().save_checkpoint(checkpoint, filepath, storage_options)

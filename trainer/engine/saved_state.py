@@ -10,9 +10,9 @@ import torch
 from pytorch_lightning.utilities import move_data_to_device
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
-from trainer.chain import Refused
+from trainer.chain import Refused, Split
 from trainer.chain.runtime import State
-from trainer.engine import block_state, optimizer_state, storable
+from trainer.engine import block_state, optimizer_state, split_state, storable
 from trainer.engine.checkpoint_io import FORMAT_VERSION
 
 if TYPE_CHECKING:
@@ -33,7 +33,10 @@ def add_to(checkpoint: State, strategy: "ChainStrategy", path: str, shared: Stat
         share = {"blocks": own}
         if strategy.continuation is not None:
             chain["seed"], share["continuation"] = strategy.seed, strategy.continuation.state_dict(path)
-        if own or strategy.continuation is not None:
+        if strategy.splits != Split.NOTHING:
+            # Each rank writes its own share into the folder.
+            chain["ranks"] = [share]
+        elif own or strategy.continuation is not None:
             chain["ranks"] = strategy.ranks.collect_on_first(move_data_to_device(share, torch.device("cpu")))
     for prefix in ("", "datamodule_"):
         if (key := f"{prefix}hyper_parameters") in checkpoint:
@@ -83,6 +86,8 @@ def load_optimizers(strategy: "ChainStrategy", checkpoint: State) -> None:
         )
     if "built" in saved:
         optimizer_state.regroup(optimizers, saved, strategy.built, strategy.weights)
+    states = checkpoint["optimizer_states"]
+    checkpoint["optimizer_states"] = split_state.for_optimizers(states, optimizers, saved, chain.site)
     if "built" in saved and not strategy.is_stock:
         if changes := optimizer_state.restore(optimizers, schedulers, checkpoint, strategy.built):
             chain.site.say(f"The optimizer goes on under new settings: {'; '.join(changes)}.")

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
@@ -15,9 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import IterableDataset
 
-from trainer.chain import Block, Refused
+from trainer.chain import Block, Refused, Split, shards
 from trainer.chain.chain import Chain
-from trainer.engine import assembly, block_state, optimizer_state, replicas, saved_state
+from trainer.engine import assembly, block_state, optimizer_state, replicas, saved_state, split_state
 from trainer.engine.continuation import Continuation
 from trainer.engine.data.evaluation import shard_for_evaluation, without_lasting_randomness
 from trainer.engine.data.indexed import IndexedLoader
@@ -66,6 +67,7 @@ class ChainStrategy(ProcessStrategy):
                 raise Refused(
                     f"ChainStrategy takes a list of block instances, such as [Ema()], but got {block!r}."
                 )
+        self.splits = max((block.splits() for block in self.blocks), default=Split.NOTHING)
         every = validate_every_n_steps
         if every is not None and (type(every) is not int or every < 1):
             raise Refused(f"validate_every_n_steps={every!r}: it should be a whole number, 1 or more.")
@@ -136,11 +138,7 @@ class ChainStrategy(ProcessStrategy):
                 )
             self._layer_sync.apply(module)
         self.precision_plugin.convert_module(module)
-        self.model_to_device()
-        if self.world_size > 1:
-            replicas.copy_from_first(
-                [*module.named_parameters(), *module.named_buffers()], module, self.ranks
-            )
+        self.replicate(module)
         carrying = self._loaded is None and self.carried.fits(module)
         self._chain = assembly.start_chain(self, trainer, fitting, self._undo)
         self._fitted, self._carrying = fitting, carrying
@@ -158,6 +156,7 @@ class ChainStrategy(ProcessStrategy):
     def _take_over_state(self, fitting: bool) -> None:
         loaded, self._loaded, carried = self._loaded, None, self.carried.state
         if loaded is not None:
+            split_state.load_weights(loaded["state_dict"], self.chain.site)
             # The model has its weights. Freeing the file's makes room for the blocks to copy their state.
             loaded["state_dict"] = {}
             saved_state.load_blocks(self, loaded, fitting)
@@ -193,9 +192,11 @@ class ChainStrategy(ProcessStrategy):
         self.end_evaluation()
         stepper, self._stepper = self._stepper, None
         # After a failure the other ranks may be gone.
-        keep = stepper is not None and not (self.spawns and self._module.trainer.interrupted)
+        gathers = self.spawns or self.splits_weights
+        keep = stepper is not None and not (gathers and self._module.trainer.interrupted)
         if keep:
-            own = move_data_to_device(block_state.own_state(self.chain), torch.device("cpu"))
+            own = shards.map_leaves(block_state.own_state(self.chain), lambda _, value: shards.local(value))
+            own = move_data_to_device(own, torch.device("cpu"))
             # Spawned ranks end here, so the first one takes everybody's state back.
             shares = self.ranks.collect_on_first(own) if self.spawns else [own] * self.world_size
         self._undo.close()
@@ -230,7 +231,7 @@ class ChainStrategy(ProcessStrategy):
         for runtime in self._stepper.rehearsing if self._stepper is not None and args else ():
             forward = quiet_forward(self._module, self.precision_plugin.train_step_context, *args[1:])
             runtime.rehearse(forward, args[0])
-        output = super().training_step(*args, **kwargs)
+        output = self.chain.around_step(partial(super().training_step, *args, **kwargs))
         if self._stepper is not None:
             self._stepper.weigh(output)
         return output
@@ -257,6 +258,15 @@ class ChainStrategy(ProcessStrategy):
         )
 
     # Evaluation
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self.chain.around_step(partial(super().validation_step, *args, **kwargs))
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self.chain.around_step(partial(super().test_step, *args, **kwargs))
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self.chain.around_step(partial(super().predict_step, *args, **kwargs))
 
     @property
     def _splits_evaluation(self) -> bool:
@@ -319,7 +329,12 @@ class ChainStrategy(ProcessStrategy):
         return checkpoint
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        super().load_model_state_dict(checkpoint, strict)
+        if self._stepper is not None:
+            checkpoint = {
+                **checkpoint,
+                "state_dict": split_state.by_name(checkpoint["state_dict"], self.chain.site),
+            }
+        super().load_model_state_dict(split_state.with_stand_ins(checkpoint, self._module), strict)
         if self._stepper is None:
             self._loaded = checkpoint
         else:

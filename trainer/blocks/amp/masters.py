@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from trainer.chain.shards import is_distributed
+
 
 class MasterWeights:
     """The model's own parameters become the masters, so optimizers and other blocks need not know.
@@ -16,14 +18,13 @@ class MasterWeights:
     """
 
     def __init__(self, root: nn.Module, dtype: torch.dtype, kept: Collection[nn.Module]) -> None:
-        sensitive = [module for module in root.modules() if _stays_wide(module)]
-        spared = {param for module in kept for param in module.parameters()}
-        spared.update(param for module in sensitive for param in module.parameters(recurse=False))
+        # A weight that is split over the ranks is a master already: it is cast as it is gathered.
+        chosen = {param for param in narrowed(root, kept).values() if not is_distributed(param)}
         self.slots = [
             (module, name, param)
             for module in root.modules()
             for name, param in module.named_parameters(recurse=False, remove_duplicate=False)
-            if param.dtype == torch.float32 and param not in spared
+            if param in chosen
         ]
         self.halves: dict[Tensor, nn.Parameter] = {}
         for module, name, master in self.slots:
@@ -95,6 +96,14 @@ class MasterWeights:
             hook.remove()
         for module, name, master in self.slots:
             setattr(module, name, master)
+
+
+def narrowed(root: nn.Module, kept: Collection[nn.Module]) -> dict[str, Tensor]:
+    """The weights of which the model gets a 16-bit copy."""
+    sensitive = [module for module in root.modules() if _stays_wide(module)]
+    spared = {param for module in kept for param in module.parameters()}
+    spared.update(param for module in sensitive for param in module.parameters(recurse=False))
+    return {name: p for name, p in root.named_parameters() if p.dtype == torch.float32 and p not in spared}
 
 
 def _stays_wide(module: nn.Module) -> bool:

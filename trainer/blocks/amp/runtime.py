@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from trainer.blocks._tensors import Statistics, as_real, refuse_lazy
 from trainer.blocks._wrapping import ForwardWrapper, callable_layers
 from trainer.blocks.amp import Amp
-from trainer.blocks.amp.masters import MasterWeights
+from trainer.blocks.amp.masters import MasterWeights, narrowed
 from trainer.blocks.amp.scaler import LossScaler
 from trainer.chain import Refused, Runtime, Site, Step
 from trainer.chain.optimizers import dense_values
@@ -55,6 +55,10 @@ class MixedPrecision(Runtime):
             name: _InFp32(module, site.device.type).install()
             for name, module in callable_layers(self.kept).items()
         }
+        if settings.master_weights:
+            site.layout.narrow.update(
+                dict.fromkeys(narrowed(site.module, self.kept.values()), _DTYPES[self.format])
+            )
         self.masters: MasterWeights | None = None
         self.optimizers: Sequence[Optimizer] = ()
         self.skipped = self.hopeless = 0

@@ -2,9 +2,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.blocks._layerwise import LayerwiseOptimizer, norms
+from trainer.blocks._layerwise import LayerwiseOptimizer
 from trainer.blocks.lamb import Lamb
 from trainer.chain.optimizers import Group
+from trainer.chain.shards import local
 
 
 class LambOptimizer(LayerwiseOptimizer):
@@ -30,8 +31,9 @@ class LambOptimizer(LayerwiseOptimizer):
             elif state["step"].device != param.device:
                 state["step"] = state["step"].to(param.device)
         steps, means, squares = (
-            [state[key] for state in states] for key in ("step", "exp_avg", "exp_avg_sq")
+            [local(state[key]) for state in states] for key in ("step", "exp_avg", "exp_avg_sq")
         )
+        wholes, params = params, [local(param) for param in params]
         if params[0].is_complex():
             # As in Adam, the two parts have a moment each.
             params, grads, means, squares = (
@@ -45,7 +47,7 @@ class LambOptimizer(LayerwiseOptimizer):
         if not adapt:
             torch._foreach_add_(params, directions, alpha=-rate)
             return
-        weight_norms, direction_norms = norms(params), norms(directions)
+        weight_norms, direction_norms = self.norm_pairs(wholes, params, directions)
         ratios = torch.where((weight_norms > 0) & (direction_norms > 0), weight_norms / direction_norms, 1.0)
         torch._foreach_addcmul_(params, directions, ratios.unbind(), value=-rate)
         self.trust_ratios.append(ratios)

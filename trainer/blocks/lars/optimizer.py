@@ -2,9 +2,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.blocks._layerwise import LayerwiseOptimizer, norms
+from trainer.blocks._layerwise import LayerwiseOptimizer
 from trainer.blocks.lars import Lars
 from trainer.chain.optimizers import Group
+from trainer.chain.shards import local
 
 
 class LarsOptimizer(LayerwiseOptimizer):
@@ -24,10 +25,11 @@ class LarsOptimizer(LayerwiseOptimizer):
         for param in params:
             if not self.state[param]:
                 self.state[param]["momentum_buffer"] = torch.zeros_like(param)
-        velocities = [self.state[param]["momentum_buffer"] for param in params]
+        velocities = [local(self.state[param]["momentum_buffer"]) for param in params]
+        wholes, params = params, [local(param) for param in params]
         changes = torch._foreach_add(grads, params, alpha=decay)
         if adapt:
-            weight_norms, grad_norms = norms(params), norms(grads)
+            weight_norms, grad_norms = self.norm_pairs(wholes, params, grads)
             ratios = self.coeff * weight_norms / (grad_norms + decay * weight_norms + self.epsilon)
             ratios = torch.where((weight_norms > 0) & (grad_norms > 0), ratios, 1.0)
             self.trust_ratios.append(ratios)

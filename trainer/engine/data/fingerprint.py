@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from trainer.chain.randomness import reachable
+from trainer.chain.shards import local
 
 # Larger arrays and lists are sampled at even steps.
 _MOST_VALUES = 1 << 20
@@ -38,7 +39,7 @@ def _feed(hasher: Any, value: Any, depth: int, most: int) -> None:
     if isinstance(value, torch.Tensor):
         hasher.update(f"{value.dtype}{tuple(value.shape)}".encode())
         if value.layout == torch.strided and not value.is_nested and not value.is_meta:
-            flat = value.detach().reshape(-1)
+            flat = local(value).detach().reshape(-1)
             sample = flat[:: _stride(len(flat), most)].cpu().clone(memory_format=torch.contiguous_format)
             hasher.update(sample.view(torch.uint8).numpy().tobytes() if len(sample) else b"")
     elif isinstance(value, np.ndarray):

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.chain.shards import local
+
 
 class Diverged(RuntimeError):
     pass
@@ -47,4 +49,4 @@ def is_bad(loss: float | None) -> bool:
 def _finite(tensor: Tensor) -> bool:
     if nn.parameter.is_lazy(tensor) or not tensor.is_floating_point() or tensor.layout != torch.strided:
         return True
-    return bool(tensor.isfinite().all())
+    return bool(local(tensor).isfinite().all())

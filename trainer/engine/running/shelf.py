@@ -43,7 +43,8 @@ class Shelf:
         return dict(sorted(((int(m[1]), self.folder / m[0]) for m in matches if m), reverse=True))
 
     def candidates(self) -> list[Path]:
-        return [path for path in (self.last, *self.numbered().values(), self.best) if path.is_file()]
+        paths = self.last, files.previous_of(self.last), *self.numbered().values(), self.best
+        return [path for path in paths if path.exists()]
 
     def newest_whole(self) -> Path:
         """The checkpoint to resume from. Names each damaged one that it passes over."""
@@ -67,12 +68,12 @@ class Shelf:
         if keep != 0:
             files.link(self.last, self.folder / f"step-{step}.ckpt")
         for path in [] if keep is None else list(self.numbered().values())[keep:]:
-            path.unlink()
+            files.remove(path)
 
     def continue_from(self, source: Path, step: int) -> None:
         """Makes ``source`` the newest checkpoint here. Later or damaged ones move aside, and none is lost."""
         for leftover in self.folder.glob(f".*{files.PARTIAL}"):
-            leftover.unlink()
+            files.erase(leftover)
         if source.resolve() == self.last.resolve():
             return
         later = [path for number, path in self.numbered().items() if number > step]

@@ -69,6 +69,7 @@ class EvaluationLoop(_EvaluationLoop):
     def _store_dataloader_outputs(self) -> None:
         strategy: Any = self.trainer.strategy
         if strategy.world_size > 1:
+            strategy.chain.after_batches()
             if self._is_sequential and self.num_dataloaders > 1:
                 self._results.dataloader_idx = self.stored
             results.merge_over_ranks(self._results, self.trainer, strategy.ranks, not strategy.is_stock)
@@ -91,6 +92,10 @@ class PredictionLoop(_PredictionLoop):
     def _on_predict_start(self) -> None:
         self.trainer.strategy.begin_evaluation()  # type: ignore[attr-defined]
         super()._on_predict_start()
+
+    def on_run_end(self) -> Any:
+        self.trainer.strategy.chain.after_batches()  # type: ignore[attr-defined]
+        return super().on_run_end()
 
 
 def extend_loops(trainer: pl.Trainer) -> None:
