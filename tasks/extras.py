@@ -39,7 +39,10 @@ def pretrained_source(key: str, name: str) -> Iterator[str]:
         yield str(path) if path.is_dir() else name
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0][:300].rstrip(".")
-        raise ValueError(
-            f"{key}: {name} could not be loaded: {cause}. Name a model on the Hugging Face hub, or a "
-            "folder that save_pretrained wrote."
-        ) from error
+        fix = "Name a model on the Hugging Face hub, or a folder that save_pretrained wrote."
+        if "for this kind of AutoModel" in cause:
+            cause, fix = (
+                "transformers has no head of this kind for it",
+                "Name another model, or change the task.",
+            )
+        raise ValueError(f"{key}: {name} could not be loaded: {cause}. {fix}") from error

@@ -1,0 +1,57 @@
+"""The config files, through the command line."""
+
+import csv
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from tests.app.running import Project
+
+
+@pytest.mark.parametrize("name", ["shakespeare", "large_batch"])
+def test_a_text_recipe_learns(tmp_path, name):
+    (tmp_path / "a.txt").write_text("to be or not to be\n" * 200)
+    project = Project(tmp_path)
+    small = ["data.path=a.txt", "data.batch_size=2", "data.context=16", "trainer.max_steps=20"]
+    project.run(f"+experiment={name}", *small, "hydra.run.dir=run")
+    # Guessing among the text's 8 characters would give ln 8.
+    assert project.summary("run")["metrics"]["val_loss"] < np.log(8)
+
+
+def test_augmented_images_resume_exactly_and_predict_without_the_training_files(tmp_path, write_idx):
+    (tmp_path / "data").mkdir()
+    pixels = np.random.default_rng(0).integers(0, 256, (40, 8, 8))
+    write_idx(tmp_path / "data" / "train-images-idx3-ubyte.gz", pixels)
+    write_idx(tmp_path / "data" / "train-labels-idx1-ubyte.gz", [9] * 38 + [0] * 2)
+    write_idx(tmp_path / "new.idx", pixels[:2])
+    project = Project(tmp_path)
+    recipe = [
+        "+experiment=fashion_mnist",
+        "data.path=data",
+        "data.batch_size=8",
+        "data.flip=true",
+        "data.shift=1",
+    ]
+    recipe += ["scheduler.warmup=0", "scheduler.final=1"]
+    project.run(*recipe, "trainer.max_steps=7", "hydra.run.dir=whole")
+    project.run(*recipe, "trainer.max_steps=3", "hydra.run.dir=run")
+    project.run("resume=run", "trainer.max_steps=7")
+    weights = [project.checkpoint(folder)["state_dict"] for folder in ("whole", "run")]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    shutil.rmtree(tmp_path / "data")
+    project.run("command=predict", "run=run", "predict.input=new.idx")
+    with (tmp_path / "run" / "predictions.csv").open(encoding="utf-8-sig") as file:
+        assert [row["label"] for row in csv.DictReader(file)] == ["Ankle boot"] * 2
+
+
+def test_labelled_text_is_learnt_and_other_labels_are_refused_on_resume(tmp_path):
+    rows = "".join(f"{word} {n};{word}?\n" for n in range(20) for word in ("yes", "no"))
+    (tmp_path / "a.csv").write_text(f"Text;Label\n{rows}")
+    project = Project(tmp_path)
+    groups = ["task=classification", "model=gpt_classifier", "model.width=16", "data=labelled_text"]
+    project.run(*groups, "data.path=a.csv", "trainer.max_steps=30", "hydra.run.dir=run")
+    assert project.summary("run")["metrics"]["val_accuracy"] == 1
+    (tmp_path / "a.csv").write_text(f"Text;Label\n{rows.replace('no?', 'never')}")
+    assert "never is new, no? is gone" in project.run("resume=run", "trainer.max_steps=40", code=2).text
