@@ -15,6 +15,8 @@ _NOISE = (
     ".*does not have many workers",
     ".*is smaller than the logging interval",
     ".*LeafSpec",
+    ".*predict returned None",
+    ".*Total length of `list` across ranks is zero",
     ".*It is recommended to use `self.log.*sync_dist",
     ".*You're resuming from a checkpoint that ended before the epoch ended",
     ".*is not supported by the model summary",
@@ -58,7 +60,7 @@ def start_logging(rank: int = 0) -> None:
     root.addHandler(_screen)
     root.setLevel(logging.INFO)
     _screen.setLevel(logging.ERROR if rank else logging.INFO)
-    for name in ("pytorch_lightning", "lightning_fabric", "hydra", "httpx", "huggingface_hub"):
+    for name in ("pytorch_lightning", "lightning_fabric", "hydra", "httpx", "httpx2", "huggingface_hub"):
         library = logging.getLogger(name)
         library.handlers.clear()
         library.setLevel(logging.WARNING)

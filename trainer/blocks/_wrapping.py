@@ -1,5 +1,6 @@
 """Wrapping a module's forward without changing its class, its names or its copies."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -41,7 +42,9 @@ def callable_layers(modules: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
     covered: set[nn.Module] = set()
 
     def add(name: str, module: nn.Module) -> None:
-        if type(module).forward is nn.Module.forward and "forward" not in vars(module):
+        if inspect.getattr_static(type(module), "forward") is nn.Module.forward and "forward" not in vars(
+            module
+        ):
             for child_name, child in module.named_children():
                 add(f"{name}.{child_name}", child)
         elif module not in covered:

@@ -12,8 +12,8 @@ from trainer.chain import randomness
 from trainer.engine.data.fingerprint import digest
 from trainer.engine.data.resumable import is_stateful
 
-# How far ahead a sampler is read: one with a length, and one without.
-_MOST_AT_ONCE = 1 << 22
+# A sampler up to this long is read at once, and any other in chunks.
+_MOST_AT_ONCE = 1 << 20
 _CHUNK = 1024
 
 
@@ -95,7 +95,7 @@ class Order:
         for part in self.parts:
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
-        size, source = min(self.length() or _CHUNK, _MOST_AT_ONCE), None
+        size, source = (self.drawn_at_once and self.length()) or _CHUNK, None
         while True:
             with randomness.preserved():
                 randomness.reseed(seed := randomness.derive(seed))
