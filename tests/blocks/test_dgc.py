@@ -149,16 +149,31 @@ def traffic():
     return task.history
 
 
-def test_an_update_is_two_small_collectives_and_a_merged_batch_is_none():
+def test_an_update_is_three_small_collectives_and_a_merged_batch_is_none():
     # Four bytes for each dense value and for each tensor's flag; eight for each value that is selected.
     dense, small, sparse = 4 * (90010 + 4), 4 * (10 + 4), 8 * (40 + 20 + 30)
+    # The ranks first add up their batches' weights and counts, on the host.
+    weighing = ("all_reduce", 16)
     for batches in on_ranks(2, traffic):
         assert batches == [
             ([], 0),
-            ([("all_reduce", dense)], dense),
+            ([weighing, ("all_reduce", dense)], dense),
             ([], 0),
-            ([("all_reduce", small), ("all_gather", sparse)], small + sparse),
+            ([weighing, ("all_reduce", small), ("all_gather", sparse)], small + sparse),
         ]
+
+
+def transports():
+    task = Counting(random_tensors({"a": (600,)}, 0))
+    with CountedCollectives() as task.counter:
+        batches = [random_tensors({"a": (600,)}, 10 * rank() + step) for step in range(2)]
+        fit(task, batches, [Dgc(sparsity=[0.6, 0.7], rampup_step=2, min_numel=200)])
+    return [calls[-1] for calls, _ in task.history]
+
+
+def test_a_step_goes_densely_where_that_is_less():
+    # On three ranks the two cost the same at k = 200. The formulas above cover both, at 0.5 and 0.9.
+    assert on_ranks(3, transports) == [[("all_reduce", 4 * 600), ("all_gather", 8 * 180)]] * 3
 
 
 def test_top_k_is_exact():

@@ -1,6 +1,6 @@
 """What a block is, and how blocks become a chain. Knows no particular block."""
 
-from trainer.chain.block import Block, Needs, Phase, Split
+from trainer.chain.block import Block, Needs, Pace, Phase, Split
 from trainer.chain.problems import Refused
 from trainer.chain.resolve import Context, Plan, resolve
 from trainer.chain.runtime import Runtime, Site, Step
@@ -9,6 +9,7 @@ __all__ = [
     "Block",
     "Context",
     "Needs",
+    "Pace",
     "Phase",
     "Plan",
     "Refused",

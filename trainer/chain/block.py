@@ -29,6 +29,18 @@ class Phase(Enum):
         return self not in (Phase.MODULE, Phase.GRADIENT, Phase.AFTER_UPDATE)
 
 
+class Pace(Enum):
+    """How closely the ranks keep together under an exchange."""
+
+    TOGETHER = "together"
+    """They make every update jointly, and hold one model."""
+    APART = "apart"
+    """They count the same steps, but each updates its own model. ``Runtime.agreed`` gives the common one."""
+    FREE = "free"
+    """Each step is made by one of them, whichever ``Runtime.next_turn`` says. No hook may use a collective,
+    other than ``begin_turns``, ``gather`` and ``end_turns``."""
+
+
 class Split(IntEnum):
     """What a block divides among the ranks. Anything but ``NOTHING`` makes checkpoints folders."""
 
@@ -89,6 +101,8 @@ class Block(BaseModel):
     """The update rule that a holder of the update phase puts in place. By default its name."""
     order: ClassVar[int] = 50
     """The place among the holders of a phase: lower first, then by name."""
+    pace: ClassVar[Pace] = Pace.TOGETHER
+    """For a holder of the exchange phase."""
     fixed_on_resume: ClassVar[tuple[str, ...]] = ()
     """Settings that the saved state depends on, so that a resumed run may not change them."""
 

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,17 +11,23 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.chain.block import Block, Phase, Split
+from trainer.chain.block import Block, Pace, Phase, Split
 from trainer.chain.optimizers import add_l1
 from trainer.chain.problems import Problems, Refused
+from trainer.chain.ranks import Ranks
 from trainer.chain.resolve import Plan
 from trainer.chain.runtime import Runtime, Site, Step
+from trainer.chain.stopwatch import Stopwatch
+from trainer.chain.turns import Ask, Turn
 from trainer.chain.window import Window
 
 HOOKS = {
     Phase.PRECISION: ("forward_context", "loss_scale", "unscale", "conclude"),
     Phase.ACCUMULATE: ("window",),
-    Phase.EXCHANGE: ("compressed", "exchange"),
+    Phase.EXCHANGE: (
+        *("compressed", "exchange", "before_backward", "after_backward", "agreed"),
+        *("begin_turns", "next_turn", "before_turn", "gather", "end_turns"),
+    ),
     Phase.GRADIENT: ("transform",),
     Phase.UPDATE: ("replace_optimizer",),
     Phase.AFTER_UPDATE: ("after_update",),
@@ -45,7 +51,20 @@ class Chain:
         }
         self.precision = self.holder(Phase.PRECISION)
         self.batches_per_update, average = self.holder(Phase.ACCUMULATE).window()
-        self.window = Window(site.ranks, average, any(b.splits() == Split.WEIGHTS for b in plan.blocks))
+        self.exchange, self.pace = self.holder(Phase.EXCHANGE), plan.pace
+        self.exchange_name = next((block.name for block in plan.holders(Phase.EXCHANGE)), "")
+        self.stopwatch = Stopwatch(site.device)
+        """The time that steps have spent in the exchange, apart from what backward has hidden."""
+        mixed = any(block.splits() == Split.WEIGHTS for block in plan.blocks)
+        self.lets_ranks_skip = self.exchanges and not mixed
+        """Whether a rank may go without a backward pass while the others make one."""
+        partners = site.ranks if self.pace is Pace.TOGETHER else Ranks()
+        self.window = Window(partners, average, mixed, self.lets_ranks_skip)
+        self._followers = [
+            (block, self.runtimes[block.name])
+            for block in plan.holders(Phase.AFTER_UPDATE)
+            if self.pace is Pace.FREE and self.runtimes.get(block.name, self.exchange) is not self.exchange
+        ]
         self.optimizers: list[Optimizer] = []
         self.updates: list[int] = []
         """Real updates so far, for each optimizer."""
@@ -76,14 +95,14 @@ class Chain:
         for runtime in self.runtimes.values():
             runtime.after_batches()
 
-    def begin_step(self, optimizer: Optimizer) -> Step:
+    def begin_step(self, optimizer: Optimizer, loss: Tensor | None = None) -> Step:
         params = {
             self._names.get(param) or f"unnamed.{row}.{column}": param
             for row, group in enumerate(optimizer.param_groups)
             for column, param in enumerate(group["params"])
             if param.requires_grad or param.grad is not None
         }
-        return Step(optimizer, self.updates[self.optimizers.index(optimizer)], params)
+        return Step(optimizer, self.updates[self.optimizers.index(optimizer)], params, loss=loss)
 
     def prepare_update(self, step: Step, inspect_gradients: Callable[[], None]) -> bool:
         """Everything between backward and the optimizer's arithmetic. False if the step overflowed."""
@@ -93,21 +112,53 @@ class Chain:
         with torch.no_grad():
             # The ranks agree before the exchange, so that it never has anything to take back.
             if overflow is not None:
-                overflowed = bool(self.site.ranks.sum_(overflow))
+                overflowed = bool(overflow if self.pace is Pace.FREE else self.site.ranks.sum_(overflow))
                 self.precision.conclude(step, overflowed)
                 if overflowed:
                     return False
-            exchange = self.holder(Phase.EXCHANGE)
+            exchange = self.exchange
             compressed = {name: step.params[name] for name in exchange.compressed(step)}
             if compressed:
                 self._transform(replace(step, params=compressed, local=True))
-            exchange.exchange(step)
+            self._run(exchange, exchange.exchange, step)
             self._transform(
                 replace(step, params={n: p for n, p in step.params.items() if n not in compressed})
             )
             for runtime in reversed(self.runtimes.values()):
-                runtime.before_update(step)
+                self._run(runtime, runtime.before_update, step)
         return True
+
+    def _run(self, runtime: Runtime, hook: Callable[..., Any], *args: Any) -> Any:
+        if runtime is self.exchange and self.exchanges:
+            with self.stopwatch.running():
+                return hook(*args)
+        return None if any(runtime is follower for _, follower in self._followers) else hook(*args)
+
+    @torch.no_grad()
+    def after_backward(self) -> None:
+        self._run(self.exchange, self.exchange.after_backward)
+
+    @torch.no_grad()
+    def begin_turns(self, step: int) -> None:
+        self.exchange.begin_turns(step, self.updates[0], self._followers)
+
+    def next_turn(self, ask: Ask) -> Turn:
+        return self._run(self.exchange, self.exchange.next_turn, ask)
+
+    @torch.no_grad()
+    def before_turn(self) -> None:
+        if self._run(self.exchange, self.exchange.before_turn):
+            self.weights_changed()
+
+    def gather(self, saving: bool) -> None:
+        if self.pace is Pace.FREE:
+            # What is made here outlasts a validation.
+            with torch.inference_mode(False), torch.no_grad():
+                self.exchange.gather(saving)
+                self.weights_changed()
+
+    def agreed(self) -> AbstractContextManager[Any]:
+        return self.exchange.agreed()
 
     def _transform(self, step: Step) -> None:
         for runtime in self._holders[Phase.GRADIENT]:
@@ -117,7 +168,7 @@ class Chain:
     @torch.no_grad()
     def finish_update(self, step: Step) -> None:
         for runtime in self._holders[Phase.AFTER_UPDATE]:
-            runtime.after_update(step)
+            self._run(runtime, runtime.after_update, step)
         self.weights_changed()
         self.updates[self.optimizers.index(step.optimizer)] += 1
 
@@ -128,10 +179,13 @@ class Chain:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        self.gather(saving=False)
         with ExitStack() as stack:
             stack.callback(self.weights_changed)
             for runtime in self.runtimes.values():
                 stack.enter_context(runtime.evaluating())
+            # Last, so that it is the ranks' moving averages, say, that are brought together.
+            stack.enter_context(self.agreed())
             self.weights_changed()
             yield
 

@@ -1,11 +1,15 @@
 """The processes of a run, as blocks and the engine talk to them. All of it works in one process too."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from trainer.chain.problems import Refused
 
 T = TypeVar("T")
 
@@ -20,6 +24,28 @@ class Ranks:
         self._host_group = host_group
         self.bytes_sent = 0.0
         """What this rank has sent in tensor collectives, as ring algorithms send it."""
+        self.timeout = timedelta(minutes=30)
+        """How long to wait for a rank that does not answer."""
+        self.alone = False
+        """Whether the other ranks are elsewhere in the run, so that none would join a collective."""
+
+    @contextmanager
+    def going_alone(self) -> Iterator[None]:
+        self.alone = True
+        try:
+            yield
+        finally:
+            self.alone = False
+
+    def has_company(self) -> bool:
+        """Whether a collective has other ranks to reach. Refuses one that they would never join."""
+        if self.alone:
+            raise Refused(
+                "A collective was called in a training batch, but under this exchange the workers go at "
+                "their own pace, so the others would never join it. Move it to the end of an epoch or to "
+                "validation, or choose another exchange."
+            )
+        return self.size > 1
 
     @property
     def host_group(self) -> Any:
@@ -30,23 +56,39 @@ class Ranks:
         self.bytes_sent += 2 * size_in_bytes * (self.size - 1) / self.size
 
     def sum_(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
+        if self.has_company():
             self.count_all_reduce(tensor.nbytes)
             dist.all_reduce(tensor)
         return tensor
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, stacked, on every rank."""
-        if self.size == 1:
+        if not self.has_company():
             return tensor[None]
         self.bytes_sent += tensor.nbytes * (self.size - 1)
         stacked = tensor.new_empty((self.size, *tensor.shape))
         dist.all_gather(list(stacked.unbind()), tensor)
         return stacked
 
+    def start_gather(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """``gather`` in the background. What it returns waits for the result."""
+        if not self.has_company():
+            return lambda: tensor[None]
+        self.bytes_sent += tensor.nbytes * (self.size - 1)
+        stacked = tensor.new_empty((self.size, *tensor.shape))
+        return _awaiting(dist.all_gather(list(stacked.unbind()), tensor, async_op=True), stacked)
+
+    def start_deal(self, rows: Tensor) -> Callable[[], Tensor]:
+        """Sends row r to rank r in the background. What it returns waits for a row from each rank."""
+        if not self.has_company():
+            return lambda: rows
+        self.bytes_sent += rows[0].nbytes * (self.size - 1)
+        received = torch.empty_like(rows)
+        return _awaiting(dist.all_to_all_single(received, rows, async_op=True), received)
+
     def average_(self, tensors: Sequence[Tensor]) -> None:
         """Replaces dense tensors with their mean over ranks, in few collectives of a fixed layout."""
-        if self.size > 1:
+        if self.has_company():
             for bucket in _buckets(tensors):
                 _unflatten(self.sum_(_flatten(bucket).div_(self.size)), bucket)
 
@@ -55,7 +97,7 @@ class Ranks:
 
     def copy_from_(self, source: int, tensors: Sequence[Tensor], share: float | None = None) -> None:
         """``share`` of the bytes count as sent. By default, the mean over ranks that take turns as source."""
-        if self.size > 1:
+        if self.has_company():
             for bucket in _buckets(tensors):
                 flat = _flatten(bucket)
                 self.bytes_sent += flat.nbytes * (share or (self.size - 1) / self.size)
@@ -70,7 +112,7 @@ class Ranks:
         """
         present = [param.grad is not None for param in (*params, *probed)]
         grads = [torch.zeros_like(param) if param.grad is None else param.grad.to_dense() for param in params]
-        if self.size > 1 and present:
+        if self.has_company() and present:
             flags = torch.tensor(present, dtype=torch.float32).to(
                 (*params, *probed)[0].device, non_blocking=True
             )
@@ -83,7 +125,7 @@ class Ranks:
 
     def combine(self, values: Sequence[float], op: str = "sum") -> list[float]:
         """The sum, min or max over ranks of a few host numbers."""
-        if self.size == 1:
+        if not self.has_company():
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, getattr(dist.ReduceOp, op.upper()), group=self._host_group)
@@ -92,24 +134,32 @@ class Ranks:
     def share(self, value: T) -> T:
         """The first rank's value, on every rank."""
         box = [value]
-        if self.size > 1:
+        if self.has_company():
             dist.broadcast_object_list(box, src=0, group=self._host_group)
         return box[0]
 
     def collect(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values = [value] * self.size
-        if self.size > 1:
+        if self.has_company():
             dist.all_gather_object(values, value, group=self._host_group)
         return values
 
     def collect_on_first(self, value: T) -> list[T]:
         """Every rank's value on the first rank, and an empty list on the others."""
         values = [value] * self.size if self.rank == 0 else []
-        if self.size > 1:
+        if self.has_company():
             # The first rank's own value can be large, and needs no copy.
             dist.gather_object(value if self.rank else None, values or None, dst=0, group=self._host_group)
         return [value, *values[1:]] if self.rank == 0 else []
+
+
+def _awaiting(work: Any, result: Tensor) -> Callable[[], Tensor]:
+    def wait() -> Tensor:
+        work.wait()
+        return result
+
+    return wait
 
 
 def _buckets(tensors: Sequence[Tensor]) -> list[list[Tensor]]:

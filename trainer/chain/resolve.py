@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-from trainer.chain.block import Block, Phase
+from trainer.chain.block import Block, Pace, Phase, Split
 
 _PHASES = list(Phase)
 
@@ -38,6 +38,10 @@ class Plan:
     def names(self) -> list[str]:
         return [block.name for block in self.blocks]
 
+    @property
+    def pace(self) -> Pace:
+        return next((block.pace for block in self.holders(Phase.EXCHANGE)), Pace.TOGETHER)
+
     def holders(self, phase: Phase) -> list[Block]:
         claimants = (block for block in self.blocks if phase in block.phases())
         return sorted(claimants, key=lambda block: (block.order, block.name))
@@ -60,11 +64,20 @@ def _clashes(first: Block, second: Block) -> Iterator[str]:
         yield f"{first.name} is listed twice. Keep one."
         return
     reason = first.conflict(second) or second.conflict(first)
+    reason = reason or _outpaces(first, second) or _outpaces(second, first)
     for phase in first.phases():
         if phase.has_one_holder and phase in second.phases():
             reason = f"both claim the {phase.value} phase, which has one holder"
     if reason:
         yield f"{first.name} and {second.name} cannot run together: {reason}. Remove one of them."
+
+
+def _outpaces(block: Block, other: Block) -> str | None:
+    if block.pace is not Pace.TOGETHER and other.splits() != Split.NOTHING:
+        return f"under {block.name} each rank has a model of its own, and {other.name} divides a single one"
+    if block.pace is Pace.FREE and Phase.AFTER_UPDATE in other.phases() and len(other.phases()) > 1:
+        return f"{other.name} would act after updates on the servers, and in its other phases on the workers"
+    return None
 
 
 def _either(words: Sequence[str]) -> str:

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from torch import Tensor, device, dtype, nn
     from torch.optim import Optimizer
 
+    from trainer.chain.block import Block
     from trainer.chain.ranks import Ranks
+    from trainer.chain.turns import Ask, Turn
 
 State = dict[str, Any]
 
@@ -57,6 +59,8 @@ class Step:
     """The trainable tensors that this call is about, by name. Some may have no gradient."""
     local: bool = False
     """Whether the gradients are this rank's own, on their way to a compressing exchange."""
+    loss: Tensor | None = None
+    """This rank's loss on the update's last batch, over the batches per update. None if there was none."""
 
     @property
     def grads(self) -> list[Tensor]:
@@ -100,6 +104,42 @@ class Runtime:
 
     def exchange(self, step: Step) -> None:
         """Takes the place of DDP: turns this rank's gradients into what the optimizer should see."""
+
+    def before_backward(self) -> None:
+        """Runs before each backward pass in which DDP would exchange, so that a block can overlap it too."""
+
+    def after_backward(self) -> None:
+        """Runs after that pass, when gradients still carry the loss scale. A rank may have had no loss."""
+
+    # Exchange phase, under Pace.APART
+
+    def agreed(self) -> AbstractContextManager[Any]:
+        """Inside, all ranks hold the one model that is evaluated and saved, and that the run ends with."""
+        return nullcontext()
+
+    # Exchange phase, under Pace.FREE
+
+    def begin_turns(self, step: int, updates: int, followers: Sequence[tuple[Block, Runtime]]) -> None:
+        """Runs on all ranks before the first batch, when any saved state is loaded.
+
+        ``followers`` are the other after-update blocks. The chain does not call their update hooks: this
+        block runs them where the weights are updated.
+        """
+
+    def next_turn(self, ask: Ask) -> Turn:
+        """Which step is this worker's next. ``trainer.chain.turns.Dispatcher`` can decide that."""
+        raise NotImplementedError(f"{type(self).__name__} must define next_turn under Pace.FREE.")
+
+    def before_turn(self) -> bool:
+        """Runs before each batch that this worker trains on. Returns whether it wrote to the weights."""
+        return False
+
+    def gather(self, saving: bool) -> None:
+        """Runs on all ranks, with no step under way. Puts the run's weights in the module and the followers'
+        state in their runtimes; if ``saving``, also the optimizer's state in the first rank's."""
+
+    def end_turns(self) -> None:
+        """Runs on all ranks after the last ``gather`` of a fit that has not failed."""
 
     # Gradient phase
 

@@ -17,8 +17,12 @@ class Window:
     known before the last backward pass, which is when DDP exchanges; the correction is made then.
     """
 
-    def __init__(self, ranks: Ranks, average: bool, mixed: bool = False) -> None:
-        """``mixed``: every backward pass averages over ranks, so all must weigh against the same unit."""
+    def __init__(self, ranks: Ranks, average: bool, mixed: bool = False, skips: bool = False) -> None:
+        """``mixed``: every backward pass averages over ranks, so all must weigh against the same unit.
+
+        ``skips``: a rank may count no batch, and so cannot tell whether the others' have weights.
+        """
+        self._skips = skips
         self._ranks, self._average, self._mixed = ranks, average, mixed
         self.reset()
 
@@ -46,8 +50,10 @@ class Window:
 
     def close(self, weight: float, k: int, params: Iterable[Tensor]) -> float:
         """Corrects the gradients so far, and returns the factor for the last batch's loss."""
-        total = self._ranks.combine([self._total])[0] / self._ranks.size if self._weighted else self._total
-        divisor = total if self._average or not total else total / self.count
+        total, count = self._total, float(self.count)
+        if self._weighted or self._skips:
+            total, count = (value / self._ranks.size for value in self._ranks.combine([total, count]))
+        divisor = total if self._average or not total else total / count
         earlier = self._unit * k / divisor if divisor else 1.0
         if k > 1 and earlier != 1.0 and (grads := dense_values(params)):
             torch._foreach_mul_(grads, earlier)

@@ -60,6 +60,18 @@ class Continuation:
         before_hooks = hook_state.take(self.trainer, "on_train_epoch_end")
         self._cut = self._state(all_buffers=True), before_hooks, digest(self.chain.site.weights)
 
+    @contextmanager
+    def settling(self) -> Iterator[None]:
+        """Inside, the ranks end the run on common weights. A longer run goes on from before that."""
+        if self._cut is None:
+            self.note_cut()
+        assert self._cut is not None
+        state, before_hooks, weights = self._cut
+        unchanged = weights == digest(self.chain.site.weights)
+        yield
+        if unchanged:
+            self._cut = state, before_hooks, digest(self.chain.site.weights)
+
     def _state(self, all_buffers: bool) -> State:
         # Under manual optimization, only the module knows whether its gradients are spent.
         gradients = self.chain.window.count > 0 or not self.trainer.lightning_module.automatic_optimization

@@ -1,6 +1,7 @@
 """DDPStrategy's handling of processes, extended to a run that has only one."""
 
 import inspect
+import logging
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ class ProcessStrategy(DDPStrategy):
             raise Refused(f"{type(self).__name__} has no argument {name}. {suggest(name, choices)}")
         self.ranks = Ranks()
         self.requested_precision: Any = None
+        self._told_alone = False
         self.uneven_batches = False
         """Whether the ranks' batches may differ in size at this moment."""
 
@@ -76,6 +78,7 @@ class ProcessStrategy(DDPStrategy):
                 else dist.new_group(backend="gloo", timeout=self._timeout)
             )
             self.ranks = Ranks(self.global_rank, self.world_size, host)
+            self.ranks.timeout = self._timeout or self.ranks.timeout
 
     @property
     def splits_weights(self) -> bool:
@@ -103,14 +106,20 @@ class ProcessStrategy(DDPStrategy):
             self.model.register_comm_hook(self._ddp_comm_state, wrap(self._ddp_comm_hook))  # type: ignore
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if self.world_size > 1:
+        if self.world_size > 1 and not self.ranks.alone:
             super().barrier()
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        return super().broadcast(obj, src) if self.world_size > 1 else obj
+        return super().broadcast(obj, src) if self.world_size > 1 and not self.ranks.alone else obj
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if self.world_size == 1:
+        if self.ranks.alone and not self._told_alone and self.is_global_zero:
+            self._told_alone = True
+            logging.getLogger("trainer").warning(
+                "The workers go at their own pace, so what a training batch logs is one worker's own, "
+                "whatever sync_dist says."
+            )
+        if self.world_size == 1 or self.ranks.alone:
             return tensor
         if isinstance(tensor, Tensor) and reduce_op in ("mean", "avg") and not tensor.is_floating_point():
             # Lightning rounds the mean of an integer down, and so miscounts samples.
@@ -118,7 +127,7 @@ class ProcessStrategy(DDPStrategy):
         return super().reduce(tensor, group, reduce_op)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        if self.world_size == 1:
+        if not self.ranks.has_company():
             return tensor
         if self.uneven_batches and group in (None, dist.group.WORLD):
             shapes = self.ranks.collect(tuple(tensor.shape))

@@ -84,6 +84,8 @@ def load_optimizers(strategy: "ChainStrategy", checkpoint: State) -> None:
             "This checkpoint lacks an optimizer's state, so the run cannot go on from it. "
             "Load its weights into the module, and start a new run."
         )
+    if strategy.drift is not None:
+        strategy.drift.load(checkpoint)
     if "built" in saved:
         optimizer_state.regroup(optimizers, saved, strategy.built, strategy.weights)
     states = checkpoint["optimizer_states"]

@@ -1,12 +1,14 @@
 """One optimizer step under Lightning: weighing batches, running the chain, and skipping overflows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from pytorch_lightning.strategies import DDPStrategy
+from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.chain import Refused, Runtime, Step
+from trainer.chain import Pace, Refused, Runtime, Step
 from trainer.engine.precision import ChainPrecision
 from trainer.engine.replicas import BufferSync, ignored_by_ddp
 from trainer.engine.seams import trainer as seams
@@ -34,7 +36,9 @@ class Stepper:
         self.ddp_bytes = sum(param.nbytes for param in params.values() if param.requires_grad)
         # DDP never looks at these again, even if they are thawed later.
         self.frozen = [param for param in params.values() if not param.requires_grad]
-        alone = self.ranks.size == 1
+        self.made_backward = False
+        self.reported: tuple[float, float, int] | None = None
+        alone = self.ranks.size == 1 or self.chain.pace is not Pace.TOGETHER
         self.sync_buffers = (
             None if in_ddp or alone or not sync_buffers else BufferSync(self.module, self.ranks)
         )
@@ -61,6 +65,34 @@ class Stepper:
         else:
             self.loss_factor = window.close(weight, k, self.module.parameters())
 
+    @contextmanager
+    def backward(self, loss: Tensor) -> Iterator[Tensor]:
+        """Surrounds a backward pass, and gives the loss to make it from."""
+        chain, computed = self.chain, []
+        loss = loss if self.loss_factor == 1 else loss * self.loss_factor
+        if self.strategy.is_stock or seams.is_accumulating(self.module.trainer):
+            yield loss
+            return
+        self.made_backward = True
+        chain.exchange.before_backward()
+        if self.ranks.size > 1 and loss.requires_grad:
+            seams.once_gradients_are_computed(loss, lambda: computed.append(chain.stopwatch.now()))
+        yield loss
+        if computed:
+            # From then on, backward only waited for what DDP had started.
+            chain.stopwatch.add_since(computed[-1])
+        chain.after_backward()
+
+    def traffic(self) -> dict[str, float]:
+        before, self.reported = self.reported, self._totals()
+        if before is None or self.ranks.size == 1 or self.reported[2] <= before[2]:
+            return {}
+        sent, seconds, steps = (now - then for now, then in zip(self.reported, before, strict=True))
+        return {"bytes_sent_per_step": sent / steps, "exchange_seconds_per_step": seconds / steps}
+
+    def _totals(self) -> tuple[float, float, int]:
+        return self.ranks.bytes_sent, self.chain.stopwatch.seconds, self.module.trainer.global_step
+
     def _say_short_window(self, count: int, k: int) -> None:
         if not self.told_short_window:
             self.told_short_window = True
@@ -71,6 +103,7 @@ class Stepper:
 
     def step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         strategy, chain = self.strategy, self.chain
+        self.reported = self.reported or self._totals()
         self.ranks.count_all_reduce(self.ddp_bytes)
         known = optimizer in chain.optimizers
         if not known and not strategy.is_stock:
@@ -91,11 +124,15 @@ class Stepper:
             seams.show_gradients(self.module.trainer, optimizer)
 
         def evaluate() -> Any:
+            self.made_backward = False
             loss = closure()
+            if self.module.automatic_optimization and not self.made_backward:
+                chain.exchange.before_backward()
+                chain.after_backward()
             if thawed := [param for param in self.frozen if param.requires_grad]:
                 self.ranks.average_gradients_(thawed)
-            steps.append(chain.begin_step(optimizer))
-            self._note_rates()
+            steps.append(chain.begin_step(optimizer, loss if isinstance(loss, Tensor) else None))
+            self.note_rates()
             if not chain.prepare_update(steps[-1], show_gradients):
                 raise _Overflow
             return loss
@@ -118,7 +155,7 @@ class Stepper:
             chain.finish_update(steps[-1])
         return result
 
-    def _note_rates(self) -> None:
+    def note_rates(self) -> None:
         for number, optimizer in enumerate(self.chain.optimizers):
             if optimizer.param_groups and optimizer.param_groups[0].get("lr") is not None:
                 self.rates[f"lr_{number}" if number else "lr"] = float(optimizer.param_groups[0]["lr"])

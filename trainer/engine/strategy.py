@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import IterableDataset
 
-from trainer.chain import Block, Refused, Split, shards
+from trainer.chain import Block, Pace, Refused, Split, shards
 from trainer.chain.chain import Chain
 from trainer.engine import assembly, block_state, optimizer_state, replicas, saved_state, split_state
 from trainer.engine.continuation import Continuation
@@ -24,10 +24,12 @@ from trainer.engine.data.evaluation import shard_for_evaluation, without_lasting
 from trainer.engine.data.indexed import IndexedLoader
 from trainer.engine.data.resumable import LoaderContext, ResumableLoader, is_ordinary
 from trainer.engine.data.streams import StreamLoader
+from trainer.engine.drift import Drift
 from trainer.engine.processes import ProcessStrategy
 from trainer.engine.rehearsal import quiet_forward
 from trainer.engine.seams import trainer as seams
 from trainer.engine.seams.exact_loops import make_exact
+from trainer.engine.seams.free_loops import make_free
 from trainer.engine.seams.loops import extend_loops
 from trainer.engine.stepping import Stepper
 
@@ -71,13 +73,18 @@ class ChainStrategy(ProcessStrategy):
         every = validate_every_n_steps
         if every is not None and (type(every) is not int or every < 1):
             raise Refused(f"validate_every_n_steps={every!r}: it should be a whole number, 1 or more.")
-        self.exact_resume, self.allow_changed_data = exact_resume, allow_changed_data
+        self._free = any(block.pace is Pace.FREE for block in self.blocks)
+        # Workers that go at their own pace need the loops and loaders of exact resume to keep their places.
+        self.exact_resume, self.allow_changed_data = exact_resume or self._free, allow_changed_data
         self.validate_every_n_steps, self.pad_evaluation = validate_every_n_steps, pad_evaluation
         self.last_step_skipped = False
         """Whether the latest optimizer step overflowed, and so moved nothing."""
         self.seed = 0
         self.carried = block_state.Carried()
         self.continuation: Continuation | None = None
+        self.drift: Drift | None = None
+        self.put_off_saves: list[tuple[str, bool]] = []
+        """What a worker was asked to save on its own: the paths, and whether weights only."""
         self.built: dict[str, Any] = {}
         """The optimizers' settings at the start of the latest fit."""
         self.weights: Mapping[str, Tensor] = {}
@@ -125,7 +132,7 @@ class ChainStrategy(ProcessStrategy):
             self.continuation, self.last_step_skipped = None, False
             if self.exact_resume:
                 self.seed = self.ranks.share(int(os.environ.get("PL_GLOBAL_SEED", torch.initial_seed())))
-                make_exact(trainer)
+                (make_free if self._free and self.world_size > 1 else make_exact)(trainer)
 
     def setup(self, trainer: pl.Trainer) -> None:
         assert self.accelerator is not None
@@ -147,7 +154,7 @@ class ChainStrategy(ProcessStrategy):
             self.weights = self.chain.site.weights
             self.built = optimizer_state.as_built(self.optimizers, self.lr_scheduler_configs, self.weights)
             self._stepper = Stepper(self, self._start_exchange(), self.broadcasts_buffers)
-            self.carried.state = None
+            self.carried.state, self.drift = None, Drift(self)
             if self.exact_resume:
                 self.continuation = Continuation(trainer, self.chain)
             if self.is_global_zero and self.chain.runtimes:
@@ -239,10 +246,10 @@ class ChainStrategy(ProcessStrategy):
     def backward(
         self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
     ) -> Tensor:
-        factor = 1.0 if self._stepper is None else self._stepper.loss_factor
-        return super().backward(
-            closure_loss if factor == 1 else closure_loss * factor, optimizer, *args, **kwargs
-        )
+        if self._stepper is None:
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
+        with self._stepper.backward(closure_loss) as loss:
+            return super().backward(loss, optimizer, *args, **kwargs)
 
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
@@ -256,6 +263,14 @@ class ChainStrategy(ProcessStrategy):
         return (
             {} if self._stepper is None or self.is_stock else {**self._stepper.rates, **self.chain.metrics()}
         )
+
+    def note_rates(self) -> None:
+        if self._stepper is not None:
+            self._stepper.note_rates()
+
+    def traffic(self) -> dict[str, float]:
+        """The exchange's bytes and seconds for each step since the last call. No two runs agree on them."""
+        return {} if self._stepper is None or self.is_stock else self._stepper.traffic()
 
     # Evaluation
 
@@ -275,7 +290,7 @@ class ChainStrategy(ProcessStrategy):
     @property
     def buffers_in_step(self) -> bool:
         """Whether the next batch starts from the first rank's buffers on every rank."""
-        if not self.broadcasts_buffers:
+        if not self.broadcasts_buffers or self.chain.pace is not Pace.TOGETHER:
             return False
         if isinstance(self.model, DistributedDataParallel):
             return self.model.require_forward_param_sync
@@ -302,6 +317,9 @@ class ChainStrategy(ProcessStrategy):
     # Checkpoints
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if self.ranks.alone:
+            self.put_off_saves.append((str(filepath), "optimizer_states" not in checkpoint))
+            return
         with ExitStack() as stack:
             if self._evaluating:
                 # A checkpoint holds the live weights, also when a callback takes it during validation.
@@ -310,7 +328,11 @@ class ChainStrategy(ProcessStrategy):
                 state, live = checkpoint["state_dict"], self._module.state_dict()
                 if not self.is_stock:
                     state.update({name: value for name, value in live.items() if name in state})
+            if self.drift is not None:
+                self.drift.before_saving(checkpoint)
             saved_state.add_to(checkpoint, self, str(filepath), *self._blocks_state())
+            if self.drift is not None:
+                self.drift.add_to(checkpoint)
             super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def _blocks_state(self) -> tuple[dict[str, Any], dict[str, Any] | None]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from trainer.blocks._tensors import refuse_lazy
-from trainer.blocks.dgc import Dgc, rules
+from trainer.blocks.dgc import Dgc, rules, sent_values, transport_bytes
 from trainer.blocks.dgc.selection import top_k_indices
 from trainer.chain import Refused, Runtime, Site, Step
 from trainer.chain.runtime import State
@@ -18,12 +18,12 @@ _INT32_VALUES = 1 << 31
 
 @dataclass
 class _Update:
-    """w ← w − rate·(Σ values at their indices / N + decay·w)."""
+    """w ← w − rate·(Σ values at their indices / N + decay·w). Without indices, ``values`` is that mean."""
 
     param: Tensor
     rate: float
     decay: float
-    indices: Tensor
+    indices: Tensor | None
     values: Tensor
 
 
@@ -73,23 +73,39 @@ class SparseExchange(Runtime):
             # Without a gradient, the optimizer leaves the tensor to this block.
             param.grad = None
             self.updates.append(_Update(param, float(group["lr"]), decay, *self._take(self.memories[name])))
-        if self.updates and self.site.ranks.size > 1:
-            self._send()
+        if self.site.ranks.size > 1:
+            sparse, dense = [], []
+            for update in self.updates:
+                sizes = update.param.numel(), len(update.values), update.values.element_size()
+                pairs, whole = transport_bytes(*sizes, self.site.ranks.size)
+                (dense if whole < pairs else sparse).append(update)
+            self._send_dense(dense)
+            self._send_sparse(sparse)
 
     def _take(self, memory: rules.Memory) -> tuple[Tensor, Tensor]:
         residual = memory["residual"]
-        indices = top_k_indices(residual, max(1, round(residual.numel() * (1 - self.sparsity))))
+        indices = top_k_indices(residual, sent_values(residual.numel(), self.sparsity))
         values = residual[indices]
         residual.index_fill_(0, indices, 0)
         if "velocity" in memory:
             memory["velocity"].index_fill_(0, indices, 0)
         return indices, values
 
-    def _send(self) -> None:
+    def _send_dense(self, updates: list[_Update]) -> None:
+        """Averages the ranks' selections as whole tensors, which are zero elsewhere."""
+        for update in updates:
+            assert update.indices is not None
+            whole = update.values.new_zeros(update.param.numel())
+            update.indices, update.values = None, whole.index_copy_(0, update.indices, update.values)
+        self.site.ranks.average_([update.values for update in updates])
+
+    def _send_sparse(self, updates: list[_Update]) -> None:
         """Replaces each update's indices and values with those of all ranks."""
-        counts = [len(update.indices) for update in self.updates]
-        indices = torch.cat([update.indices for update in self.updates]).int()
-        values = torch.cat([update.values for update in self.updates])
+        if not updates:
+            return
+        counts = [len(update.values) for update in updates]
+        indices = torch.cat([update.indices for update in updates if update.indices is not None]).int()
+        values = torch.cat([update.values for update in updates])
         # Values travel as 32-bit words beside the indices, so that one collective carries both.
         words = values.view(torch.int32)
         gathered = self.site.ranks.gather(torch.cat([indices, words]))
@@ -97,17 +113,20 @@ class SparseExchange(Runtime):
         all_values = (
             gathered[:, len(indices) :].clone(memory_format=torch.contiguous_format).view(values.dtype)
         )
-        for update, where, what in zip(
-            self.updates, all_indices, all_values.split(counts, dim=1), strict=True
-        ):
+        for update, where, what in zip(updates, all_indices, all_values.split(counts, dim=1), strict=True):
             update.indices, update.values = where.reshape(-1), what.reshape(-1)
 
     def before_update(self, step: Step) -> None:
         for update in self.updates:
-            param, changes = update.param, update.values * (-update.rate / self.site.ranks.size)
+            param, changes = (
+                update.param,
+                update.values * (-update.rate / (1 if update.indices is None else self.site.ranks.size)),
+            )
             if update.decay:
                 param.mul_(1 - update.rate * update.decay)
-            if param.is_contiguous() and param.dtype == changes.dtype:
+            if update.indices is None:
+                param.add_(changes.view(param.shape))
+            elif param.is_contiguous() and param.dtype == changes.dtype:
                 _add_at(param.view(-1), update.indices, changes)
             else:
                 param.add_(

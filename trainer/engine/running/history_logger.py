@@ -13,6 +13,9 @@ from trainer.engine.running.history import History
 class HistoryLogger(Logger):
     """Gathers what is logged for one optimizer step into one row. Only the first rank writes."""
 
+    is_reproducible = True
+    """Keeps out what depends on the clock, so that a resumed run leaves the same file."""
+
     def __init__(self, path: Path) -> None:
         super().__init__()
         self.history = History(path)

@@ -13,6 +13,8 @@ import torch
 from pytorch_lightning.utilities.data import extract_batch_size
 from tqdm import tqdm
 
+from trainer.chain import Pace
+from trainer.engine.boundary import BoundaryCallback
 from trainer.engine.running.supervisor import Supervisor
 
 log = logging.getLogger("trainer")
@@ -88,29 +90,34 @@ class Progress(pl.Callback):
     on_train_end = on_exception = _close
 
 
-class Meter(pl.Callback):
+class Meter(BoundaryCallback):
     """Measures training alone: validation and saving count neither as time nor as traffic."""
 
     def __init__(self, supervisor: Supervisor) -> None:
         self.samples = self.steps = 0
-        self.seconds = self.bytes = 0.0
-        self._since = 0.0, 0.0, 0
+        self.seconds = self.bytes = self.exchange_seconds = 0.0
+        self._since = 0.0, 0.0, 0, 0.0
+        self._batch_size = 0
         supervisor.after_save.append(self._mark)
 
     def _mark(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        self._since = time.monotonic(), trainer.strategy.ranks.bytes_sent, trainer.global_step
+        sent, waited = trainer.strategy.ranks.bytes_sent, trainer.strategy.chain.stopwatch.seconds
+        self._since = time.monotonic(), sent, trainer.global_step, waited
 
     on_train_start = on_validation_end = _mark
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
-        began, sent, step = self._since
+        began, sent, step, waited = self._since
         self._mark(trainer)
         self.seconds += self._since[0] - began
         self.bytes += self._since[1] - sent
         self.steps += self._since[2] - step
-        # Lightning finds no size in a batch without tensors.
+        self.exchange_seconds += self._since[3] - waited
+        # Lightning finds no size in a batch without tensors. Another worker's batch comes as None.
         with suppress(Exception):
-            self.samples += extract_batch_size(batch) * trainer.world_size
+            self._batch_size = self._batch_size if batch is None else extract_batch_size(batch)
+        free = trainer.strategy.chain.pace is Pace.FREE
+        self.samples += self._batch_size * (1 if free else trainer.world_size)
 
     def figures(self, trainer: pl.Trainer) -> dict[str, Any]:
         if not self.steps:
@@ -125,4 +132,5 @@ class Meter(pl.Callback):
             if device.type == "cuda"
             else resident,
             "bytes_sent_per_step": round(self.bytes / self.steps),
+            "exchange_seconds_per_step": round(self.exchange_seconds / self.steps, 6),
         }

@@ -10,7 +10,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from trainer.chain import Refused
+from trainer.chain import Pace, Refused
 from trainer.chain.problems import suggest
 from trainer.chain.ranks import Ranks
 from trainer.engine.boundary import BoundaryCallback
@@ -20,7 +20,7 @@ from trainer.engine.running.history_logger import HistoryLogger
 from trainer.engine.running.policy import DEFAULT_MONITOR, CheckpointPolicy
 from trainer.engine.running.shelf import Best, Shelf, best_of
 from trainer.engine.running.signals import Stopped, StopRequests
-from trainer.engine.seams.supervision import validation_metrics
+from trainer.engine.seams.supervision import agree, validation_metrics
 
 log = logging.getLogger("trainer")
 
@@ -99,13 +99,16 @@ class Supervisor(BoundaryCallback):
         step, before, policy = trainer.global_step, self._step, self.policy
         self._step = step
         self.logger.flush()
-        self.loss = self.watch.take_loss()
+        loss = self.watch.take_loss()
+        # A worker at its own pace has no loss on the others' steps.
+        if loss is not None or trainer.strategy.chain.pace is not Pace.FREE:  # type: ignore[attr-defined]
+            self.loss = loss
         minutes = (time.monotonic() - self._saved_at) / 60
         overdue = policy.every_minutes is not None and minutes >= policy.every_minutes
-        signal, bad, overdue_somewhere = _ranks(trainer).combine(
-            [self.requests.received, is_bad(self.loss), overdue], "max"
-        )
-        self.watch.streak = self.watch.streak + 1 if bad else 0
+        agreed = agree(trainer, [self.requests.received, is_bad(self.loss), overdue, self.watch.streak])
+        signal, bad, overdue_somewhere, _ = agreed or (0, 0, 0, 0)
+        if agreed is not None:
+            self.watch.streak = self.watch.streak + 1 if bad else 0
         for listener in self.after_step:
             listener(trainer)
         self._check_divergence(trainer, before)

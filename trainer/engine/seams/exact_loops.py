@@ -10,19 +10,20 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 import pytorch_lightning as pl
-from pytorch_lightning.loops import _FitLoop, _Loop
+from pytorch_lightning.loops import _Loop
 
 from trainer.chain import randomness
 from trainer.engine.boundary import BoundaryCallback
 from trainer.engine.data.resumable import ResumableLoader
 from trainer.engine.seams import results
 from trainer.engine.seams.exact_epoch import ExactEpochLoop, ExactValidationLoop
+from trainer.engine.seams.loops import FitLoop
 from trainer.engine.seams.trainer import hooks_follow
 
 Owed = Literal["batch_end", "validation", "schedulers", "batch", "epoch_end", "epoch"]
 
 
-class ExactFitLoop(_FitLoop):
+class ExactFitLoop(FitLoop):
     epoch_loop: ExactEpochLoop
     owed: Owed = "epoch"
     resuming = False

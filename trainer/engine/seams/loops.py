@@ -1,15 +1,33 @@
 """Lightning's loops, with what every chain needs added. The Trainer's own loop objects take these classes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pytorch_lightning as pl
-from pytorch_lightning.loops import _EvaluationLoop, _PredictionLoop, _TrainingEpochLoop
+from pytorch_lightning.loops import _EvaluationLoop, _FitLoop, _PredictionLoop, _TrainingEpochLoop
 from pytorch_lightning.loops.fetchers import _DataFetcher
+from pytorch_lightning.loops.optimization.automatic import ClosureResult, _AutomaticOptimization
+from pytorch_lightning.trainer import call
 
 from trainer.engine.data.evaluation import EvaluationShard
 from trainer.engine.seams import results
 from trainer.engine.seams.trainer import is_accumulating
+
+
+class FitLoop(_FitLoop):
+    def on_run_end(self) -> None:
+        self.trainer.strategy.drift.finish()  # type: ignore[attr-defined]
+        super().on_run_end()
+
+
+class Optimization(_AutomaticOptimization):
+    def _training_step(self, kwargs: Any) -> ClosureResult:
+        trainer: Any = self.trainer
+        if not trainer.strategy.chain.lets_ranks_skip:
+            return super()._training_step(kwargs)
+        # Lightning refuses None on several ranks, because DDP would hang.
+        output = call._call_strategy_hook(trainer, "training_step", *kwargs.values())
+        return self.output_result_cls.from_training_step_output(output, trainer.accumulate_grad_batches)
 
 
 class EpochLoop(_TrainingEpochLoop):
@@ -33,6 +51,14 @@ class EpochLoop(_TrainingEpochLoop):
         connector = self.trainer._logger_connector
         if self.global_step > self.step_before and self.trainer.loggers and connector.should_update_logs:
             connector.log_metrics(health())
+            traffic = self.strategy.traffic()
+            for logger in self.trainer.loggers:
+                if traffic and not getattr(logger, "is_reproducible", False):
+                    logger.log_metrics(traffic, self._batches_that_stepped)
+
+    def agree(self, values: Sequence[float]) -> list[float] | None:
+        """Between updates: the largest of each value over ranks, or None if they are not together now."""
+        return self.strategy.ranks.combine(values, "max")
 
     def _should_check_val_fx(self, data_fetcher: _DataFetcher) -> bool:
         every, trainer = self.strategy.validate_every_n_steps, self.trainer
@@ -101,7 +127,9 @@ class PredictionLoop(_PredictionLoop):
 def extend_loops(trainer: pl.Trainer) -> None:
     epoch_loop = trainer.fit_loop.epoch_loop
     for loop, cls in (
+        (trainer.fit_loop, FitLoop),
         (epoch_loop, EpochLoop),
+        (epoch_loop.automatic_optimization, Optimization),
         (epoch_loop.val_loop, EvaluationLoop),
         (trainer.validate_loop, EvaluationLoop),
         (trainer.test_loop, EvaluationLoop),

@@ -1,11 +1,18 @@
 """What a supervised run needs from inside the Trainer."""
 
+from collections.abc import Sequence
+
 import pytorch_lightning as pl
 
 
 def leave_signals_alone(trainer: pl.Trainer) -> None:
     """Lightning's handlers do collectives, which hang unless every rank is signalled at the same point."""
     vars(trainer._signal_connector)["register_signal_handlers"] = lambda: None
+
+
+def agree(trainer: pl.Trainer, values: Sequence[float]) -> list[float] | None:
+    """The largest of each value over ranks. Workers at their own pace get None, and meet soon if any is set."""
+    return trainer.fit_loop.epoch_loop.agree(values)  # type: ignore[attr-defined]
 
 
 def validation_metrics(trainer: pl.Trainer) -> dict[str, float]:

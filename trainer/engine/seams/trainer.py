@@ -12,6 +12,8 @@ from pytorch_lightning.trainer.connectors.accelerator_connector import _Accelera
 from pytorch_lightning.trainer.connectors.data_connector import _DataConnector
 from pytorch_lightning.trainer.states import RunningStage
 from pytorch_lightning.utilities.model_helpers import is_overridden
+from torch import Tensor
+from torch.autograd import Variable
 from torch.optim import Optimizer
 
 
@@ -69,6 +71,11 @@ def clips_itself(module: pl.LightningModule) -> bool:
 def is_accumulating(trainer: pl.Trainer) -> bool:
     """Whether more batches follow before the next update."""
     return trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate()
+
+
+def once_gradients_are_computed(loss: Tensor, callback: Callable[[], None]) -> None:
+    """Backward calls ``callback`` at its end, ahead of DDP's wait for the exchange, which is queued later."""
+    loss.register_hook(lambda _: Variable._execution_engine.queue_callback(callback))
 
 
 def drop_signal_handlers(trainer: pl.Trainer) -> None:

@@ -1,0 +1,128 @@
+"""Checkpoints and final weights, for chains whose ranks hold different models between meetings.
+
+A checkpoint's usual keys hold the one model that the ranks agree on, so that anything can load it. Under
+``Pace.APART`` each rank's own model, optimizer and blocks are saved beside that, for an exact resume.
+"""
+
+import copy
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+
+from trainer.chain import Pace
+from trainer.chain.runtime import State
+from trainer.engine.checkpoint_io import read_in
+from trainer.engine.data.fingerprint import digest
+
+if TYPE_CHECKING:
+    from trainer.engine.strategy import ChainStrategy
+
+
+class Drift:
+    """Belongs to one fit, and outlasts it."""
+
+    def __init__(self, strategy: "ChainStrategy") -> None:
+        self.strategy, self.chain, self.ranks = strategy, strategy.chain, strategy.ranks
+        self.module, self.pace = self.chain.site.module, self.chain.pace
+        self.parted: tuple[State, str] | None = None
+        """Once the fit has ended: this rank's own model, and a digest of the one that took its place."""
+
+    def _own(self) -> State:
+        blocks = {name: runtime.state_dict() for name, runtime in self.chain.runtimes.items()}
+        return _on_host({"weights": dict(self.module.state_dict()), "blocks": blocks})
+
+    def before_saving(self, checkpoint: State) -> None:
+        if self.pace is Pace.FREE:
+            # The checkpoint's weights share memory with the module's, and so follow them.
+            self.chain.gather(saving=True)
+            if "optimizer_states" in checkpoint:
+                checkpoint["optimizer_states"] = [*map(self.strategy.optimizer_state, self.chain.optimizers)]
+
+    def add_to(self, checkpoint: State) -> None:
+        if self.pace is not Pace.APART:
+            return
+        if self.parted is None:
+            own, state = self._own(), checkpoint["state_dict"]
+            with self.chain.agreed():
+                for name, live in self.module.state_dict().items():
+                    # A callback may have put other weights in the checkpoint.
+                    if torch.is_tensor(live) and _shares_memory(state.get(name), live):
+                        state[name] = _on_host(live)
+        elif self.ranks.combine([self.parted[1] == self._digest()], "min")[0]:
+            own = self.parted[0]
+        else:
+            return
+        resumable = "optimizer_states" in checkpoint
+        optimizers = _on_host(checkpoint["optimizer_states"]) if resumable and self.ranks.rank else []
+        replicas = self.ranks.collect_on_first({**own, "optimizers": optimizers})
+        if replicas:
+            checkpoint["chain"]["blocks"] = _mean([replica["blocks"] for replica in replicas])
+        if replicas and resumable:
+            checkpoint["chain"]["replicas"] = replicas
+
+    def load(self, checkpoint: State) -> None:
+        """Comes before the optimizers are loaded from ``checkpoint``."""
+        replicas = checkpoint.get("chain", {}).get("replicas", ())
+        if self.pace is not Pace.APART or len(replicas) != self.ranks.size:
+            if replicas:
+                self.chain.site.say(
+                    "The ranks go on from their saved average, and the first one's optimizer."
+                )
+            return
+        own = read_in(replicas[self.ranks.rank])
+        self.strategy.restore_weights(own["weights"])
+        self._load_blocks(own["blocks"])
+        if own["optimizers"]:
+            checkpoint["optimizer_states"] = [
+                {**mine, "param_groups": first["param_groups"]} if "param_groups" in first else mine
+                for mine, first in zip(own["optimizers"], checkpoint["optimizer_states"], strict=True)
+            ]
+
+    def _load_blocks(self, states: State) -> None:
+        for name, runtime in self.chain.runtimes.items():
+            if name in states:
+                runtime.load_state_dict(states[name])
+
+    def finish(self) -> None:
+        """Leaves every rank with the model that they agree on."""
+        if self.pace is Pace.TOGETHER:
+            return
+        continuation = self.strategy.continuation
+        with continuation.settling() if continuation else nullcontext():
+            if self.pace is Pace.FREE:
+                self.chain.gather(saving=True)
+                self.chain.exchange.end_turns()
+                return
+            own = self._own()
+            with self.chain.agreed():
+                agreed = _on_host(self.module.state_dict())
+            self.strategy.restore_weights(agreed)
+            self._load_blocks(_mean(self.ranks.collect(own["blocks"])))
+            self.parted = own, self._digest()
+
+    def _digest(self) -> str:
+        return digest(list(self.chain.site.weights.values()))
+
+
+def _shares_memory(value: Any, live: Tensor) -> bool:
+    return torch.is_tensor(value) and live.layout == torch.strided and value.data_ptr() == live.data_ptr()
+
+
+def _on_host(value: Any) -> Any:
+    return apply_to_collection(value, Tensor, lambda tensor: tensor.detach().to("cpu", copy=True))
+
+
+def _mean(values: Sequence[Any]) -> Any:
+    """Of the floating-point tensors that differ. Anything else is the first rank's."""
+    first = values[0]
+    if isinstance(first, dict):
+        return {key: _mean([value[key] for value in values if key in value]) for key in first}
+    if not isinstance(first, Tensor) or not (first.is_floating_point() or first.is_complex()):
+        return copy.deepcopy(first)
+    if any(value.shape != first.shape for value in values) or all(map(first.equal, values)):
+        return first.clone()
+    return sum(value / len(values) for value in values)
