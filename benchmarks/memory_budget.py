@@ -268,7 +268,7 @@ def resident() -> bool:
     for settings in (None, {}, {"offload": "disk"}, {"offload": "disk", "budget": 0.15}):
         planned, size = _alone(_train, settings)
         sizes.append(size)
-        name = "plain" if settings is None else str(settings or "whole layers")
+        name = "plain" if settings is None else str(settings or "whole layers, nothing offloaded")
         print(f"{name:38} {planned:11.1f} {size:13.0f}")
     return max(sizes[2:]) < sizes[0] and sizes[2] < sizes[1]
 

@@ -159,6 +159,26 @@ def test_a_write_through_numpy_that_the_rehearsal_did_not_see():
     assert_same(gradient(taped), gradient(lambda _, forward: forward()))
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda h: (h[:, None] @ torch.randn(1, 300, 40)).sin().sum(),
+        lambda h: nn.functional.cross_entropy(h, torch.arange(64) % 7, torch.rand(300), label_smoothing=0.1),
+        lambda h: (h[0, :64] * torch.linalg.svdvals(h.detach())).sum(),
+    ],
+    ids=["broadcast", "smoothing", "svdvals"],
+)
+def test_functions_that_take_another_path_under_a_dispatch_mode(loss):
+    def gradient(run, seed):
+        torch.manual_seed(seed)
+        model, x = nn.Linear(8, 300), torch.randn(64, 8)
+        run(model, lambda: loss(model(x).sin())).backward()
+        return model.weight.grad
+
+    for seed in range(4):
+        assert_same(gradient(taped, seed), gradient(lambda _, forward: forward(), seed))
+
+
 def test_a_retained_graph_can_run_twice():
     gradients = []
     for run in (lambda _, forward: forward(), taped):

@@ -16,6 +16,7 @@ from torch import Tensor, UntypedStorage, nn
 from trainer.blocks.recompute.planner import operations, seams
 from trainer.blocks.recompute.planner.heap import heap_for
 from trainer.blocks.recompute.planner.operations import Facts, Places, View, is_dense, is_plain, tensors_in
+from trainer.blocks.recompute.planner.plain_paths import plain_paths
 from trainer.blocks.recompute.planner.plan import Plan
 from trainer.blocks.recompute.planner.stores import Store
 from trainer.blocks.recompute.planner.values import Argument, Recipe, Value
@@ -57,7 +58,8 @@ class Tape(seams.Mode):
     @contextmanager
     def recording(self) -> Iterator[None]:
         try:
-            with self.places, self, torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
+            hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
+            with self.places, plain_paths(self.module, seams.unseen), self, hooks:
                 yield
         finally:
             self.live.clear()

@@ -18,6 +18,7 @@ from trainer.blocks.recompute.planner.heap import Heap, trim
 from trainer.blocks.recompute.planner.kernels import Kernels
 from trainer.blocks.recompute.planner.operations import Facts, Places, is_dense, is_plain, tensors_in
 from trainer.blocks.recompute.planner.outside_writes import OutsideWrites
+from trainer.blocks.recompute.planner.plain_paths import plain_paths
 from trainer.blocks.recompute.planner.standins import Fake, Real
 from trainer.blocks.recompute.planner.trace import NEVER, Operation, Trace, Value, collector_paused
 from trainer.blocks.recompute.planner.untouched import untouched
@@ -62,7 +63,7 @@ def trace_pass(
         torch.clear_autocast_cache()
         recorder = _Recorder(module, runner, kernels)
         with recorder, torch.autograd.graph.saved_tensors_hooks(recorder.pack, recorder.unpack):
-            with recorder.places:
+            with recorder.places, plain_paths(module, recorder.hidden_from_tape):
                 output = forward()
             recorder.run_backward(output.get("loss") if isinstance(output, Mapping) else output)
         return recorder.finish()
@@ -114,7 +115,7 @@ class _Recorder(seams.Mode):
         self.extras: list[int] = [0]
         """For each slot, the bytes that exist in it alone."""
         self.outside, self.heap = OutsideWrites(), Heap(0, enabled=self.trace.real)
-        self.forward, self.paused = True, False
+        self.forward, self.paused, self.hidden = True, False, False
 
     @property
     def now(self) -> int:
@@ -127,6 +128,14 @@ class _Recorder(seams.Mode):
             yield
         finally:
             self.paused = before
+
+    @contextmanager
+    def hidden_from_tape(self) -> Iterator[None]:
+        self.hidden = True
+        try:
+            yield
+        finally:
+            self.hidden = False
 
     def _at_death(self, thing: Any, memory: _Memory, field: str) -> None:
         self.watchers.append(weakref.ref(thing, lambda _: setattr(memory, field, self.now)))
@@ -216,7 +225,7 @@ class _Recorder(seams.Mode):
                 values.append(Value(memory.size, is_state=is_state))
             self.outside.written(tensor, values[memory.value], made=memory.born >= 0)
             # A collective may still be writing when its call returns.
-            values[memory.value].movable = not facts.collective
+            values[memory.value].movable = not (facts.collective or self.hidden)
             if memory.born < 0:
                 scratch += memory.size
                 continue
@@ -225,6 +234,7 @@ class _Recorder(seams.Mode):
             outputs.append(memory.value)
         repeatable = (
             facts.repeatable
+            and not self.hidden
             and all(map(is_plain, tensors))
             and not seams.in_backward()
             # A custom autograd function may hand what it makes to a kernel that torch does not see.
@@ -234,7 +244,7 @@ class _Recorder(seams.Mode):
         )
         self.trace.operations.append(
             Operation(
-                place=self.places.next(facts.name),
+                place="" if self.hidden else self.places.next(facts.name),
                 callers=tuple(call for _, call, _ in self.places.stack[1:]),
                 inputs=list(dict.fromkeys(read)),
                 outputs=outputs,
