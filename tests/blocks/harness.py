@@ -8,6 +8,21 @@ import torch.distributed as dist
 from torch import nn
 
 from trainer import ChainStrategy
+from trainer.blocks import BLOCKS
+from trainer.chain.shards import gathered
+
+QUICK_SETTINGS = {
+    "compile": {"backend": "eager"},
+    # The workers then take strict turns, so that a run can be repeated.
+    "a_sync": {"max_staleness": 0},
+    # The fourth update is then an averaging, and the eighth is not.
+    "localsgd": {"k_steps": 3},
+}
+
+
+def quick(name):
+    """A registered block, with its defaults unless those are slow to start or hard to check."""
+    return BLOCKS[name](**QUICK_SETTINGS.get(name, {}))
 
 
 def rank():
@@ -59,7 +74,7 @@ class Batches:
 
 
 def snapshot(module):
-    return {name: value.detach().clone() for name, value in module.state_dict().items()}
+    return {name: value.detach().clone() for name, value in gathered(module.state_dict()).items()}
 
 
 def assert_same(got, want):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.blocks.harness import Task, adamw, assert_same, fit, rank, sgd, snapshot
+from tests.blocks.harness import Task, adamw, assert_same, fit, quick, rank, sgd, snapshot
 from tests.processes import on_ranks
 from trainer import Refused
 from trainer.blocks import BLOCKS, Amp, Clip, Dgc, GradientMerge, Lamb, Recompute
@@ -13,7 +13,7 @@ from trainer.chain.resolve import OptimizerFacts
 
 SPARSE = Dgc(min_numel=64, sparsity=0.5, rampup_begin_step=1)
 MASTERS = Amp(dtype="fp16", master_weights=True, init_loss_scaling=64)
-CHAINS = {name: [cls()] for name, cls in BLOCKS.items()} | {
+CHAINS = {name: [quick(name)] for name in BLOCKS} | {
     "dgc compressing": [SPARSE],
     "fp16": [Amp(dtype="fp16", init_loss_scaling=64)],
     "master weights": [MASTERS],
@@ -72,8 +72,16 @@ def results(request):
     return on_ranks(request.param, train_all)
 
 
+def lacks_ranks(results, case):
+    problems = resolve(CHAINS[case[0]], Context(world_size=len(results))).problems
+    assert not problems or results[0][case] == ((problems[0], 0),) * 2
+    return bool(problems)
+
+
 @pytest.mark.parametrize("case", CASES, ids=" over ".join)
 def test_frozen_tied_and_idle_parameters(results, case):
+    if lacks_ranks(results, case):
+        return
     start, halfway, end, evaluated = results[0][case][0]
     assert_same(results[-1][case][0][2:], (end, evaluated))
     for name in start:
@@ -86,6 +94,8 @@ def test_frozen_tied_and_idle_parameters(results, case):
 
 @pytest.mark.parametrize("case", CASES, ids=" over ".join)
 def test_sparse_gradients_act_as_dense_ones_or_are_refused_by_name(results, case):
+    if lacks_ranks(results, case):
+        return
     dense, sparse = results[0][case]
     if isinstance(sparse[0], str):
         assert "model.table.weight has sparse gradients" in sparse[0]

@@ -9,11 +9,11 @@ import pytest
 import torch
 from torch import nn
 
-from tests.blocks.harness import Task, adamw, assert_same, differs, fit, regression_batches, sgd
+from tests.blocks.harness import Task, adamw, assert_same, differs, fit, quick, regression_batches, sgd
 from tests.processes import on_ranks
 from trainer import Refused
 from trainer.blocks import BLOCKS
-from trainer.chain import Context, Runtime, resolve
+from trainer.chain import Context, Pace, Runtime, resolve
 from trainer.chain.chain import HOOKS
 from trainer.chain.resolve import OptimizerFacts
 
@@ -51,14 +51,15 @@ SETS = list(dict.fromkeys([*combinations(sorted(BLOCKS), 2), *larger_sets()]))
 
 
 class Layer(nn.Module):
-    calls = 0
+    calls = torch.zeros(2)
+    """As Python, and inside a graph. A compiler would take each value of an int for a new case."""
 
     def __init__(self):
         super().__init__()
         self.inner = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Tanh(), nn.Dropout(0.1))
 
     def forward(self, x):
-        Layer.calls += 1
+        Layer.calls[int(torch.compiler.is_compiling())] += 1
         return x + self.inner(x)
 
 
@@ -87,21 +88,23 @@ def spying(cls, idle):
 @cache
 def run(names, rule):
     torch.manual_seed(0)
-    task, idle, Layer.calls = Steep(nn.Sequential(Layer(), Layer()), OPTIMIZERS[rule]), set(), 0
+    task, idle = Steep(nn.Sequential(Layer(), Layer()), OPTIMIZERS[rule]), set()
+    Layer.calls.zero_()
     patches = [spying(BLOCKS[name], idle) for name in names]
     for patch in patches:
         patch.start()
     try:
-        trainer = fit(task, regression_batches(8, width=WIDTH), [BLOCKS[name]() for name in names], [0])
+        trainer = fit(task, regression_batches(8, width=WIDTH), [quick(name) for name in names], [0])
     except Refused as refusal:
-        return {"refusal": refusal.problems, "calls": Layer.calls}
+        return {"refusal": refusal.problems, "calls": Layer.calls.sum().item()}
     finally:
         mock.patch.stopall()
     return {
         "weights": {name: param.detach() for name, param in task.model.named_parameters()},
         "evaluated": task.evaluated[-1],
-        "bytes": trainer.strategy.ranks.bytes_sent,
-        "calls": Layer.calls,
+        # How often a waiting worker asks for its turn varies.
+        "bytes": trainer.strategy.chain.pace is not Pace.FREE and trainer.strategy.ranks.bytes_sent,
+        "calls": Layer.calls.tolist(),
         "idle": idle,
         "chain": trainer.strategy.chain.plan.names,
     }

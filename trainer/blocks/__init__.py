@@ -8,14 +8,19 @@ from trainer.blocks._auto import Auto
 from trainer.chain import Block
 
 if TYPE_CHECKING:
+    from trainer.blocks.a_sync import ASync as ASync
     from trainer.blocks.amp import Amp as Amp
     from trainer.blocks.clip import Clip as Clip
+    from trainer.blocks.compile import Compile as Compile
     from trainer.blocks.dgc import Dgc as Dgc
     from trainer.blocks.ema import Ema as Ema
+    from trainer.blocks.fp16_allreduce import Fp16Allreduce as Fp16Allreduce
     from trainer.blocks.gradient_merge import GradientMerge as GradientMerge
     from trainer.blocks.lamb import Lamb as Lamb
     from trainer.blocks.lars import Lars as Lars
+    from trainer.blocks.localsgd import LocalSgd as LocalSgd
     from trainer.blocks.recompute import Recompute as Recompute
+    from trainer.blocks.sharding import Sharding as Sharding
 
 
 def _discover() -> dict[str, type[Block]]:

@@ -23,7 +23,7 @@ def checksum(tensor: Tensor) -> int:
 
 
 def differing(tensors: Sequence[Tensor], ranks: Ranks) -> list[Tensor]:
-    """Those that have one shape on all ranks, but not one value. The rest need neither traffic nor rounding."""
+    """Those that have one shape on all ranks, but not one value. The rest need no traffic or rounding."""
     if ranks.size == 1 or not tensors:
         return []
     marks = [mark for t in tensors for mark in (checksum(t) if t.numel() else 0, t.numel())]

@@ -74,7 +74,8 @@ class SparseExchange(Runtime):
             param.grad = None
             self.updates.append(_Update(param, float(group["lr"]), decay, *self._take(self.memories[name])))
         if self.site.ranks.size > 1:
-            sparse, dense = [], []
+            sparse: list[_Update] = []
+            dense: list[_Update] = []
             for update in self.updates:
                 sizes = update.param.numel(), len(update.values), update.values.element_size()
                 pairs, whole = transport_bytes(*sizes, self.site.ranks.size)
@@ -96,7 +97,7 @@ class SparseExchange(Runtime):
         for update in updates:
             assert update.indices is not None
             whole = update.values.new_zeros(update.param.numel())
-            update.indices, update.values = None, whole.index_copy_(0, update.indices, update.values)
+            update.values, update.indices = whole.index_copy_(0, update.indices, update.values), None
         self.site.ranks.average_([update.values for update in updates])
 
     def _send_sparse(self, updates: list[_Update]) -> None:

@@ -11,7 +11,7 @@ def leave_signals_alone(trainer: pl.Trainer) -> None:
 
 
 def agree(trainer: pl.Trainer, values: Sequence[float]) -> list[float] | None:
-    """The largest of each value over ranks. Workers at their own pace get None, and meet soon if any is set."""
+    """The largest of each value over ranks. Workers at their own pace get None, and meet if any is set."""
     return trainer.fit_loop.epoch_loop.agree(values)  # type: ignore[attr-defined]
 
 

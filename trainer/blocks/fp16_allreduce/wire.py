@@ -1,0 +1,82 @@
+"""The mean over ranks of one bucket of gradients, sent in 16 bits and summed in 32.
+
+Each rank scales each tensor by a power of two of its own choosing, and sends the exponents along. So nothing
+overflows or vanishes, and no rank has to wait for the others before it sends. Rank r sums the r-th piece of
+everybody's values, and the pieces are then gathered: the traffic of a ring all-reduce. Two ranks simply
+swap everything, which is as little.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from trainer.chain.ranks import Ranks
+
+# A tensor's largest value is brought just below 2¹⁵. The limits keep the factors finite in fp32.
+_TOP, _LOWEST, _HIGHEST = 15, -110, 128
+
+
+class Transfer:
+    """Starts when it is made. ``grads`` are flat and real, and None stands for zeros."""
+
+    def __init__(self, grads: Sequence[Tensor | None], sizes: list[int], like: Tensor, ranks: Ranks) -> None:
+        self.sizes, self.ranks = sizes, ranks
+        self.pieces = ranks.size if ranks.size > 2 else 1
+        self.width = -(-sum(sizes) // self.pieces)
+        zero = like.new_zeros((), dtype=torch.float32)
+        largest = torch.stack([zero if grad is None else _largest(grad) for grad in grads])
+        exponents = torch.frexp(largest).exponent.masked_fill(largest == 0, _LOWEST).clamp(_LOWEST, _HIGHEST)
+        flat = like.new_empty(self.pieces * self.width + len(sizes))
+        *parts, padding, tail = flat.split([*sizes, self.pieces * self.width - sum(sizes), len(sizes)])
+        for grad, part, factor in zip(grads, parts, _powers(_TOP - exponents)[:, None], strict=True):
+            if grad is None:
+                part.zero_()
+            else:
+                torch.mul(grad, factor, out=part)
+        padding.zero_()
+        tail.copy_(exponents)
+        if self.pieces == 1:
+            self.received = ranks.start_gather(flat)
+        else:
+            rows = flat[: -len(sizes)].view(self.pieces, self.width)
+            self.received = ranks.start_deal(torch.cat([rows, tail.expand(self.pieces, -1)], dim=1))
+
+    def reduce(self) -> None:
+        """Waits for the others' values, and sums this rank's piece under each tensor's largest exponent."""
+        received = self.received()
+        exponents = received[:, self.width :].float()
+        self.exponents = exponents.amax(dim=0)
+        factors = _powers(exponents - self.exponents) / self.ranks.size
+        first = self.ranks.rank * self.width if self.pieces > 1 else 0
+        total = received.new_zeros(self.width, dtype=torch.float32)
+        for number, end in enumerate(accumulate(self.sizes)):
+            span = slice(max(0, end - self.sizes[number] - first), min(self.width, end - first))
+            if span.start >= span.stop:
+                continue
+            if self.pieces > 1:
+                total[span] = (received[:, span] * factors[:, number, None]).sum(dim=0)
+            else:
+                for values, factor in zip(received[:, span], factors[:, number, None], strict=True):
+                    total[span].addcmul_(values, factor)
+        self.received = (
+            self.ranks.start_gather(total.to(received.dtype)) if self.pieces > 1 else lambda: total
+        )
+
+    def write(self, targets: Sequence[Tensor | None]) -> None:
+        """Puts each tensor's mean into its flat target."""
+        parts = self.received().view(-1)[: sum(self.sizes)].split(self.sizes)
+        for target, part, factor in zip(targets, parts, _powers(self.exponents - _TOP)[:, None], strict=True):
+            if target is not None:
+                torch.mul(part, factor, out=target)
+
+
+def _largest(values: Tensor) -> Tensor:
+    low, high = torch.aminmax(values)
+    return torch.maximum(high, -low).float()
+
+
+def _powers(exponents: Tensor) -> Tensor:
+    """2ⁿ exactly, written as bits: devices differ in how they round ``exp2``. Below 2⁻¹²⁶ it is zero."""
+    return ((exponents.int() + 127).clamp_min(0) << 23).view(torch.float32)
