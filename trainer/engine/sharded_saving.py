@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 def save_folder(checkpoint: State, path: Any, ranks: Ranks) -> None:
-    """All ranks call this. ``checkpoint["chain"]["ranks"]``, if it is there, holds this rank's share alone."""
+    """All ranks call this. ``checkpoint["chain"]["ranks"]``, if it is there, holds only this rank's share."""
     if "://" in str(path):
         raise Refused(f"{path}: a sharded checkpoint is a folder on a disk that all nodes share. Name one.")
     target = Path(ranks.share(os.path.abspath(path)))

@@ -1,0 +1,56 @@
+"""Every private part of dynamo and inductor that compile reaches into."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+import torch._dynamo
+
+
+def backend_names() -> list[str]:
+    return torch.compiler.list_backends(exclude_tags=())
+
+
+def inductor_modes() -> list[str]:
+    return list(torch._inductor.list_mode_options())
+
+
+def find_backend(name: str, mode: str | None) -> Callable[..., Any]:
+    backend: Callable[..., Any] = torch._dynamo.lookup_backend(name)
+    if name != "inductor":
+        return backend
+    # With torch's own random kernels, dropout draws what it draws without this block.
+    options = {**torch._inductor.list_mode_options(mode or "default"), "fallback_random": True}
+    return partial(backend, config_patches=options)
+
+
+def missing_tool(device: torch.device) -> str | None:
+    """What inductor lacks here, if anything."""
+    if device.type == "cuda":
+        from torch.utils._triton import has_triton
+
+        return None if has_triton() else "Triton, and a GPU that Triton supports. Install triton"
+    from torch._inductor.cpp_builder import get_cpp_compiler
+    from torch._inductor.exc import InvalidCxxCompiler
+
+    try:
+        get_cpp_compiler()
+    except (InvalidCxxCompiler, OSError, RuntimeError):
+        return "a C++ compiler, and none was found. Install g++ or clang++, or name one in CXX"
+    return None
+
+
+def settings(most_graphs: int, device: torch.device) -> AbstractContextManager[Any]:
+    config: Any = torch._dynamo.config
+    return config.patch(
+        recompile_limit=max(config.recompile_limit, most_graphs),
+        accumulated_recompile_limit=max(config.accumulated_recompile_limit, most_graphs),
+        # Cutting graphs at DDP's buckets only pays where the all-reduce runs beside the kernels.
+        optimize_ddp=config.optimize_ddp if device.type == "cuda" else False,
+    )
+
+
+def is_failure_to_compile(error: BaseException) -> bool:
+    return isinstance(error, torch._dynamo.exc.ShortenTraceback)

@@ -1,0 +1,65 @@
+"""Averages whole gradients over ranks, and leaves each rank its rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainer.blocks.sharding import seams
+from trainer.chain import shards
+from trainer.chain.ranks import Ranks
+
+
+class Reducer:
+    """One reduce-scatter is in flight at a time, beside the backward pass of the next layer."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.pending: tuple[Any, Tensor, Tensor, Sequence[Tensor]] | None = None
+
+    @torch.no_grad()
+    def start(self, params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
+        """A gradient that this rank lacks counts as zero."""
+        self.finish()
+        size, widths = self.ranks.size, [self._width(param) for param in params]
+        sent = shards.local(params[0]).new_zeros((size, sum(widths)))
+        for columns, grad, width in zip(sent.split(widths, dim=1), grads, widths, strict=True):
+            if grad is not None:
+                flat = grad.to_dense().reshape(-1)
+                full, rest = divmod(len(flat), width)
+                columns[:full] = flat[: full * width].view(full, width)
+                if rest:
+                    columns[full, :rest] = flat[full * width :]
+        sent.div_(size)
+        self.ranks.bytes_sent += sent.nbytes * (size - 1) / size
+        if sent.is_cpu:
+            # gloo's reduce-scatter is an all-reduce inside, which sends twice as much.
+            received = torch.empty_like(sent)
+            work = dist.all_to_all_single(received, sent, async_op=True)
+        else:
+            received = sent.new_empty((1, sent.shape[1]))
+            work = seams.collective("reduce_scatter")(received[0], sent.view(-1), async_op=True)
+        self.pending = work, sent, received, params
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        if self.pending is None:
+            return
+        (work, _, received, params), self.pending = self.pending, None
+        work.wait()
+        parts = received.sum(0).split([self._width(param) for param in params])
+        for param, part in zip(params, parts, strict=True):
+            own = shards.local(param)
+            accumulate(param, part[: own.numel()].view(own.shape))
+
+    def _width(self, param: Tensor) -> int:
+        return -(-len(param) // self.ranks.size) * (param.numel() // len(param))
+
+
+def accumulate(param: Tensor, part: Tensor) -> None:
+    if param.grad is None:
+        param.grad = shards.from_local(part, param)
+    else:
+        shards.local(param.grad).add_(part)

@@ -1,0 +1,74 @@
+"""Choosing what is gathered together, and what cannot be split at all."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from trainer.blocks._wrapping import callable_layers
+from trainer.blocks.recompute.layers import repeated_layers
+from trainer.blocks.sharding import seams
+from trainer.chain.patterns import select_modules
+
+Kind = tuple[torch.dtype, torch.dtype]
+"""The type that a weight is stored in, and the one that the model computes with."""
+
+
+def choose_layers(root: nn.Module, patterns: Sequence[str], key: str) -> dict[str, nn.Module]:
+    chosen = set((select_modules(root, patterns, key) if patterns else repeated_layers(root)).values())
+    modules = {name: module for name, module in root.named_modules() if name}
+    # Another block's wrapper may run a module again, and must find the same weights in place throughout.
+    chosen.update(m for m in modules.values() if "forward" in vars(m) and not chosen.isdisjoint(m.modules()))
+    layers = callable_layers({name: module for name, module in modules.items() if module in chosen})
+    layers = {name: layer for name, layer in layers.items() if not isinstance(layer, torch.jit.ScriptModule)}
+    # A layer with a weight that is tied to one outside it stays with the weights that are left over.
+    while True:
+        users = Counter(param for layer in layers.values() for param in layer.parameters())
+        users.update(
+            {param for module in outside(root, layers.values()) for param in module.parameters(False)}
+        )
+        apart = {
+            name: layer for name, layer in layers.items() if {users[p] for p in layer.parameters()} == {1}
+        }
+        if len(apart) == len(layers):
+            return layers
+        layers = apart
+
+
+def outside(root: nn.Module, layers: Iterable[nn.Module]) -> list[nn.Module]:
+    """The modules that can be reached without passing through a layer."""
+    found, seen = [root], {root, *layers}
+    for module in found:
+        for child in module.children():
+            if child not in seen:
+                seen.add(child)
+                found.append(child)
+    return found
+
+
+def unsplittable(root: nn.Module) -> set[Tensor]:
+    """Weights that ``fully_shard`` cannot take, and those that would lose something if it replaced them."""
+    found: set[Tensor] = set()
+    for module in root.modules():
+        for param in module.parameters(recurse=False):
+            ordinary = (
+                type(param) is nn.Parameter and param.is_floating_point() and param.layout == torch.strided
+            )
+            if not ordinary or not param.dim() or not param.numel() or seams.has_hooks(param):
+                found.add(param)
+        for value in vars(module).values():
+            # A recurrent layer keeps its own list up to date.
+            if isinstance(value, list | tuple | dict) and not isinstance(module, nn.RNNBase):
+                items = value.values() if isinstance(value, dict) else value
+                if value is not seams.parameter_table(module):
+                    found.update(item for item in items if isinstance(item, nn.Parameter))
+    return found
+
+
+def main_kind(kinds: Mapping[nn.Parameter, Kind]) -> Kind | None:
+    """One all-gather carries one type: that of most of the values."""
+    sizes: Counter[Kind] = Counter()
+    for param, kind in kinds.items():
+        sizes[kind] += param.numel()
+    return sizes.most_common(1)[0][0] if sizes else None

@@ -1,0 +1,164 @@
+"""A unit: the weights of one layer, or all that are left over, which are gathered and freed together."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.blocks.sharding import seams
+from trainer.blocks.sharding.lockstep import Wish
+from trainer.chain import shards
+
+if TYPE_CHECKING:
+    from trainer.blocks.sharding.passes import Passes
+
+
+class Unit:
+    def __init__(
+        self,
+        passes: "Passes",
+        number: int,
+        module: nn.Module,
+        owners: Sequence[nn.Module],
+        dtype: torch.dtype,
+    ) -> None:
+        """``owners`` hold the weights as attributes, and ``dtype`` is the type that they are gathered in."""
+        self.passes, self.number, self.module, self.owners, self.dtype = passes, number, module, owners, dtype
+        self.group = seams.Group(module)
+        self.pinned = False
+        """Whether the whole weights stay until the pass ends, since they are used outside their layer."""
+        self.bytes = sum(shard.numel() for shard in self.group.padded_shards()) * dtype.itemsize
+        self.group.intercept(gather=self._gather, show=self._show, free=self._free, reduce=self._reduce)
+        self.watch(True)
+
+    # Gathering and freeing
+
+    def gather(self) -> None:
+        if not self.group.is_whole:
+            # The buffers last, so they must not be made for inference alone.
+            with torch.inference_mode(False), torch.no_grad():
+                self.group.gather()
+
+    def pin(self) -> None:
+        self.pinned = True
+        self.gather()
+
+    def _gather(self, proceed: Callable[[], None]) -> None:
+        if not self.group.is_whole and not self.group.is_on_its_way:
+            self.passes.lockstep.wait_for(Wish.GATHER, self.number)
+            self._count_gather()
+        proceed()
+
+    def serve_gather(self) -> None:
+        """Sends this rank's rows to ranks that run the layer while this one does not."""
+        own = torch.cat(self.group.padded_shards()).to(self.dtype)
+        self._count_gather()
+        seams.collective("all_gather")(own.new_empty(len(own) * self.passes.ranks.size), own)
+
+    def _count_gather(self) -> None:
+        self.passes.ranks.bytes_sent += self.bytes * (self.passes.ranks.size - 1)
+
+    def _show(self, proceed: Callable[[], None]) -> None:
+        self.watch(False)
+        proceed()
+
+    def _free(self, proceed: Callable[[], None]) -> None:
+        if self.group.is_whole and not self.pinned:
+            if self.passes.in_forward:
+                self.keep_edits()
+            self.watch(False)
+            proceed()
+            self.watch(True)
+
+    @torch.no_grad()
+    def keep_edits(self) -> None:
+        """A forward pass may write to its weights, as a codebook does, or freeze them."""
+        for shard, whole in zip(self.group.shards, self.group.wholes, strict=True):
+            own, rows = shards.local(shard), shards.own_rows(whole, shard)
+            own.copy_(rows if own.dtype == rows.dtype else torch.where(rows != own.to(rows.dtype), rows, own))
+            shard.requires_grad = whole.requires_grad
+
+    # Gradients
+
+    def _reduce(self, proceed: Callable[[], None]) -> None:
+        if self.passes.in_forward:
+            # A step that calls autograd.grad differentiates through these weights again later.
+            self.pinned = True
+        else:
+            self.send_gradients()
+        proceed()
+
+    def send_gradients(self) -> None:
+        present = [whole.grad is not None for whole in self.group.wholes]
+        if any(present):
+            self.serve_reduce(self.passes.lockstep.wait_for(Wish.REDUCE, self.number, present), own=True)
+
+    def serve_reduce(self, present: list[bool], own: bool = False) -> None:
+        chosen = [place for place, is_there in enumerate(present) if is_there]
+        wholes = self.group.wholes if own else []
+        grads = [wholes[place].grad if own else None for place in chosen]
+        for whole in wholes:
+            whole.grad = None
+        self.passes.reducer.start([self.group.shards[place] for place in chosen], grads)
+
+    # Uses outside the layer's own forward
+
+    def watch(self, on: bool) -> None:
+        for owner in self.owners:
+            table = dict(dict.items(seams.parameter_table(owner)))
+            seams.set_parameter_table(owner, _Watched(table, self, owner) if on else table)
+
+    def unpack(self, tensor: Tensor) -> Tensor:
+        """Backward can enter a layer elsewhere than at its output, through an auxiliary loss."""
+        self.gather()
+        return tensor
+
+
+class _Watched(dict[str, Any]):
+    """A module's parameters while they are shards. Whoever asks for one during a step gets it whole."""
+
+    def __init__(self, table: dict[str, Any], unit: Unit, owner: nn.Module) -> None:
+        super().__init__(table)
+        self.unit, self.owner = unit, owner
+
+    @torch.compiler.disable
+    def _table(self) -> dict[str, Any]:
+        if self.unit.passes.in_forward:
+            self.unit.pin()
+        return seams.parameter_table(self.owner)
+
+    def __getitem__(self, name: str) -> Any:
+        return dict.__getitem__(self._table(), name)
+
+    def items(self) -> Any:
+        return dict.items(self._table())
+
+    def values(self) -> Any:
+        return dict.values(self._table())
+
+
+class Copies:
+    """Weights that cannot be split, such as scalars. Outside a pass they too are DTensors, as torch's
+    optimizers take no mixture."""
+
+    def __init__(self, slots: Sequence[tuple[nn.Module, str, Tensor]], mesh: Any) -> None:
+        from torch.distributed.tensor import DTensor, Replicate
+
+        self.slots = slots
+        self.pairs: dict[Tensor, Tensor] = {}
+        for _, _, plain in slots:
+            if plain not in self.pairs:
+                value = DTensor.from_local(plain.detach(), mesh, [Replicate()])
+                self.pairs[plain] = nn.Parameter(value, plain.requires_grad)
+
+    def show(self, plain: bool) -> None:
+        for original, copy in self.pairs.items():
+            source, target = (copy, original) if plain else (original, copy)
+            target.requires_grad = source.requires_grad
+            if not plain and shards.local(copy).data_ptr() != original.data_ptr():
+                # The step has assigned to .data.
+                shards.local(copy).copy_(original.detach())
+                original.data = shards.local(copy)
+        for owner, name, original in self.slots:
+            seams.parameter_table(owner)[name] = original if plain else self.pairs[original]
