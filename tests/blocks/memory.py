@@ -22,13 +22,15 @@ class Peak:
     """The highest running sum of the allocator's events."""
 
     def start(self):
-        gc.collect(1)
+        # Garbage from earlier tests would otherwise be freed while the profiler counts.
+        gc.disable()
         self.profiler = profile(activities=[ProfilerActivity.CPU], profile_memory=True)
         self.profiler.start()
         return self
 
     def stop(self):
         self.profiler.stop()
+        gc.enable()
         events = [e for e in self.profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
         return max(accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
 
