@@ -29,7 +29,7 @@ class Compiling(Runtime):
         self.wrappers: list[_Compiled] = []
         self.names: list[str] = []
         self.graphs = self.calls = self.latest_calls = self.recompiles = self.depth = 0
-        self.updated = self.told_eager = False
+        self.trained = self.updated = self.told_eager = False
         # One object, since dynamo keeps a function's graphs by backend.
         self.compiler = self._compile_graph
 
@@ -82,7 +82,7 @@ class Compiling(Runtime):
         graphs, calls, training = self.graphs, self.calls, torch.is_grad_enabled()
         output = run()
         if training:
-            self.latest_calls = self.calls - calls
+            self.trained, self.latest_calls = True, self.calls - calls
         if training and self.graphs > graphs:
             self.recompiles += 1
             if self.recompiles == _MANY_RECOMPILES:
@@ -99,7 +99,7 @@ class Compiling(Runtime):
         return output
 
     def before_update(self, step: Step) -> None:
-        if not self.updated and not self.site.ranks.combine([self.calls], "max")[0]:
+        if self.trained and not self.calls:
             raise Refused(
                 f"compile would have no effect: the first batch ran no graph in {', '.join(self.names[:3])}. "
                 "Call a module's forward in the task and unset TORCHDYNAMO_DISABLE, or remove compile."
