@@ -61,9 +61,8 @@ def serial(exchange, steps=12, save=None, **options):
     blocks = [*exchange, Lamb(exclude_from_weight_decay="bias"), Clip(), Ema(decay=0.7), GradientMerge()]
     trainer = trainer_for(blocks, max_steps=steps, max_epochs=-1, **options)
     trainer.strategy.validate_every_n_steps = 4
-    trainer.fit(
-        task, DataLoader(range(12)), DataLoader([0] * 3, 3), ckpt_path=save and save.exists() and save or None
-    )
+    saved = save if save and save.exists() else None
+    trainer.fit(task, DataLoader(range(12)), DataLoader([0] * 3, 3), ckpt_path=saved)
     if save:
         trainer.save_checkpoint(save)
     return snapshot(task.model), task.evaluated[-1], task.steps, task.lags

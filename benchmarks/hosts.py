@@ -1,0 +1,60 @@
+"""Two network hosts on one Linux machine: namespaces joined by a virtual cable. It takes root and iproute2."""
+
+import os
+import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+INTERFACE = "cable"
+
+
+class NoNamespaces(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Host:
+    namespace: str
+    address: str
+
+    def command(self, *words: str) -> list[str]:
+        return ["ip", "netns", "exec", self.namespace, *words]
+
+
+def _run(line: str) -> None:
+    try:
+        done = subprocess.run(line.split(), capture_output=True, text=True)
+    except FileNotFoundError:
+        raise NoNamespaces(f"{line.split()[0]} is missing: install iproute2") from None
+    if done.returncode:
+        raise NoNamespaces(f"`{line}` failed: {done.stderr.strip()}")
+
+
+@contextmanager
+def two_hosts() -> Iterator[list[Host]]:
+    """They reach each other and nothing else."""
+    hosts = [Host(f"chain-{os.getpid()}-{number}", f"10.77.0.{number + 1}") for number in range(2)]
+    with ExitStack() as stack:
+        for host in hosts:
+            _run(f"ip netns add {host.namespace}")
+            stack.callback(_run, f"ip netns del {host.namespace}")
+        first, second = (host.namespace for host in hosts)
+        _run(f"ip link add {INTERFACE} netns {first} type veth peer name {INTERFACE} netns {second}")
+        for host in hosts:
+            _run(f"ip -n {host.namespace} addr add {host.address}/24 dev {INTERFACE}")
+            for interface in ("lo", INTERFACE):
+                _run(f"ip -n {host.namespace} link set {interface} up")
+        yield hosts
+
+
+def limit_rate(rate: str | None) -> None:
+    """Limits what the calling process's host sends, to a rate such as 100mbit."""
+    queue = f"tbf rate {rate} burst 128kb latency 100ms" if rate else "pfifo"
+    _run(f"tc qdisc replace dev {INTERFACE} root {queue}")
+
+
+def bytes_transmitted() -> int:
+    """The counter of the calling process's end of the cable."""
+    return int(Path(f"/sys/class/net/{INTERFACE}/statistics/tx_bytes").read_text())
