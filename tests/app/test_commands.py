@@ -148,3 +148,23 @@ def test_a_sweeps_report_shows_every_job_and_keeps_text_as_text(project):
     assert "model.width" not in table
     project.run("command=report", "run=sweep/1")
     assert (project.path / "sweep/1/report.html").exists()
+
+
+def test_eval_scores_the_samples_that_training_held_out(project):
+    project.toy("run", "data._target_=tasks.toy.SplitData", "trainer.max_steps=2", "trainer.devices=2")
+    project.run("command=eval", "run=run")
+    metrics = project.summary("run")["metrics"]
+    assert {"val_loss/dataloader_idx_0", "val_loss/dataloader_idx_1"} <= metrics.keys()
+    assert json.loads((project.path / "run/eval.json").read_text())["metrics"] == pytest.approx(metrics)
+    assert project.checkpoint("run", "best")["global_step"] == 2
+
+
+def test_layers_that_a_task_builds_late_are_planned_exported_and_initialised(project):
+    late = ["task._target_=tasks.toy.LateTask", "optimizer=own"]
+    project.toy("run", *late, "trainer.max_steps=8")
+    assert [row["step"] for row in project.history("run") if row["val_loss"]] == ["6", "8"]
+    assert "gate.weight" in project.run("command=export", "run=run").text
+    assert load_file(project.path / "run/export/task.safetensors").keys() == {"gate.weight", "gate.bias"}
+    assert "took 10 tensors" in project.toy("next", *late, "init_from=run", "trainer.max_steps=1").text
+    project.run("command=plan", "run=run")
+    assert json.loads((project.path / "run/plan.json").read_text())["weight_bytes"] == 4 * (705 + 72)

@@ -172,3 +172,21 @@ def test_released_runs_still_resume(project, released):
     for row, expected in zip(project.history("old/stopped"), project.history("old"), strict=True):
         for name in ("step", "lr", "train_loss_step", "val_loss", "residual_norm"):
             assert float(row[name] or 0) == pytest.approx(float(expected[name] or 0), rel=1e-3)
+
+
+def test_a_schedule_in_epochs_still_ends_with_the_run_on_more_ranks(project):
+    project.toy("run", "trainer.max_epochs=4", "scheduler=linear", event="14 0 self SIGTERM", code=143)
+    project.run("resume=run", "trainer.devices=2", event="16 0 self SIGTERM", code=143)
+    project.run("resume=run")
+    last = project.history("run")[-1]
+    assert last["step"] == "19" and float(last["lr"]) == pytest.approx(3e-3 / 18)
+    assert "trainer.max_epochs=null" in project.run("resume=run", "trainer.max_steps=40", code=2).text
+
+
+def test_a_branch_does_not_inherit_a_best_from_its_parents_future(project):
+    project.toy("run", *RUN, "checkpoint.keep=null", "checkpoint.monitor=val_step", "checkpoint.mode=max")
+    branch = ["-m", "resume=run/checkpoints/step-4.ckpt", "trainer.max_steps=5", "hydra.sweep.dir=sweep"]
+    project.run(*branch, "optimizer.lr=0.1")
+    assert "kept" in project.run(*branch, "optimizer.lr=0.2,0.1").text
+    assert [project.checkpoint(f"sweep/{job}", "best")["global_step"] for job in (0, 1)] == [5, 5]
+    assert "given twice" in project.run(*branch, "resume=auto", code=2).text

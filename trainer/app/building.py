@@ -1,6 +1,5 @@
 """From settings to the data, the task and the blocks."""
 
-import functools
 import traceback
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import nn
 
 from trainer.app import targets
+from trainer.app.data_setup import DataSetup, setup_of
 from trainer.app.optimizing import optimizer_section, scheduler_section
 from trainer.app.run_folder import write_json
 from trainer.app.settings import Config, Settings
@@ -22,6 +22,7 @@ from trainer.chain.problems import Problems
 from trainer.chain.ranks import Ranks
 
 FROM_DATA = "from_data"
+_BUILT_MODEL = "_configured_model"
 
 
 def check_targets(settings: Settings) -> None:
@@ -51,13 +52,12 @@ def build_task(
     """With a ``checkpoint``, sizes come from the data's saved state, if it has one, and not its files."""
     pl.seed_everything(settings.seed, verbose=False)
     data = _expect("data", targets.build("data", settings.data), pl.LightningDataModule)
+    DataSetup(data, settings.seed, ranks, local_rank)
     if checkpoint and type(data).__qualname__ in checkpoint:
         # A datamodule may only be able to load its state once it is set up, which Lightning does later.
         with suppress(AttributeError), targets.refusing("data"):
             data.load_state_dict(checkpoint[type(data).__qualname__])
-    sizes = _Sizes(
-        data, ranks, local_rank, restored=bool(checkpoint and type(data).__qualname__ in checkpoint)
-    )
+    sizes = _Sizes(data, restored=bool(checkpoint and type(data).__qualname__ in checkpoint))
     model_sizes = sizes.wanted_by("model", settings.model) if settings.model else {}
     extra = sizes.wanted_by("task", settings.task)
     # The model's first weights do not depend on what the data drew.
@@ -74,6 +74,8 @@ def build_task(
         task = _expect(
             "task", targets.build("task", _without(settings.task, extra), **extra), pl.LightningModule
         )
+    # In a tuple, so that it does not become a second submodule.
+    vars(task)[_BUILT_MODEL] = (extra.get("model"),)
     name, has_own = type(task).__name__, is_overridden("configure_optimizers", task)
     if has_own and not settings.own_optimizer:
         raise Refused(
@@ -90,18 +92,18 @@ def _without(section: Config, names: Config) -> Config:
     return {key: value for key, value in section.items() if key not in names}
 
 
-def model_of(task: pl.LightningModule, settings: Settings) -> nn.Module:
+def model_of(task: pl.LightningModule) -> nn.Module:
     """The module that the config's ``model`` built, whatever the task calls it. Else the task's own."""
-    target = settings.model and targets.locate("model", settings.model["_target_"])
-    children = dict(task.named_children())
-    built = [child for child in children.values() if isinstance(target, type) and isinstance(child, target)]
-    if len(built) == 1:
-        return built[0]
-    weighted = [child for child in children.values() if child.state_dict()]
-    if settings.model:
-        return children.get("model", weighted[0] if len(weighted) == 1 else task)
-    holds_all = "model" in children and len(children["model"].state_dict()) == len(task.state_dict())
-    return children["model"] if holds_all else task
+    (built,) = vars(task)[_BUILT_MODEL]
+    if any(module is built for module in task.modules()):
+        return built
+    own = dict(task.named_children()).get("model")
+    return own if own is not None and len(own.state_dict()) == len(task.state_dict()) else task
+
+
+def builds_late(task: pl.LightningModule) -> bool:
+    """Whether the task may make layers in a hook that Lightning calls."""
+    return is_overridden("setup", task) or is_overridden("configure_model", task)
 
 
 def evaluation_arguments(settings: Settings) -> Config:
@@ -147,9 +149,8 @@ def _expect(key: str, built: Any, kind: type) -> Any:
 class _Sizes:
     """Hands the data's attributes to arguments that say ``from_data``, or that are required and left out."""
 
-    def __init__(self, data: Any, ranks: Ranks, local_rank: int, restored: bool) -> None:
-        self.data, self.ranks, self.local_rank, self.restored = data, ranks, local_rank, restored
-        self.is_set_up = False
+    def __init__(self, data: Any, restored: bool) -> None:
+        self.data, self.restored = data, restored
 
     def wanted_by(self, key: str, section: Config) -> Config:
         target = targets.locate(key, section["_target_"])
@@ -171,29 +172,9 @@ class _Sizes:
         return sizes
 
     def _attribute(self, name: str, optional: bool = False) -> Any:
-        if getattr(self.data, name, None) is None and not self.is_set_up and not (optional and self.restored):
-            self._set_up()
+        if getattr(self.data, name, None) is None and not (optional and self.restored):
+            setup_of(self.data).now()
         return getattr(self.data, name, None)
-
-    def _set_up(self) -> None:
-        data, self.is_set_up = self.data, True
-        with targets.refusing("data"):
-            if (self.local_rank if data.prepare_data_per_node else self.ranks.rank) == 0:
-                data.prepare_data()
-            self.ranks.combine([0])
-            data.setup("fit")
-        # Lightning would run both again, and a second setup could draw another split.
-        data.prepare_data = _already_prepared
-        data.setup = functools.partial(_set_up_other_stages, data)
-
-
-def _already_prepared() -> None:
-    pass
-
-
-def _set_up_other_stages(data: Any, stage: str) -> None:
-    if stage != "fit":
-        type(data).setup(data, stage)
 
 
 def build_blocks(settings: Settings) -> list[Block]:

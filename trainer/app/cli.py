@@ -234,7 +234,7 @@ class Command:
             raise Refused(
                 "A sweep starts its own processes. Run -m without torchrun, and set trainer.devices."
             )
-        root, resuming = Path(os.path.abspath(config.hydra.sweep.dir)), config.get("resume") == AUTO
+        root, resuming = Path(os.path.abspath(config.hydra.sweep.dir)), config.get("resume") is not None
         if not resuming and runs_under(root):
             raise Refused(
                 f"{root} already holds a sweep. Add resume=auto to go on, or set another hydra.sweep.dir."
@@ -243,7 +243,7 @@ class Command:
             f"hydra.sweep.dir={typed.quoted(str(root))}",
             *sweeper_overrides(config, overrides, root, resuming),
         ]
-        task.sweep = Sweep(root)
+        task.sweep = Sweep(root, resuming)
         try:
             with task.sweep.opened():
                 self.hydra.multirun(self.name, task, overrides, with_log_configuration=False)

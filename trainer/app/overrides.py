@@ -54,6 +54,8 @@ def value_of(lines: Sequence[str], key: str) -> str | None:
     given = [parse(line) for line in lines if key_of(line) == key and not line.startswith("~")]
     if given and given[-1].is_sweep_override():
         raise Refused(f"{key} cannot be swept. Give it one value, in quotes if it holds a comma.")
+    if key == "resume" and len(named := {str(override.value()) for override in given} - {"None"}) > 1:
+        raise Refused(f"resume is given twice, as {' and '.join(sorted(named))}. Keep one.")
     return None if not given or given[-1].value() is None else str(given[-1].value())
 
 

@@ -72,7 +72,7 @@ class Record(pl.Callback):
                 f"{torch.get_num_threads()}, so sums may round differently. OMP_NUM_THREADS sets the number."
             )
 
-    def on_save_checkpoint(self, trainer: pl.Trainer, module: pl.LightningModule, checkpoint: dict) -> None:
+    def on_save_checkpoint(self, trainer: Any, module: pl.LightningModule, checkpoint: dict) -> None:
         if trainer.is_global_zero:
             recipe = asdict(self.job.recipe)
             recipe["config"]["resume"] = None
@@ -80,6 +80,7 @@ class Record(pl.Callback):
             checkpoint["run"] = {
                 "recipe": recipe,
                 "threads": torch.get_num_threads(),
+                "pace": trainer.pace(),
                 "loggers": plain(versions),
             }
 
@@ -96,7 +97,7 @@ class Record(pl.Callback):
             folder.summary.unlink(missing_ok=True)
         folder.write_recipe(self.job.recipe)
         record_environment(folder.environment, resumed=self.job.checkpoint is not None)
-        for name in ("metrics.csv", "train.log", "checkpoints/best.ckpt"):
+        for name in ("metrics.csv", "train.log"):
             if parent is not None and (parent.path / name).exists():
                 files.copy(parent.path / name, folder.path / name)
         save_data_facts(trainer.datamodule, folder.path)  # type: ignore[attr-defined]

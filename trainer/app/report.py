@@ -17,6 +17,7 @@ from trainer.chain import Refused
 from trainer.chain.problems import suggest
 from trainer.engine import files
 from trainer.engine.running.history import History
+from trainer.engine.running.policy import monitored
 
 log = logging.getLogger("trainer")
 
@@ -50,7 +51,7 @@ class Run:
     @property
     def best(self) -> float | None:
         choose = max if self.settings.get("checkpoint.mode") == "max" else min
-        return choose((value for _, value in self.curves.get(self.monitor, ())), default=None)
+        return choose((value for _, value in monitored(self.curves, self.monitor) or ()), default=None)
 
 
 def report(name: str, overrides: Sequence[str]) -> int:

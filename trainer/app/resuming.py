@@ -138,8 +138,8 @@ def judge_changes(before: Config, now: Config, step: int) -> list[str]:
             )
         lines.append(f"{key}: {old} -> {new}")
         if key in ("trainer.max_steps", "trainer.max_epochs") and "warmup" in (now.get("scheduler") or {}):
-            longer = new is None or (old is not None and new > old)
-            lines[-1] += f", which {'stretches' if longer else 'shortens'} the schedule to the new length"
+            verb = "fits" if None in (old, new) else "stretches" if new > old else "shortens"
+            lines[-1] += f", which {verb} the schedule to the new length"
     limit = now["trainer"].get("max_steps")
     if limit is not None and 0 <= limit < step:
         problems.append(f"trainer.max_steps={limit}: the run is already at step {step}. Raise it.")

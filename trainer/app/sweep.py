@@ -10,7 +10,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from trainer.app.resuming import AUTO, differences
 from trainer.app.run_folder import RunFolder, read_json, runs_under, write_json
 from trainer.app.settings import Config, validate
 from trainer.chain import Refused
+from trainer.engine.running.policy import monitored
 
 log = logging.getLogger("trainer")
 
@@ -35,6 +36,8 @@ class SweepEnded(BaseException):
 @dataclass
 class Sweep:
     root: Path
+    resumes: bool
+    """Whether the command has a ``resume=``."""
     owner: int = field(default_factory=os.getpid)
     rows: list[dict[str, Any]] = field(default_factory=list)
     _known: dict[Path, Recipe | None] = field(default_factory=dict)
@@ -67,10 +70,8 @@ class Sweep:
                 Path(row["offered"]).rmdir()
         if rows := [row for row in self.rows if "folder" in row]:
             log.info(f"\n{_table(rows)}")
-            log.info(
-                "To go on with this sweep, add to its command: resume=auto "
-                f"hydra.sweep.dir={RunFolder(self.root)}"
-            )
+            words = f"{'' if self.resumes else 'resume=auto '}hydra.sweep.dir={RunFolder(self.root)}"
+            log.info(f"To go on with this sweep, repeat its command with: {words}")
 
     @property
     def exit_code(self) -> int:
@@ -91,7 +92,7 @@ class Sweep:
         log_to(None)
         outcome = _attempt(recipe, folder)
         metrics = read_json(folder.summary).get("metrics", {}) if outcome.status == "finished" else {}
-        score, status = metrics.get(monitor), outcome.status.replace("refused", "failed")
+        score, status = monitored(metrics, monitor), outcome.status.replace("refused", "failed")
         write_json(entry, {**row, "status": status, "code": outcome.exit_code, "score": score})
         if outcome.signal or (status != "finished" and recipe.config["sweep"]["stop_on_failure"] is True):
             (self._journal / "stop").touch()
@@ -100,7 +101,7 @@ class Sweep:
         return score
 
     def _take_folder(self, recipe: Recipe, offered: Path) -> RunFolder:
-        if recipe.config["resume"] != AUTO:
+        if recipe.config["resume"] is None:
             return RunFolder(offered)
         with (self._journal / "taken").open("a+", encoding="utf-8") as ledger:
             with suppress(OSError):
@@ -136,6 +137,9 @@ def _same_job(saved: Config, wanted: Config) -> bool:
 def _attempt(recipe: Recipe, folder: RunFolder) -> Outcome:
     from trainer.app.job import record_failure, run_job
 
+    if recipe.config["resume"] is not None and folder.has_checkpoint:
+        # A job that branched from a checkpoint has its own by now.
+        recipe = replace(recipe, config={**recipe.config, "resume": AUTO})
     if recipe.config["resume"] == AUTO and read_json(folder.summary).get("status") == "finished":
         log.info("Finished earlier, and kept.")
         return Outcome("finished")

@@ -15,6 +15,7 @@ from trainer.app.loggers import build_loggers
 from trainer.app.optimizing import PlateauStepper, install_optimizers
 from trainer.app.processes import Seat
 from trainer.app.record import Job, Record
+from trainer.app.run_length import Trainer
 from trainer.app.settings import Settings
 from trainer.blocks import Auto
 from trainer.blocks._spellings import MIXED_PRECISIONS
@@ -25,6 +26,16 @@ from trainer.engine.seams.supervision import leave_signals_alone
 from trainer.engine.strategy import ChainStrategy
 
 log = logging.getLogger("trainer")
+
+
+class _Strategy(ChainStrategy):
+    init_from: str | None = None
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        # By now a task has built even its late layers, and no block has touched them.
+        if name := vars(self).pop("init_from", None):
+            load_initial_weights(trainer.lightning_module, name)
+        super().setup(trainer)
 
 
 def train(job: Job, seat: Seat) -> None:
@@ -54,8 +65,6 @@ def _fit(job: Job, settings: Settings, seat: Seat) -> None:
     building.check_targets(settings)
     blocks = building.build_blocks(settings)
     task, data = building.build_task(settings, seat.ranks, seat.local_rank)
-    if settings.init_from is not None and checkpoint is None:
-        load_initial_weights(task, settings.init_from)
     install_optimizers(task, settings)
     supervisor = Supervisor(job.folder.path, settings.checkpoint, seat.requests, job.checkpoint)
     versions = job.saved.get("loggers", {}) if job.forked_from is None else {}
@@ -82,12 +91,16 @@ def _conclude_idle(trainer: pl.Trainer, record: Record, job: Job) -> None:
         raise Refused(
             "data: there is no training batch. Check the data, data.batch_size and any limit_train_batches."
         )
-    log.warning(
-        f"Nothing is left to train: the run has reached its limit, at step {trainer.global_step}. To go on, "
-        "raise "
-        "trainer.max_steps, max_epochs or "
-        f"max_time.{' The changes above have no effect.' * bool(job.changes)}"
-    )
+    reached = {
+        "max_steps": 0 <= trainer.max_steps <= trainer.global_step,
+        "max_epochs": 0 <= (trainer.max_epochs or -1) <= trainer.current_epoch,
+    }
+    limit = f"trainer.{next((name for name, is_reached in reached.items() if is_reached), 'max_time')}"
+    idle = f"Nothing is left to train: the run has reached {limit}, at step {trainer.global_step}."
+    changed = [line.partition(":")[0] for line in job.changes]
+    for key in (key for key in changed if key.startswith("trainer.max_") and limit not in changed):
+        raise Refused(f"{key} would have no effect. {idle} Raise that too, or set {limit}=null.")
+    log.warning(f"{idle} Raise it to go on.{' The changes above have no effect.' * bool(changed)}")
     if job.forked_from is not None or not job.folder.summary.exists():
         record.open(trainer)
     record.supervisor.take_over_folder(trainer)
@@ -97,7 +110,7 @@ def _build_trainer(settings: Settings, layout: Layout, blocks: list[Any], record
     supervisor, arguments = record.supervisor, settings.trainer.model_dump()
     interval = arguments["val_check_interval"]
     in_steps = type(interval) is int
-    strategy = ChainStrategy(
+    strategy = _Strategy(
         blocks,
         exact_resume=True,
         allow_changed_data=settings.checkpoint.allow_changed_data,
@@ -105,6 +118,7 @@ def _build_trainer(settings: Settings, layout: Layout, blocks: list[Any], record
         timeout=timedelta(seconds=settings.cluster.timeout),
         cluster_environment=JoinedEnvironment(),
     )
+    strategy.init_from = settings.init_from if record.job.checkpoint is None else None
     if in_steps and arguments["check_val_every_n_epoch"] not in (1, None):
         raise Refused(
             "trainer.check_val_every_n_epoch and trainer.val_check_interval both set when to validate. Keep "
@@ -135,6 +149,7 @@ def _build_trainer(settings: Settings, layout: Layout, blocks: list[Any], record
         profiler=targets.build("trainer.profiler", profiler) if isinstance(profiler, dict) else profiler,
     )
     with targets.refusing("trainer"):
-        trainer = pl.Trainer(**arguments)
+        trainer = Trainer(**arguments)
+    trainer.before = record.job.saved
     leave_signals_alone(trainer)
     return trainer

@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 
 from trainer.app import building, targets
 from trainer.app.cluster import JoinedEnvironment, plan_layout
+from trainer.app.data_setup import setup_of
 from trainer.app.outcome import Outcome
 from trainer.app.processes import Seat, run_ranks
 from trainer.app.recipe import Recipe
@@ -115,9 +116,20 @@ class _Use:
                 {"step": self.step, "weights": self.weights, "metrics": metrics},
             )
 
+    def _predict_on(self, loader: Any) -> list[Any]:
+        if building.builds_late(self.task):
+            setup_of(self.data).now()
+        setup_of(self.data).idle = True
+        self.data.predict_dataloader = lambda: loader
+        return self.trainer.predict(self.task, datamodule=self.data, **self.options) or []
+
     def _with_weights_in_place(self, action: Callable[[], None]) -> None:
+        # The batch is a stand-in, so the user's hooks must not see it.
+        for owner in (self.task, self.data):
+            for hook in ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"):
+                vars(owner)[hook] = lambda batch, *args, **kwargs: batch
         vars(self.task)["predict_step"] = lambda *args, **kwargs: action()
-        self.trainer.predict(self.task, dataloaders=torch.utils.data.DataLoader([0]), **self.options)  # type: ignore
+        self._predict_on(torch.utils.data.DataLoader([0]))  # type: ignore[arg-type]
 
     def predict(self) -> None:
         request = self.settings.predict
@@ -149,7 +161,7 @@ class _Use:
             raise Refused(f"predict.input: {type(self.data).__name__} has no predict_files(path). {other}")
         with targets.refusing("predict"):
             names, loader = self.data.predict_files(path)
-            batches = self.trainer.predict(self.task, dataloaders=loader, **self.options) or []
+            batches = self._predict_on(loader)
         results = [
             item for batch in batches for item in (batch.tolist() if torch.is_tensor(batch) else batch)
         ]
@@ -198,7 +210,15 @@ class _Use:
         log.info(f"The {self.weights} weights of step {self.step} are in {target / 'model.safetensors'}")
 
     def _save_model(self, folder: Path) -> None:
-        model: Any = building.model_of(self.task, self.settings)
+        model: Any = building.model_of(self.task)
+        inside = set(map(id, model.parameters()))
+        rest = {
+            name: p for name, p in self.task.named_parameters() if id(p) not in inside and p.requires_grad
+        }
+        if rest:
+            whole = self.task.state_dict()
+            save_file({name: whole[name].cpu().contiguous() for name in rest}, folder / "task.safetensors")
+            log.warning(f"The task also trains {', '.join(rest)}, outside the model. See task.safetensors.")
         state = {name: value for name, value in model.state_dict().items() if torch.is_tensor(value)}
         if hasattr(model, "save_pretrained"):
             model.save_pretrained(folder, state_dict=state, max_shard_size=sys.maxsize)

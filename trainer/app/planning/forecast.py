@@ -4,8 +4,8 @@ import inspect
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +15,7 @@ from pytorch_lightning.utilities import CombinedLoader
 from torch.optim import Optimizer
 
 from trainer.app import building
+from trainer.app.data_setup import setup_of
 from trainer.app.optimizing import build_optimizer
 from trainer.app.settings import Settings
 from trainer.blocks import Recompute
@@ -48,25 +49,26 @@ class Forecaster:
     def __init__(self, settings: Settings, world_size: int) -> None:
         self.settings, self.world_size = settings, world_size
         building.check_targets(settings)
-        self.task, data = self._build()
         try:
-            self.batch = _largest_batch(data)
+            self._build(FakeTensorMode(allow_non_fake_inputs=True))
+        except Exception:
+            # An error of the config's own comes again now, in its true form.
+            self._build(nullcontext())
+            log.info("The model cannot be built without its values, so it was allocated for the plan.")
+        try:
+            self.batch = _largest_batch(self.data)
         except Exception as error:
-            building.blame_input(error, data)
+            building.blame_input(error, self.data)
             raise
         self.optimizers = self._optimizers()
         self._passes: dict[Any, Estimate] = {}
 
-    def _build(self) -> tuple[Any, Any]:
-        try:
-            return building.build_task(
-                self.settings, Ranks(), 0, around_model=FakeTensorMode(allow_non_fake_inputs=True)
-            )
-        except Exception:
-            # An error of the config's own comes again now, in its true form.
-            built = building.build_task(self.settings, Ranks(), 0)
-            log.info("The model cannot be built without its values, so it was allocated for the plan.")
-            return built
+    def _build(self, around: AbstractContextManager[Any]) -> None:
+        self.task, self.data = building.build_task(self.settings, Ranks(), 0, around_model=around)
+        setup_of(self.data).now()
+        with around, self._stand_in_trainer():
+            self.task.setup("fit")
+            self.task.configure_model()
 
     def _optimizers(self) -> list[Optimizer]:
         if not self.settings.own_optimizer:
@@ -85,7 +87,7 @@ class Forecaster:
         self.task.trainer = SimpleNamespace(
             global_step=0, current_epoch=0, global_rank=0, local_rank=0, world_size=self.world_size,
             max_steps=steps, max_epochs=self.settings.trainer.max_epochs, estimated_stepping_batches=steps,
-            is_global_zero=True, training=True, logger=None, loggers=[], optimizers=[],
+            is_global_zero=True, training=True, logger=None, loggers=[], optimizers=[], datamodule=self.data,
         )  # fmt: skip
         try:
             yield
@@ -119,7 +121,13 @@ class Forecaster:
             with problems.collect():
                 actions[block.name] = told[block.name] or self._describe(block)
         problems.refuse()
-        training_pass = self._pass(plan.blocks, self.batch if batch is None else batch)
+        whole = costs.gradients >= sum(values * size for values, size in costs.trainable)
+        training_pass = self._pass(plan.blocks, self.batch if batch is None else batch, whole)
+        if not whole:
+            # Only this rank's shards of the gradients stay.
+            shards = round(costs.gradients)
+            peak, plain = training_pass.peak_bytes + shards, training_pass.plain_peak_bytes + shards
+            training_pass = replace(training_pass, peak_bytes=peak, plain_peak_bytes=plain)
         if Recompute.name in actions:
             actions[Recompute.name] = training_pass.description
         return Forecast(actions, costs, training_pass)
@@ -140,21 +148,21 @@ class Forecaster:
             # A user's block may need real values to start.
             return (inspect.getdoc(type(block)) or "").partition("\n")[0]
 
-    def _pass(self, blocks: Sequence[Block], batch: Any) -> Estimate:
+    def _pass(self, blocks: Sequence[Block], batch: Any, keeps_gradients: bool) -> Estimate:
         if not self.task.automatic_optimization:
             raise Refused(
                 "A task that optimizes manually cannot be planned: its training_step updates weights."
             )
         recompute = next((block for block in blocks if isinstance(block, Recompute)), None)
         precision = next((block for block in blocks if Phase.PRECISION in block.claims), None)
-        key = recompute, precision, batch_bytes(batch)
+        key = recompute, precision, batch_bytes(batch), keeps_gradients
         if key not in self._passes:
             with ExitStack() as stack:
                 stack.enter_context(self._stand_in_trainer())
                 context = self._start(precision, stack).forward_context if precision else ExitStack
                 index = [0] * (len(inspect.signature(self.task.training_step).parameters) > 1)
                 forward = quiet_forward(self.task, context, *index)
-                self._passes[key] = estimate(self.task, lambda: forward(batch), recompute)
+                self._passes[key] = estimate(self.task, lambda: forward(batch), recompute, keeps_gradients)
         return self._passes[key]
 
 
@@ -165,8 +173,6 @@ def batch_bytes(batch: Any) -> int:
 
 
 def _largest_batch(data: Any) -> Any:
-    data.prepare_data()
-    data.setup("fit")
     if callable(getattr(data, "largest_batch", None)):
         return data.largest_batch()
     loader = data.train_dataloader()

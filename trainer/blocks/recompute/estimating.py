@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -25,22 +26,38 @@ class Estimate:
     """As a fraction of the plain pass's matrix products, convolutions and attention."""
     description: str
     """What is done to which modules."""
+    flops: int = 0
+    """Of the plain pass."""
 
 
-def estimate(module: nn.Module, forward: Callable[[], Any], settings: Recompute | None = None) -> Estimate:
+def estimate(
+    module: nn.Module,
+    forward: Callable[[], Any],
+    settings: Recompute | None = None,
+    keeps_gradients: bool = True,
+) -> Estimate:
     """The memory and the extra compute of one training pass under ``settings``.
 
     ``forward()`` runs ``module`` on a batch, under autocast if the run will, and returns the loss.
     The module may be real or built under ``FakeTensorMode``, and is left as it was, as is the random state.
     Give a real batch even to a fake module, so that masks and token counts have values.
 
+    Without ``keeps_gradients``, each gradient is freed once it is complete, as under sharding.
     Raises ``Refused`` where a run would, as for a budget that cannot be met.
     """
     device = next((weight.device for weight in module.parameters()), torch.device("cpu"))
     planning = Planning(module, settings or Recompute(), device)
 
     def trace() -> Trace:
-        return planning.on_fake_tensors(forward) or planning.on_real_tensors(forward)
+        traced = planning.on_fake_tensors(forward) or planning.on_real_tensors(forward)
+        if not keeps_gradients:
+            freed = [0] * (len(traced.floor) + 2)
+            for slot, size in traced.gradients:
+                freed[slot + 2] += size
+            traced.floor = [
+                max(0, level - gone) for level, gone in zip(traced.floor, accumulate(freed), strict=False)
+            ]
+        return traced
 
     plain = trace()
     planner = planning.planner(plain)
@@ -64,4 +81,4 @@ def estimate(module: nn.Module, forward: Callable[[], Any], settings: Recompute 
         result = replace(
             result, description=f"{result.description} (assuming 1 for values that the model reads)"
         )
-    return result
+    return replace(result, flops=plain.flops)

@@ -1,5 +1,6 @@
 """The ``checkpoint`` settings. Importing this does not import torch."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -7,6 +8,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from trainer.chain.block import Integer, Real
 
 DEFAULT_MONITOR = "val_loss"
+
+
+def monitored(metrics: Mapping[str, Any], monitor: str | None) -> Any:
+    """With several validation loaders Lightning adds their numbers to each name. The first one counts."""
+    return metrics.get(monitor or "", metrics.get(f"{monitor}/dataloader_idx_0"))
 
 
 def _zero_is_never(value: Any) -> Any:

@@ -77,6 +77,8 @@ class Shelf:
         if source.resolve() == self.last.resolve():
             return
         later = [path for number, path in self.numbered().items() if number > step]
+        if self.best.exists() and not find_damage(self.best) and _step_of(self.best) > step:
+            later.append(self.best)
         later += [path for number, path in self.numbered().items() if number == step and find_damage(path)]
         if later or self.last.exists():
             aside = next(p for n in itertools.count(1) if not (p := self.folder / f"replaced-{n}").exists())
@@ -86,26 +88,36 @@ class Shelf:
             for path in (self.last, self.folder.parent / "metrics.csv"):
                 if path.exists():
                     files.copy(path, aside / path.name)
-            log.info(f"The run goes back to step {step}. What came later is kept in {aside}.")
+            log.info(f"The run goes on from step {step}. The files that this replaces are in {aside}.")
         files.copy(source, self.last)
 
     def recover_best(
-        self, claimed: Best | None, step: int, rule: tuple[str, str], trust: bool
+        self, claimed: Best | None, source: Path, step: int, rule: tuple[str, str], trust: bool
     ) -> Best | None:
-        """The best that this folder really holds, under ``rule``, once last.ckpt is that of ``step``."""
-        held = None
-        if self.best.exists():
-            if damage := find_damage(self.best):
-                log.warning(f"{self.best} is damaged: {damage}. It will be written again.")
-            else:
-                held = best_of(peek(self.best, not trust))
-        held, claimed = (
-            best if best and (best.monitor, best.mode) == rule else None for best in (held, claimed)
-        )
-        if claimed is not None and claimed.beats(held):
-            # A kill can come between writing last.ckpt and copying it.
-            source = self.last if claimed.step == step else self.numbered().get(claimed.step)
-            if source is not None and find_damage(source) is None:
-                files.copy(source, self.best)
+        """Makes best.ckpt what ``source``, the checkpoint of ``step``, claims to be the best so far.
+
+        A kill can come before best.ckpt is written, and a branch starts without one.
+        """
+        if claimed is None or (claimed.monitor, claimed.mode) != rule:
+            return None
+        origin = Shelf(source.parent)
+        numbered = (shelf.numbered().get(claimed.step) for shelf in (self, origin))
+        for path in dict.fromkeys((self.best, self.last if claimed.step == step else origin.best, *numbered)):
+            if path is None or not path.exists():
+                continue
+            if damage := find_damage(path):
+                log.warning(f"{path} is damaged: {damage}.")
+            elif peek(path, not trust).get("global_step") == claimed.step:
+                if path != self.best:
+                    files.copy(path, self.best)
                 return claimed
-        return held
+        log.warning(f"The best checkpoint, of step {claimed.step}, is gone. The next one takes its place.")
+        return None
+
+
+def _step_of(path: Path) -> int:
+    """A file that holds objects is left where it is."""
+    try:
+        return peek(path).get("global_step", 0)
+    except Refused:
+        return 0

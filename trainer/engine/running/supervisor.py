@@ -17,7 +17,7 @@ from trainer.engine.boundary import BoundaryCallback
 from trainer.engine.data.fingerprint import digest
 from trainer.engine.running.divergence import Diverged, DivergenceWatch, is_bad
 from trainer.engine.running.history_logger import HistoryLogger
-from trainer.engine.running.policy import DEFAULT_MONITOR, CheckpointPolicy
+from trainer.engine.running.policy import DEFAULT_MONITOR, CheckpointPolicy, monitored
 from trainer.engine.running.shelf import Best, Shelf, best_of
 from trainer.engine.running.signals import Stopped, StopRequests
 from trainer.engine.seams.supervision import agree, validation_metrics
@@ -46,7 +46,7 @@ class Supervisor(BoundaryCallback):
         self.started = False
         self.after_step: list[Callable[[pl.Trainer], None]] = []
         self.after_save: list[Callable[[pl.Trainer], None]] = []
-        self._step = 0
+        self._step, self._logged_step = 0, -1
         self._owes_save = False
         self._saved: tuple[int, str] | None = None
         self._saved_at = time.monotonic()
@@ -57,12 +57,14 @@ class Supervisor(BoundaryCallback):
             "metrics": self.metrics,
             "validated_step": self.validated_step,
             "streak": self.watch.streak,
+            "logged_step": self.logger.history.last_step,
         }
 
     def on_load_checkpoint(self, trainer: pl.Trainer, module: pl.LightningModule, checkpoint: dict) -> None:
         if saved := checkpoint.get("supervisor"):
             self.best, self.watch.streak = best_of(checkpoint), saved["streak"]
             self.metrics, self.validated_step = saved["metrics"], saved["validated_step"]
+            self._logged_step = saved.get("logged_step", -1)
 
     def take_over_folder(self, trainer: pl.Trainer) -> None:
         """The first change to the folder's checkpoints and history. Nothing can refuse the run any more."""
@@ -72,9 +74,11 @@ class Supervisor(BoundaryCallback):
             if self.source is not None:
                 self.shelf.continue_from(self.source, step)
                 rule = self.policy.monitor or "", self.policy.mode
-                self.best = self.shelf.recover_best(self.best, step, rule, self.policy.trust)
+                self.best = self.shelf.recover_best(self.best, self.source, step, rule, self.policy.trust)
         self.best = _ranks(trainer).share(self.best)
         self.logger.start(trainer)
+        if trainer.is_global_zero and self.logger.history.last_step < self._logged_step:
+            log.warning(f"{self.logger.history.path} lacks earlier rows, up to step {self._logged_step}.")
 
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self.requests.deferred = self.started = True
@@ -131,17 +135,17 @@ class Supervisor(BoundaryCallback):
 
     def _candidate(self, trainer: pl.Trainer) -> Best | None:
         monitor = self.policy.monitor or ""
-        score = self.metrics.get(monitor, trainer.callback_metrics.get(monitor))
+        score = monitored({**trainer.callback_metrics, **self.metrics}, monitor)
         score = _ranks(trainer).share(math.nan if score is None else float(score))
         return Best(monitor, self.policy.mode, score, trainer.global_step) if math.isfinite(score) else None
 
     def _check_monitor(self, trainer: pl.Trainer) -> None:
         monitor, logged = self.policy.monitor, _ranks(trainer).share([*trainer.callback_metrics])
-        if monitor is not None and monitor not in (DEFAULT_MONITOR, *logged):
+        if monitor not in (None, DEFAULT_MONITOR) and not monitored(dict.fromkeys(logged, True), monitor):
             self._save(trainer, None)
             raise Refused(
                 f"checkpoint.monitor: the task has not logged {monitor}. "
-                f"{suggest(monitor, logged, 'It logs')} "
+                f"{suggest(str(monitor), logged, 'It logs')} "
                 f"Step {trainer.global_step} is saved: resume with the right name."
             )
 

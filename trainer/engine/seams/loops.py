@@ -66,7 +66,13 @@ class EpochLoop(_TrainingEpochLoop):
         if stopping and self.strategy.exact_resume:
             return trainer.enable_validation and not is_accumulating(trainer)
         if every is not None:
-            return trainer.enable_validation and self.global_step // every > self.step_before // every
+            # Lightning steps such a scheduler at each epoch's end, and fails without a fresh metric.
+            awaited = self.batch_progress.is_last_batch and any(
+                config.reduce_on_plateau and (config.interval, config.frequency) == ("epoch", 1)
+                for config in trainer.lr_scheduler_configs
+            )
+            due = awaited or self.global_step // every > self.step_before // every
+            return trainer.enable_validation and due
         due = super()._should_check_val_fx(data_fetcher)
         by_clock = trainer._val_check_time_interval is not None  # type: ignore[attr-defined]
         return self.strategy.ranks.share(due) if by_clock else due

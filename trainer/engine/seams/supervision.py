@@ -17,4 +17,8 @@ def agree(trainer: pl.Trainer, values: Sequence[float]) -> list[float] | None:
 
 def validation_metrics(trainer: pl.Trainer) -> dict[str, float]:
     """In ``on_validation_end``: what that validation logged, without training's metrics."""
-    return {name: float(value) for name, value in trainer._logger_connector.metrics["callback"].items()}
+    results = trainer._results.values() if trainer._results else ()
+    names = [result.meta.forked_name(on_step=False) for result in results if result.meta.on_epoch]
+    names += [result.meta.name for result in results]
+    logged = trainer.callback_metrics.items()
+    return {name: float(value) for name, value in logged if name.partition("/dataloader_idx_")[0] in names}

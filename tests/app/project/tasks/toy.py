@@ -77,7 +77,7 @@ class Task(pl.LightningModule):
         self.log("train_loss", loss, on_epoch=True, batch_size=len(batch[1]))
         return loss
 
-    def validation_step(self, batch, index):
+    def validation_step(self, batch, index, dataloader_idx=0):
         loss = (self.model(batch[0]).float() - batch[1]).square().mean()
         self.log("val_loss", loss, batch_size=len(batch[1]))
         self.log("val_step", float(self.global_step), batch_size=len(batch[1]))
@@ -117,3 +117,38 @@ class Zeroing(Block):
                 torch._foreach_mul_(step.grads, factor)
 
         return Scaling()
+
+
+class SplitData(Data):
+    """As in Lightning's own docs: an unseeded split, and a validation set that only the fit stage makes."""
+
+    def setup(self, stage):
+        self.features = 8
+        parts = torch.utils.data.random_split(Noisy(self.size + 8, 1, 0.0), [self.size, 4, 4])
+        if stage == "fit":
+            self.train, self.val, self.other = parts
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(self.train, **self.options)
+
+    def val_dataloader(self):
+        return [torch.utils.data.DataLoader(part, batch_size=4) for part in (self.val, self.other)]
+
+
+class LateTask(Task):
+    """Adds a layer of its own once it knows the data, and lowers its rate on a plateau."""
+
+    def setup(self, stage):
+        if not hasattr(self, "gate"):
+            self.gate = nn.Linear(self.trainer.datamodule.features, 8)
+
+    def training_step(self, batch, index):
+        return super().training_step([self.gate(batch[0]), batch[1]], index)
+
+    def validation_step(self, batch, index, dataloader_idx=0):
+        super().validation_step([self.gate(batch[0]), batch[1]], index)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.01)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        return {"optimizer": optimizer, "lr_scheduler": plateau, "monitor": "val_loss"}

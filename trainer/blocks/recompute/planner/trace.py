@@ -51,6 +51,8 @@ class Trace:
     operations: list[Operation] = field(default_factory=list)
     """Those of the forward pass, without views."""
     values: list[Value] = field(default_factory=list)
+    gradients: list[tuple[int, int]] = field(default_factory=list)
+    """The slot in which each parameter gets its gradient, and the size of that."""
     floor: list[int] = field(default_factory=list)
     """The bytes in use in each slot if nothing were kept for backward."""
     flops: int = 0

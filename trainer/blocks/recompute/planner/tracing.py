@@ -305,6 +305,7 @@ class _Recorder(seams.Mode):
             return gradient
         steps = zip(leaf.shape, leaf.stride(), gradient.stride(), strict=True)
         memory = self._memory(gradient)
+        self.trace.gradients.append((self.now, self._size(leaf)))
         if memory.became_gradient is not None or any(size > 1 and a != b for size, a, b in steps):
             return torch.empty_like(leaf).copy_(gradient)
         if gradient.nbytes == gradient.untyped_storage().nbytes():
