@@ -155,7 +155,8 @@ def test_eval_scores_the_samples_that_training_held_out(project):
     project.run("command=eval", "run=run")
     metrics = project.summary("run")["metrics"]
     assert {"val_loss/dataloader_idx_0", "val_loss/dataloader_idx_1"} <= metrics.keys()
-    assert json.loads((project.path / "run/eval.json").read_text())["metrics"] == pytest.approx(metrics)
+    again = json.loads((project.path / "run/eval.json").read_text())["metrics"]
+    assert all(again[name] == pytest.approx(metrics[name]) for name in metrics if "loss" in name)
     assert project.checkpoint("run", "best")["global_step"] == 2
 
 

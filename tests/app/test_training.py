@@ -153,6 +153,8 @@ def test_callbacks_and_loggers_come_from_the_config(project):
         "trainer.max_epochs=9",
     )
     assert project.summary("run")["step"] == 12
+    project.toy("steps", f"+callbacks.stop={stop}", "trainer.val_check_interval=8")
+    assert project.summary("steps")["step"] == 16
     assert list((project.path / "run").glob("lightning_logs/*/metrics.csv"))
 
 
@@ -163,3 +165,9 @@ def test_runs_started_together_get_their_own_folders(project):
     assert [project.summary(folder)["status"] for folder in (project.path / "outputs").iterdir()] == [
         "finished"
     ] * 2
+
+
+def test_a_lazy_layer_trains(project):
+    project.write("conf/model/lazy.yaml", "_target_: torch.nn.LazyLinear\nout_features: 1\n")
+    project.run("task=toy", "data=toy", "model=lazy", "trainer.max_steps=2", "hydra.run.dir=run")
+    assert project.checkpoint("run")["state_dict"]["model.weight"].shape == (1, 8)

@@ -19,7 +19,7 @@ from trainer.app.recipe import Recipe
 from trainer.app.record import Job
 from trainer.app.resuming import AUTO, Source, differences, judge_changes, read_record
 from trainer.app.run_folder import RunFolder, read_json
-from trainer.app.settings import Settings
+from trainer.app.settings import Config, Settings
 from trainer.app.training import train
 from trainer.chain import Refused
 from trainer.engine.running import signals
@@ -159,13 +159,9 @@ def _conclude(job: Job, outcome: Outcome, opened: bool) -> None:
     if outcome.status == "finished":
         metrics = format_metrics(summary.get("metrics", {}))
         log.info(f"Finished at step {step}{f': {metrics}' if metrics else ''}. Results are in {folder}")
-        by_epoch = job.recipe.config["trainer"].get("max_epochs") not in (None, -1)
-        more = (
-            f"max_epochs={2 * job.recipe.config['trainer']['max_epochs']}"
-            if by_epoch
-            else f"max_steps={2 * step}"
+        log.info(
+            f"To train on: {_resume_command(folder)} {_higher_limit(job.recipe.config['trainer'], step)}"
         )
-        log.info(f"To train on: {_resume_command(folder)} trainer.{more}")
     elif outcome.status == "interrupted":
         log.info(f"Stopped by a signal {f'after step {step}' if opened else 'before training'}.")
     else:
@@ -186,6 +182,13 @@ def record_failure(recipe: Recipe, folder: RunFolder, outcome: Outcome) -> None:
         folder.update_summary(status="failed", error=outcome.error)
     log_to(folder.log)
     log_to(None)
+
+
+def _higher_limit(trainer: Config, step: int) -> str:
+    others = [key for key in ("max_epochs", "max_time") if trainer.get(key) not in (None, -1)]
+    if others == ["max_epochs"] and trainer.get("max_steps") in (None, -1):
+        return f"trainer.max_epochs={2 * trainer['max_epochs']}"
+    return " ".join([f"trainer.max_steps={2 * step}", *(f"trainer.{key}=null" for key in others)])
 
 
 def _resume_command(folder: RunFolder) -> str:

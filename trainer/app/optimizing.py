@@ -7,6 +7,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -88,7 +89,7 @@ def build_optimizer(task: pl.LightningModule, settings: Settings) -> tuple[Optim
 
 def _fusable(groups: list[Group]) -> bool:
     params = (param for group in groups for param in group["params"])
-    return all(param.is_floating_point() and param.is_contiguous() for param in params)
+    return all(not is_lazy(param) and param.is_floating_point() and param.is_contiguous() for param in params)
 
 
 def _schedule(

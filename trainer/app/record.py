@@ -10,6 +10,7 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.loggers import Logger
+from torch.nn.parameter import is_lazy
 
 from trainer.app.building import save_data_facts
 from trainer.app.environment import record_environment
@@ -58,7 +59,9 @@ class Record(pl.Callback):
         self.supervisor.requests.deferred = True
         self.open(trainer)
         total = total_steps(trainer)
-        count = sum(param.numel() for param in module.parameters() if param.requires_grad)
+        count = sum(
+            param.numel() for param in module.parameters() if param.requires_grad and not is_lazy(param)
+        )
         log.info(
             f"Training {count:,} parameters {f'to step {total}' if total else 'with no known end'}, on "
             f"{trainer.world_size} x {trainer.strategy.root_device.type}, in {self.job.folder}"

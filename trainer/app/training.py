@@ -141,7 +141,7 @@ def _build_trainer(settings: Settings, layout: Layout, blocks: list[Any], record
         precision=None if str(arguments["precision"]) in MIXED_PRECISIONS else arguments["precision"],
         accumulate_grad_batches=1,
         default_root_dir=record.job.folder.path,
-        logger=[supervisor.logger, *record.loggers.values()],
+        logger=[*record.loggers.values(), supervisor.logger],
         callbacks=[*own, PlateauStepper(), record, supervisor, record.meter, progress],
         enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in own),
         enable_progress_bar=has_bar,

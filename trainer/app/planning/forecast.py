@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
+import psutil
 import torch
 from lightning_utilities import apply_to_collection
 from pytorch_lightning.utilities import CombinedLoader
@@ -27,6 +28,7 @@ from trainer.chain.optimizers import facts_of, rule_of
 from trainer.chain.problems import Problems
 from trainer.chain.ranks import Ranks
 from trainer.engine.rehearsal import quiet_forward
+from trainer.engine.schedules import Constant
 
 log = logging.getLogger("trainer")
 
@@ -49,19 +51,31 @@ class Forecaster:
     def __init__(self, settings: Settings, world_size: int) -> None:
         self.settings, self.world_size = settings, world_size
         building.check_targets(settings)
+        self.optimizers: list[Optimizer] = []
+        self._passes: dict[Any, Estimate] = {}
         try:
+            # torch logs each operation that fails on fake tensors.
+            logging.disable(logging.ERROR)
             self._build(FakeTensorMode(allow_non_fake_inputs=True))
         except Exception:
+            self.is_fake = False
+        else:
+            self.is_fake = True
+        finally:
+            logging.disable(logging.NOTSET)
+        if not self.is_fake:
             # An error of the config's own comes again now, in its true form.
-            self._build(nullcontext())
-            log.info("The model cannot be built without its values, so it was allocated for the plan.")
+            self._allocate()
         try:
             self.batch = _largest_batch(self.data)
         except Exception as error:
             building.blame_input(error, self.data)
             raise
-        self.optimizers = self._optimizers()
-        self._passes: dict[Any, Estimate] = {}
+
+    def _allocate(self) -> None:
+        self.is_fake = False
+        self._build(nullcontext())
+        log.info("The model needs real values, so it was allocated for the plan.")
 
     def _build(self, around: AbstractContextManager[Any]) -> None:
         self.task, self.data = building.build_task(self.settings, Ranks(), 0, around_model=around)
@@ -69,6 +83,7 @@ class Forecaster:
         with around, self._stand_in_trainer():
             self.task.setup("fit")
             self.task.configure_model()
+        self.optimizers = self._optimizers()
 
     def _optimizers(self) -> list[Optimizer]:
         if not self.settings.own_optimizer:
@@ -87,7 +102,9 @@ class Forecaster:
         self.task.trainer = SimpleNamespace(
             global_step=0, current_epoch=0, global_rank=0, local_rank=0, world_size=self.world_size,
             max_steps=steps, max_epochs=self.settings.trainer.max_epochs, estimated_stepping_batches=steps,
-            is_global_zero=True, training=True, logger=None, loggers=[], optimizers=[], datamodule=self.data,
+            is_global_zero=True, training=True, logger=None, loggers=[], optimizers=self.optimizers, datamodule=self.data,
+            lr_scheduler_configs=[SimpleNamespace(scheduler=Constant(each)) for each in self.optimizers],
+            strategy=SimpleNamespace(optimizers=self.optimizers, _lightning_optimizers=self.optimizers),
         )  # fmt: skip
         try:
             yield
@@ -157,13 +174,25 @@ class Forecaster:
         precision = next((block for block in blocks if Phase.PRECISION in block.claims), None)
         key = recompute, precision, batch_bytes(batch), keeps_gradients
         if key not in self._passes:
-            with ExitStack() as stack:
-                stack.enter_context(self._stand_in_trainer())
-                context = self._start(precision, stack).forward_context if precision else ExitStack
-                index = [0] * (len(inspect.signature(self.task.training_step).parameters) > 1)
-                forward = quiet_forward(self.task, context, *index)
-                self._passes[key] = estimate(self.task, lambda: forward(batch), recompute, keeps_gradients)
+            try:
+                self._passes[key] = self._trace(precision, recompute, batch, keeps_gradients)
+            except Refused as refusal:
+                room = psutil.virtual_memory().available
+                if not self.is_fake or refusal.__cause__ is None or 3 * self.costs([])[0].weights > room:
+                    raise
+                self._allocate()
+                self._passes[key] = self._trace(precision, recompute, batch, keeps_gradients)
         return self._passes[key]
+
+    def _trace(
+        self, precision: Block | None, recompute: Recompute | None, batch: Any, keeps: bool
+    ) -> Estimate:
+        with ExitStack() as stack:
+            stack.enter_context(self._stand_in_trainer())
+            context = self._start(precision, stack).forward_context if precision else nullcontext
+            index = [0] * (len(inspect.signature(self.task.training_step).parameters) > 1)
+            forward = quiet_forward(self.task, context, *index)
+            return estimate(self.task, lambda: forward(batch), recompute, keeps)
 
 
 def batch_bytes(batch: Any) -> int:

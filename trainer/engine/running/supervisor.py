@@ -166,6 +166,10 @@ class Supervisor(BoundaryCallback):
         )
         if self.watch.streak > 1 and not _ranks(trainer).share(confirmed):
             self._give_up(f"The run ended on {self.watch.streak} steps whose loss is not finite", trainer)
+        elif self.watch.streak:
+            log.warning(
+                f"The loss of the last {self.watch.streak} steps was not finite, but the weights are."
+            )
 
     def _give_up(self, what: str, trainer: pl.Trainer) -> None:
         kept = f"{self.shelf.last} is the last good checkpoint. " if self.shelf.last.exists() else ""
