@@ -13,10 +13,13 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from tests.app.running import Project
+from tests.processes import on_ranks
 from trainer import Refused
+from trainer.chain.ranks import Ranks
 from trainer.engine import files, sharded_files
 from trainer.engine.checkpoint_io import SafeCheckpointIO, find_damage
 from trainer.engine.running.shelf import Shelf
+from trainer.engine.sharded_saving import check_shared
 
 RUN = [
     "trainer.max_steps=6",
@@ -111,6 +114,19 @@ def test_an_index_that_names_a_function_is_not_run(tmp_path):
     (tmp_path / ".metadata").write_bytes(pickle.dumps(os.getcwd))
     with pytest.raises(Refused, match="could run code"):
         sharded_files.read_tensors({"w": torch.zeros(1)}, tmp_path)
+
+
+def check_disks(folder):
+    ranks = Ranks(torch.distributed.get_rank(), 2)
+    check_shared(folder, ranks)
+    with pytest.raises(Refused) as refusal:
+        check_shared(folder / "elsewhere" if ranks.rank else folder, ranks)
+    return str(refusal.value)
+
+
+def test_a_disk_that_the_ranks_do_not_share_is_refused(tmp_path):
+    assert all("needs a disk that they share" in text for text in on_ranks(2, check_disks, tmp_path))
+    assert os.listdir(tmp_path) == []
 
 
 def test_without_an_atomic_swap_a_kill_between_the_renames_loses_nothing(runs, tmp_path):

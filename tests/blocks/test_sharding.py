@@ -112,7 +112,9 @@ class Recurrent(nn.Module):
 
 class Weighted(Task):
     def training_step(self, batch, index):
-        return {"loss": super().training_step(batch, index), "weight": (index + 2 * rank()) % 4}
+        loss = super().training_step(batch, index)
+        self.log("loss", loss, sync_dist=True)
+        return {"loss": loss, "weight": (index + 2 * rank()) % 4}
 
     def validation_step(self, batch, index):
         self.log("val_loss", Task.training_step(self, batch, index), batch_size=len(batch[0]))

@@ -64,6 +64,10 @@ def _fit(job: Job, settings: Settings, seat: Seat) -> None:
         checkpoint = bring_to_every_node(checkpoint, seat.layout, seat.ranks, seat.scratch)
     building.check_targets(settings)
     blocks = building.build_blocks(settings)
+    if seat.layout.nodes > 1 and any(block.splits() for block in blocks):
+        from trainer.engine.sharded_saving import check_shared
+
+        check_shared(job.folder.checkpoints, seat.ranks)
     task, data = building.build_task(settings, seat.ranks, seat.local_rank)
     install_optimizers(task, settings)
     supervisor = Supervisor(job.folder.path, settings.checkpoint, seat.requests, job.checkpoint)

@@ -19,6 +19,7 @@ class GradientMerge(Block):
     """Average the batches' gradients; otherwise sum them."""
 
     def forecast(self, costs: Costs) -> None:
+        costs.batches_per_step = self.k_steps
         # The sum so far is there throughout the later passes.
         costs.block_state += costs.gradients * (self.k_steps > 1)
 

@@ -16,6 +16,7 @@ class Costs:
     gradients: float = field(init=False)
     optimizer_state: float = field(init=False)
     block_state: float = 0.0
+    batches_per_step: int = 1
     buffers: float = field(init=False)
     """The exchange's copy of the gradients."""
     sent_per_step: float = field(init=False)

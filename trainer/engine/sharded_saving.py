@@ -2,6 +2,7 @@
 
 import json
 import os
+import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,6 +19,8 @@ from trainer.engine.checkpoint_io import CheckpointNotWritten, save_with_checksu
 from trainer.engine.stored import reference
 
 T = TypeVar("T")
+
+_NOT_SHARED = "Not every node sees {}. A sharded run needs a disk that they share."
 
 
 def save_folder(checkpoint: State, path: Any, ranks: Ranks) -> None:
@@ -62,10 +65,23 @@ def save_folder(checkpoint: State, path: Any, ranks: Ranks) -> None:
     with ExitStack() as replacing:
         together(open_folder, only_first=True)
         if not all(together(folder.is_dir)):
-            raise Refused(f"Not every node sees {target.parent}. A sharded run needs a disk that they share.")
+            raise Refused(_NOT_SHARED.format(target.parent))
         together(lambda: sharded_files.write_tensors(tensors, folder, ranks))
         marks = {name: mark for own_marks in together(write_own) for name, mark in own_marks.items()}
         together(seal, only_first=True)
+
+
+def check_shared(folder: Path, ranks: Ranks) -> None:
+    """Refuses a folder in which some rank would not find what the first one writes."""
+    probe = folder / ranks.share(f".{uuid.uuid4().hex}{files.PARTIAL}")
+    if ranks.rank == 0:
+        probe.touch()
+    ranks.collect(None)
+    seen = ranks.collect(probe.exists())
+    if ranks.rank == 0:
+        probe.unlink()
+    if not all(seen):
+        raise Refused(_NOT_SHARED.format(folder))
 
 
 def _write(contents: State, path: Path) -> None:

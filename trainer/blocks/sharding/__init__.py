@@ -3,16 +3,11 @@
 from pydantic import Field
 
 from trainer.blocks._tensors import refuse_lazy
-from trainer.chain import Block, Needs, Phase, Refused, Runtime, Site, Split, Step
+from trainer.chain import Block, Needs, Pace, Phase, Refused, Runtime, Site, Split, Step
 from trainer.chain.block import Integer, Patterns
 from trainer.chain.costs import Costs
 from trainer.chain.patterns import select_modules
-
-_STAGE_1_CONFLICTS = {
-    "dgc": "dgc keeps each rank's own state for every large tensor, which leaves nothing to shard",
-    "localsgd": "under localsgd each rank updates all weights by itself, and so needs all of the state",
-    "a_sync": "under a_sync the ranks do not update together, so none can update a weight for the others",
-}
+from trainer.chain.shards import is_distributed
 
 
 class Sharding(Block):
@@ -38,9 +33,11 @@ class Sharding(Block):
         return Split.STATE if self.stage == 1 else Split.WEIGHTS
 
     def conflict(self, other: Block) -> str | None:
-        if self.stage == 1:
-            return _STAGE_1_CONFLICTS.get(other.name)
-        if getattr(other, "is_planned", False):
+        if other.pace is not Pace.TOGETHER:
+            return f"under {other.name} the ranks update apart, so none can update a weight for the others"
+        if other.name == "dgc":
+            return "dgc keeps each rank's own state for every large tensor, which leaves nothing to shard"
+        if self.stage > 1 and getattr(other, "is_planned", False):
             return (
                 f"{other.name}'s budget and offload replay single operations, at moments when stage "
                 f"{self.stage} has freed their weights (stage 1, or {other.name} without them, works)"
@@ -53,8 +50,8 @@ class Sharding(Block):
         if self.stage == 1:
             costs.sent_per_step += costs.gradients * (size - 1) / size
             return f"stage 1 over {size} ranks"
-        gathered = costs.weights * (self.stage - 1)
-        costs.sent_per_step = (gathered + costs.gradients) * (size - 1) / size
+        per_batch = costs.weights * (self.stage - 1) + costs.gradients
+        costs.sent_per_step = costs.batches_per_step * per_batch * (size - 1) / size
         # Stage 2 holds the whole weights from a batch's forward pass into its backward pass.
         costs.buffers = costs.weights * (self.stage == 2 and size > 1)
         costs.weights /= size
@@ -64,6 +61,10 @@ class Sharding(Block):
 
     def start(self, site: Site) -> Runtime:
         refuse_lazy(self.name, site.weights.items())
+        if any(map(is_distributed, site.weights.values())):
+            raise Refused(
+                "sharding needs whole weights, but the module holds DTensors. Build it anew, unsplit."
+            )
         if self.layers and self.stage == 1:
             raise Refused(f"{self.key('layers')} has no effect at stage 1. Remove it, or use stage 2 or 3.")
         if own := site.weights.keys() & set(getattr(site.module, "_ddp_params_and_buffers_to_ignore", ())):

@@ -8,12 +8,13 @@ import torch.distributed as dist
 
 
 class Wish(IntEnum):
-    """What a rank is about to do. The last two are ends, at which it waits for the others."""
+    """What a rank is about to do. At an end it waits until no rank is at an earlier wish."""
 
     GATHER = 0
     REDUCE = 1
-    END_OF_PASS = 2
-    END_OF_LOADER = 3
+    END_OF_CALL = 2
+    END_OF_PASS = 3
+    END_OF_LOADER = 4
 
 
 class Lockstep:

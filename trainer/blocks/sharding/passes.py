@@ -97,6 +97,9 @@ class Passes:
             self.in_forward = False
             if sys.exception() is error:
                 self._end_forward(output)
+        elif self.in_forward and not self._calls and sys.exception() is error:
+            # The step may go on to a collective of its own, such as a log with sync_dist.
+            self.lockstep.wait_for(Wish.END_OF_CALL)
 
     # Backward
 
