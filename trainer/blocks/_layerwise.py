@@ -2,20 +2,37 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainer.blocks._stacks import is_stacked
 from trainer.chain import Runtime, Site
 from trainer.chain.optimizers import OWN_DECAY, Group
 from trainer.chain.patterns import select_tensors
-from trainer.chain.shards import local, whole_norms
+from trainer.chain.shards import local_parts, whole_norms
 
 # On a CPU a chunk stays in cache between passes; on a GPU it bounds the scratch memory.
 _CHUNK_VALUES = {"cpu": 1 << 18}
 _ACCELERATOR_CHUNK_VALUES = 1 << 26
+
+
+@dataclass
+class Chunk:
+    """Parameters that are stepped together, with those of one shape and layout side by side."""
+
+    decay: float
+    adapt: bool
+    params: list[Any] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    """How many there are of each shape and layout."""
+
+    def grads(self) -> list[Tensor]:
+        grads = [param.grad for param in self.params]
+        return local_parts([grad.to_dense() if grad.is_sparse else grad for grad in grads])
 
 
 class LayerwiseOptimizer(Optimizer):
@@ -57,9 +74,8 @@ class LayerwiseOptimizer(Optimizer):
         self.trust_ratios = []
         with torch.no_grad():
             for group in self.param_groups:
-                for params, (decay, adapt) in self._chunks(group):
-                    grads = [p.grad.to_dense() if p.grad.is_sparse else local(p.grad) for p in params]
-                    self._update(group, params, grads, decay, adapt)
+                for chunk in self._chunks(group):
+                    self._update(group, chunk)
         if self.site is not None and self.site.layout.owners:
             self._share_ratios(self.site)
         return loss
@@ -72,36 +88,49 @@ class LayerwiseOptimizer(Optimizer):
             own[: len(ratios)] = ratios
         self.trust_ratios = [site.ranks.gather(own).view(-1)]
 
-    def norm_pairs(
-        self, params: list[Tensor], first: list[Tensor], second: list[Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        """The norms of two whole tensors for each of ``params``, given this rank's parts."""
-        both = torch.stack([norms(first), norms(second)])
-        both = both if self.site is None else whole_norms(both, params, self.site.ranks)
+    def norm_pairs(self, chunk: Chunk, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+        """The norms of two whole tensors for each parameter, given those of this rank's parts."""
+        both = torch.stack([first, second])
+        both = both if self.site is None else whole_norms(both, chunk.params, self.site.ranks)
         return both[0], both[1]
 
-    def _chunks(self, group: Group) -> Iterator[tuple[list[Any], tuple[float, bool]]]:
-        kinds: dict[Any, list[Tensor]] = {}
-        for param in group["params"]:
-            if param.grad is not None:
-                kinds.setdefault((self.treatment(param, group), param.device, param.dtype), []).append(param)
-        for (treatment, device, _), params in kinds.items():
-            limit, start, size = _CHUNK_VALUES.get(device.type, _ACCELERATOR_CHUNK_VALUES), 0, 0
-            for end, param in enumerate(params, 1):
-                size += param.numel()
-                if size >= limit or end == len(params):
-                    yield params[start:end], treatment
-                    start, size = end, 0
+    def _chunks(self, group: Group) -> Iterator[Chunk]:
+        """The same on every rank that holds a part of the same tensors, whatever the sizes of the parts."""
+        excluded = set(map(id, self.excluded))
+        runs: dict[Any, list[Tensor]] = {}
+        for p in group["params"]:
+            if p.grad is not None:
+                key = (
+                    p.shape,
+                    p.stride(),
+                    p.dtype,
+                    p.device,
+                    id(p) in excluded,
+                    getattr(p, "placements", None),
+                )
+                runs.setdefault(key, []).append(p)
+        kinds: dict[Any, list[list[Tensor]]] = {}
+        for run in runs.values():
+            kind = self.treatment(run[0], group), run[0].device, run[0].dtype, is_stacked(run[0])
+            kinds.setdefault(kind, []).append(run)
+        for (treatment, device, *_), of_kind in kinds.items():
+            limit = _CHUNK_VALUES.get(device.type, _ACCELERATOR_CHUNK_VALUES)
+            chunk, room = Chunk(*treatment), limit
+            for run in of_kind:
+                size = max(1, run[0].numel())
+                while run:
+                    count = min(len(run), -(-room // size))
+                    chunk.params += run[:count]
+                    chunk.counts.append(count)
+                    run, room = run[count:], room - count * size
+                    if room <= 0:
+                        yield chunk
+                        chunk, room = Chunk(*treatment), limit
+            if chunk.params:
+                yield chunk
 
-    def _update(
-        self, group: Group, params: list[Tensor], grads: list[Tensor], decay: float, adapt: bool
-    ) -> None:
+    def _update(self, group: Group, chunk: Chunk) -> None:
         raise NotImplementedError
-
-
-def norms(tensors: list[Tensor]) -> Tensor:
-    wide = torch.float32 if tensors[0].dtype.itemsize < 4 else None
-    return torch.stack(torch._foreach_norm(tensors, 2, dtype=wide))
 
 
 class Replacing(Runtime):

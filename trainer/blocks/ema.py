@@ -15,7 +15,7 @@ from trainer.chain.costs import Costs
 from trainer.chain.lazy import torch
 from trainer.chain.patterns import select_tensors
 from trainer.chain.runtime import State
-from trainer.chain.shards import local
+from trainer.chain.shards import local, local_parts
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -69,9 +69,11 @@ class _Averaging(Runtime):
         self.followers: list[list[str]] = []
         self.counts: list[int] = []
         self.products: list[float] = []
+        # By optimizer, once its averages exist: those of weights, the weights, and the names of buffers.
+        self.lists: dict[int, tuple[list[Tensor], list[Tensor], list[str]]] = {}
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
-        self.optimizers = list(optimizers)
+        self.optimizers, self.lists = list(optimizers), {}
         owners = {p: i for i, o in enumerate(optimizers) for group in o.param_groups for p in group["params"]}
         self.followers = [[] for _ in optimizers]
         if optimizers:
@@ -92,23 +94,36 @@ class _Averaging(Runtime):
 
     def before_update(self, step: Step) -> None:
         self._drop_reshaped()
-        if step.index >= self.settings.begin_step:
-            for name in self.followers[self.optimizers.index(step.optimizer)]:
-                if name not in self.averages and name not in self.unfit:
-                    live = self._live(name)
-                    self.averages[name] = live.to(torch.promote_types(live.dtype, torch.float32), copy=True)
+        if step.index < self.settings.begin_step:
+            return
+        track = self.optimizers.index(step.optimizer)
+        for name in self.lists[track][2] if track in self.lists else self.followers[track]:
+            if name not in self.averages and name not in self.unfit:
+                live = self._live(name)
+                self.averages[name] = live.to(torch.promote_types(live.dtype, torch.float32), copy=True)
+
+    def _pairs(self, track: int) -> tuple[list[Tensor], list[Tensor]]:
+        """An optimizer's averages, and what they follow. Buffers may be replaced, so they are looked up."""
+        if track not in self.lists:
+            names = [name for name in self.followers[track] if name in self.weights]
+            buffers = [name for name in self.followers[track] if name not in self.weights]
+            self.lists[track] = [self.averages[n] for n in names], [self.weights[n] for n in names], buffers
+        averages, weights, buffers = self.lists[track]
+        buffers = [name for name in buffers if name in self.averages]
+        return averages + [self.averages[n] for n in buffers], weights + [self._live(n) for n in buffers]
 
     def after_update(self, step: Step) -> None:
+        if step.index < self.settings.begin_step:
+            return
         track = self.optimizers.index(step.optimizer)
-        names = [name for name in self.followers[track] if name in self.averages]
-        if step.index < self.settings.begin_step or not names:
+        averages, live = map(local_parts, self._pairs(track))
+        if not averages:
             return
         decay, count = self.settings.decay, self.counts[track]
         if self.settings.thres_steps:
             decay = min(decay, (1 + count) / (10 + count))
         self.counts[track] += 1
         self.products[track] *= decay
-        averages, live = [local(self.averages[n]) for n in names], [local(self._live(n)) for n in names]
         live = [w if w.dtype == a.dtype else w.to(a.dtype) for w, a in zip(live, averages, strict=True)]
         torch._foreach_lerp_(averages, live, (1 - decay) / (1 - self.products[track]))
 
@@ -144,7 +159,7 @@ class _Averaging(Runtime):
         }
 
     def load_state_dict(self, state: State) -> None:
-        self.unfit = set(state["unfit"]).intersection(self.buffers)
+        self.unfit, self.lists = set(state["unfit"]).intersection(self.buffers), {}
         self.averages = {
             name: average.to(self.site.device, copy=True)
             for name, average in state["averages"].items()

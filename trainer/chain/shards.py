@@ -34,6 +34,15 @@ def local(tensor: Any) -> Tensor:
         return tensor.to_local()
 
 
+def local_parts(tensors: list[Any]) -> list[Tensor]:
+    """``local`` of each, at little cost when none is distributed."""
+    return list(map(local, tensors)) if _any_distributed(tensors) else tensors
+
+
+def _any_distributed(tensors: Sequence[Any]) -> bool:
+    return any(map(is_distributed, dict(zip(map(type, tensors), tensors, strict=True)).values()))
+
+
 def own_rows(whole: Tensor, like: Any) -> Tensor:
     """The view of ``whole`` that matches this rank's part of ``like``."""
     if not is_split(like):
@@ -54,7 +63,7 @@ def from_local(part: Tensor, like: Any) -> Tensor:
 
 def whole_norms(norms: Tensor, tensors: Sequence[Tensor], ranks: Ranks) -> Tensor:
     """From the L2 norms of this rank's parts of ``tensors``, along the last axis, to those of the wholes."""
-    split = [is_split(tensor) for tensor in tensors]
+    split = [is_split(tensor) for tensor in tensors] if _any_distributed(tensors) else []
     if not any(split):
         return norms
     total = ranks.sum_(norms.double().square()).sqrt().to(norms.dtype)

@@ -2,10 +2,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.blocks._layerwise import LayerwiseOptimizer
+from trainer.blocks._layerwise import Chunk, LayerwiseOptimizer
+from trainer.blocks._stacks import Stacks, is_stacked
+from trainer.blocks._stacks import laid_out_alike as _fusable
 from trainer.blocks.lamb import Lamb
 from trainer.chain.optimizers import Group
-from trainer.chain.shards import local
+from trainer.chain.shards import local_parts
 
 
 class LambOptimizer(LayerwiseOptimizer):
@@ -20,92 +22,82 @@ class LambOptimizer(LayerwiseOptimizer):
         self.state.update(base.state)
         self.use_fused = hasattr(torch, "_fused_adamw_")
 
-    def _update(
-        self, group: Group, params: list[Tensor], grads: list[Tensor], decay: float, adapt: bool
-    ) -> None:
-        states = [self.state[param] for param in params]
-        for param, state in zip(params, states, strict=True):
+    def _update(self, group: Group, chunk: Chunk) -> None:
+        states, device = [self.state[param] for param in chunk.params], chunk.params[0].device
+        for param, state in zip(chunk.params, states, strict=True):
             if not state:
-                state["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
+                state["step"] = torch.zeros((), dtype=torch.float32, device=device)
                 state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(param), torch.zeros_like(param)
-            elif state["step"].device != param.device:
-                state["step"] = state["step"].to(param.device)
+            elif state["step"].device != device:
+                state["step"] = state["step"].to(device)
         steps, means, squares = (
-            [local(state[key]) for state in states] for key in ("step", "exp_avg", "exp_avg_sq")
+            local_parts([state[key] for state in states]) for key in ("step", "exp_avg", "exp_avg_sq")
         )
-        wholes, params = params, [local(param) for param in params]
+        params, grads = local_parts(chunk.params), chunk.grads()
         if params[0].is_complex():
             # As in Adam, the two parts have a moment each.
             params, grads, means, squares = (
                 [torch.view_as_real(tensor.resolve_conj()) for tensor in tensors]
                 for tensors in (params, grads, means, squares)
             )
-        torch._foreach_add_(steps, 1)
-        direction = _fused_direction if self.use_fused and _fusable(params, grads, means) else _direction
-        directions = direction(group, params, grads, means, squares, steps, decay)
-        rate = float(group["lr"])
-        if not adapt:
-            torch._foreach_add_(params, directions, alpha=-rate)
-            return
-        weight_norms, direction_norms = self.norm_pairs(wholes, params, directions)
-        ratios = torch.where((weight_norms > 0) & (direction_norms > 0), weight_norms / direction_norms, 1.0)
-        torch._foreach_addcmul_(params, directions, ratios.unbind(), value=-rate)
-        self.trust_ratios.append(ratios)
-
-
-def _fusable(params: list[Tensor], grads: list[Tensor], means: list[Tensor]) -> bool:
-    """The kernel walks raw memory, so the tensors must be laid out alike."""
-    return (
-        params[0].device.type in ("cpu", "cuda")
-        and params[0].dtype in (torch.float32, torch.float64)
-        and all(
-            (p.is_contiguous() and g.is_contiguous() and m.is_contiguous())
-            or p.stride() == g.stride() == m.stride()
-            for p, g, m in zip(params, grads, means, strict=True)
+        if device.type == "cpu":
+            # A number would be wrapped in a new tensor for each of them.
+            torch._foreach_add_(steps, torch.ones((), device=device), alpha=1.0)
+        else:
+            torch._foreach_add_(steps, 1)
+        scratch, rate = Stacks(params, chunk.counts), float(group["lr"])
+        weight_norms = scratch.norms() if chunk.adapt else None
+        fused = self.use_fused and _fusable(scratch.rows, grads, means, squares)
+        (_fused_direction if fused else _direction)(
+            group, scratch.rows, grads, means, squares, steps, chunk.decay
         )
-    )
+        if weight_norms is None:
+            torch._foreach_add_(params, scratch.rows, alpha=-rate)
+            return
+        weight_norms, direction_norms = self.norm_pairs(chunk, weight_norms, scratch.norms())
+        ratios = torch.where((weight_norms > 0) & (direction_norms > 0), weight_norms / direction_norms, 1.0)
+        scratch.add_scaled_to(params, ratios * -rate, stacked=is_stacked(chunk.params[0]))
+        self.trust_ratios.append(ratios)
 
 
 def _fused_direction(
     group: Group,
-    params: list[Tensor],
+    copies: list[Tensor],
     grads: list[Tensor],
     means: list[Tensor],
     squares: list[Tensor],
     steps: list[Tensor],
     decay: float,
-) -> list[Tensor]:
+) -> None:
     """AdamW's kernel, on a copy of w with a rate of −1 and a decay of λ−1, leaves r there in one pass."""
-    directions = [torch.empty_like(param) for param in params]
-    torch._foreach_copy_(directions, params)
     beta1, beta2 = map(float, group["betas"])
     torch._fused_adamw_(
-        directions, grads, means, squares, [], steps,
+        copies, grads, means, squares, [], steps,
         lr=-1.0, beta1=beta1, beta2=beta2, weight_decay=decay - 1.0, eps=group["eps"],
         amsgrad=False, maximize=False,
     )  # fmt: skip
-    return directions
 
 
 def _direction(
     group: Group,
-    params: list[Tensor],
+    copies: list[Tensor],
     grads: list[Tensor],
     means: list[Tensor],
     squares: list[Tensor],
     steps: list[Tensor],
     decay: float,
-) -> list[Tensor]:
+) -> None:
+    """Turns copies of w into r."""
     beta1, beta2 = map(float, group["betas"])
     torch._foreach_lerp_(means, grads, 1 - beta1)
     torch._foreach_mul_(squares, beta2)
     torch._foreach_addcmul_(squares, grads, grads, value=1 - beta2)
-    counts, dtype = torch.stack(steps).double(), torch.promote_types(params[0].dtype, torch.float32)
+    counts, dtype = torch.stack(steps).double(), torch.promote_types(copies[0].dtype, torch.float32)
     roots = torch._foreach_div(squares, (1 - beta2**counts).to(dtype).unbind())
     torch._foreach_sqrt_(roots)
     torch._foreach_add_(roots, group["eps"])
     directions = list(torch._foreach_div(means, (1 - beta1**counts).to(dtype).unbind()))
     torch._foreach_div_(directions, roots)
     if decay:
-        torch._foreach_add_(directions, params, alpha=decay)
-    return directions
+        torch._foreach_add_(directions, copies, alpha=decay)
+    torch._foreach_copy_(copies, directions)

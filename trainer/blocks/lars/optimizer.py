@@ -2,10 +2,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.blocks._layerwise import LayerwiseOptimizer
+from trainer.blocks._layerwise import Chunk, LayerwiseOptimizer
+from trainer.blocks._stacks import Stacks, laid_out_alike, norms
 from trainer.blocks.lars import Lars
 from trainer.chain.optimizers import Group
-from trainer.chain.shards import local
+from trainer.chain.shards import local_parts
 
 
 class LarsOptimizer(LayerwiseOptimizer):
@@ -19,25 +20,40 @@ class LarsOptimizer(LayerwiseOptimizer):
         super().__init__(base, settings.weight_decay, excluded, always_adapt=False)
         self.coeff, self.epsilon = settings.coeff, settings.epsilon
 
-    def _update(
-        self, group: Group, params: list[Tensor], grads: list[Tensor], decay: float, adapt: bool
-    ) -> None:
-        for param in params:
-            if not self.state[param]:
-                self.state[param]["momentum_buffer"] = torch.zeros_like(param)
-        velocities = [local(self.state[param]["momentum_buffer"]) for param in params]
-        wholes, params = params, [local(param) for param in params]
-        changes = torch._foreach_add(grads, params, alpha=decay)
-        if adapt:
-            weight_norms, grad_norms = self.norm_pairs(wholes, params, grads)
+    def _update(self, group: Group, chunk: Chunk) -> None:
+        states = [self.state[param] for param in chunk.params]
+        for param, state in zip(chunk.params, states, strict=True):
+            if not state:
+                state["momentum_buffer"] = torch.zeros_like(param)
+        velocities = local_parts([state["momentum_buffer"] for state in states])
+        params, decay, rate = local_parts(chunk.params), chunk.decay, float(group["lr"])
+        changes = Stacks(chunk.grads(), chunk.counts)
+        if chunk.adapt:
+            weight_norms, grad_norms = self.norm_pairs(chunk, norms(params, chunk.counts), changes.norms())
             ratios = self.coeff * weight_norms / (grad_norms + decay * weight_norms + self.epsilon)
             ratios = torch.where((weight_norms > 0) & (grad_norms > 0), ratios, 1.0)
             self.trust_ratios.append(ratios)
-            torch._foreach_mul_(changes, (ratios * float(group["lr"])).unbind())
+        if decay:
+            torch._foreach_add_(changes.rows, params, alpha=decay)
+        if chunk.adapt:
+            changes.scale_(ratios * rate)
         else:
-            torch._foreach_mul_(changes, float(group["lr"]))
-        torch._foreach_mul_(velocities, group["momentum"])
-        torch._foreach_add_(velocities, changes)
-        if group["nesterov"]:
-            torch._foreach_add_(changes, velocities, alpha=group["momentum"])
-        torch._foreach_sub_(params, changes if group["nesterov"] else velocities)
+            torch._foreach_mul_(changes.tables, rate)
+        _momentum_step(params, changes.rows, velocities, float(group["momentum"]), group["nesterov"])
+
+
+def _momentum_step(
+    params: list[Tensor], changes: list[Tensor], velocities: list[Tensor], momentum: float, nesterov: bool
+) -> None:
+    # Without momentum SGD's kernel keeps no velocity, and a schedule may raise the momentum later.
+    if momentum and hasattr(torch, "_fused_sgd_") and laid_out_alike(changes, params, velocities):
+        torch._fused_sgd_(
+            params, changes, velocities, lr=1.0, momentum=momentum, nesterov=nesterov,
+            weight_decay=0.0, dampening=0.0, maximize=False, is_first_step=False,
+        )  # fmt: skip
+        return
+    torch._foreach_mul_(velocities, momentum)
+    torch._foreach_add_(velocities, changes)
+    if nesterov:
+        torch._foreach_add_(changes, velocities, alpha=momentum)
+    torch._foreach_sub_(params, changes if nesterov else velocities)

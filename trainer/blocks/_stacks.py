@@ -1,0 +1,83 @@
+"""Tensors of one shape as the rows of a table, so that one operation takes all their norms or scales them.
+
+torch's multi-tensor operations fall back to a kernel for each tensor when each has a factor of its own.
+A tensor's result never depends on which others share its table.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain, pairwise
+
+import torch
+from torch import Tensor
+
+# On a CPU, a pass over a larger tensor costs more than the calls that stacking saves.
+_MOST_STACKED_ON_CPU = 1 << 14
+
+
+def is_stacked(tensor: Tensor) -> bool:
+    return not tensor.is_cpu or tensor.numel() <= _MOST_STACKED_ON_CPU
+
+
+def laid_out_alike(dense: list[Tensor], *others: list[Tensor]) -> bool:
+    """Whether fused kernels, which walk raw memory, may take these. ``dense`` must have no gaps."""
+    if not (dense[0].is_cpu or dense[0].is_cuda) or dense[0].dtype not in (torch.float32, torch.float64):
+        return False
+    return all(map(Tensor.is_contiguous, chain(dense, *others))) or all(
+        all(map(Tensor.is_contiguous, row)) or len(set(map(Tensor.stride, row))) == 1
+        for row in zip(dense, *others, strict=True)
+    )
+
+
+def _runs(tensors: Sequence[Tensor], counts: Sequence[int]) -> Iterator[list[Tensor]]:
+    return (list(tensors[start:end]) for start, end in pairwise([0, *accumulate(counts)]))
+
+
+def _row_norms(table: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(table, dim=1, dtype=torch.float32 if table.dtype.itemsize < 4 else None)
+
+
+def norms(tensors: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
+    """``counts`` cuts ``tensors`` into runs of one shape."""
+    tables: list[Tensor] = []
+    for run in _runs(tensors, counts):
+        size = run[0].numel()
+        if is_stacked(run[0]):
+            tables.append(torch.stack(run).reshape(len(run), size))
+        else:
+            tables += [_in_memory_order(tensor).reshape(1, size) for tensor in run]
+    return torch.cat([_row_norms(table) for table in tables])
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_contiguous() else tensor.permute(tensor.dim_order())
+
+
+class Stacks:
+    """Scratch copies of tensors. ``counts`` cuts them into runs of one shape and one layout."""
+
+    def __init__(self, tensors: list[Tensor], counts: Sequence[int]) -> None:
+        self.counts = counts
+        self.tables: list[Tensor] = []
+        self.rows: list[Tensor] = []
+        for run in _runs(tensors, counts):
+            first = run[0]
+            strides = first.stride() if first.is_contiguous() else torch.empty_like(first).stride()
+            table = first.new_empty(len(run), first.numel())
+            self.tables.append(table)
+            self.rows += table.as_strided((len(run), *first.shape), (first.numel(), *strides)).unbind()
+        torch._foreach_copy_(self.rows, tensors)
+
+    def norms(self) -> Tensor:
+        return torch.cat([_row_norms(table) for table in self.tables])
+
+    def scale_(self, factors: Tensor) -> None:
+        for table, column in zip(self.tables, factors[:, None].split(list(self.counts)), strict=True):
+            table.mul_(column)
+
+    def add_scaled_to(self, targets: list[Tensor], factors: Tensor, stacked: bool) -> None:
+        """Uses up the copies. The two ways round differently, so a tensor must always take the same."""
+        if stacked:
+            self.scale_(factors)
+            torch._foreach_add_(targets, self.rows)
+        else:
+            torch._foreach_addcmul_(targets, self.rows, factors.unbind())
