@@ -63,6 +63,8 @@ class Splits(pl.LightningDataModule):
         self.parts: dict[str, Any] = {}
 
     def loader(self, dataset: Any, **options: Any) -> DataLoader:
+        # Only from pinned memory does a copy to the GPU leave the host free.
+        options["pin_memory"] = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         return DataLoader(
             dataset, self.batch_size, num_workers=self.num_workers, collate_fn=self.collate, **options
         )
