@@ -1,4 +1,4 @@
-"""Two network hosts on one Linux machine: namespaces joined by a virtual cable. It takes root and iproute2."""
+"""Two network hosts on one Linux machine: namespaces joined by a virtual cable. Needs root and iproute2."""
 
 import os
 import subprocess

@@ -116,9 +116,8 @@ def report(results: dict[tuple[str, str], list[Figures]]) -> None:
         return Figures(*map(statistics.median, zip(*results[link, name], strict=True)))
 
     for link, names in STEPS.items():
-        print(
-            f"\n{link:<15}{'counter B':>11}{'logged B':>11}{'fewer':>8}{'ms a step':>22}{'exchange':>10}{'faster':>8}"
-        )
+        heads = f"{'counter B':>11}{'logged B':>11}{'fewer':>8}{'ms a step':>22}{'exchange':>10}{'faster':>8}"
+        print(f"\n{link:<15}{heads}")
         for name in names:
             own, plain = median(link, name), median(link, "ddp")
             logged = "" if name == "powersgd" else f"{own.logged:.0f}"
@@ -128,9 +127,7 @@ def report(results: dict[tuple[str, str], list[Figures]]) -> None:
                 f"{1000 * own.in_exchange:>10.0f}{plain.seconds / own.seconds:>8.2f}"
             )
     plain, free = 2 / median("uneven", "ddp").seconds, 1 / median("uneven", "a_sync").seconds
-    print(
-        f"\nOne worker 4 times slower: ddp {plain:.1f}, a_sync {free:.1f} batches a second ({free / plain:.2f}x)"
-    )
+    print(f"\nA worker 4x slower: ddp {plain:.1f}, a_sync {free:.1f} batches a second ({free / plain:.2f}x)")
 
 
 def as_rank(rank: int, rounds: int) -> None:

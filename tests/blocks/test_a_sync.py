@@ -1,5 +1,6 @@
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import pytorch_lightning as pl
@@ -25,7 +26,8 @@ from tests.processes import on_ranks
 from trainer import Refused
 from trainer.blocks import Amp, ASync, Clip, Ema, GradientMerge, Lamb, Recompute
 from trainer.blocks.a_sync.server import spread
-from trainer.chain import resolve
+from trainer.chain import Site, resolve
+from trainer.chain.turns import Ask, Dispatcher
 
 SHAPES = {"a": (40, 30), "b": (30, 30), "c": (25, 30), "bias": (5,)}
 
@@ -84,6 +86,7 @@ class Unequal(Task):
         self.seen.append(int(batch))
         loss = sum(weight.sum() for weight in self.model)
         self.count.update(1)
+        assert self.count.compute() <= len(self.seen)
         self.log("count", self.count, on_step=False, on_epoch=True, batch_size=1)
         self.log("loss", loss, on_epoch=True, sync_dist=True, batch_size=1)
         return loss
@@ -156,6 +159,18 @@ class Gathering(Unequal):
         return self.all_gather(super().training_step(batch, index))
 
 
+class Clamping(Unequal):
+    def on_train_epoch_end(self):
+        self.model[1].data.clamp_(min=-1)
+
+
+def clamping():
+    with mock.patch.object(Site, "say") as say:
+        fit(Clamping(None), range(3), [ASync(max_staleness=0)], max_epochs=2)
+        fit(Unequal(None), range(3), [ASync(), Ema()], [0], max_epochs=2)
+    return [call.args[0] for call in say.call_args_list if "besides the optimizer" in call.args[0]]
+
+
 def geo():
     task = Stepwise(sgd(lr=0.01))
     fit(task, range(20), [ASync(k_steps=2, max_staleness=0)], max_steps=13)
@@ -186,6 +201,7 @@ def everything(folder):
         "geo rows": lookups([ASync(k_steps=2)], sgd(momentum=0)),
         "overflowing": overflowing(),
         "geo": geo(),
+        "clamping": clamping(),
     }
     with pytest.raises((Refused, RuntimeError)) as failure:
         fit(Gathering(None), range(3), [ASync()])
@@ -292,6 +308,16 @@ def test_geo_follows_the_formulas(results):
 
 def test_a_collective_in_a_batch_is_refused_and_nobody_hangs(results):
     assert any("their own pace" in failure for failure in results["failure"])
+
+
+def test_a_change_that_the_servers_overwrite_is_reported(results):
+    [message] = results["clamping"][0]
+    assert "changed model.1" in message
+
+
+def test_a_worker_does_not_wait_for_ever_for_its_turn():
+    with pytest.raises(RuntimeError, match="worker 0 made no step"):
+        Dispatcher(2, 0, most_overlaps=0).answer(1, Ask(1, 1, False), False, patience=0)
 
 
 def test_the_servers_get_even_shares():

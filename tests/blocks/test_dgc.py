@@ -149,17 +149,15 @@ def traffic():
     return task.history
 
 
-def test_an_update_is_three_small_collectives_and_a_merged_batch_is_none():
+def test_an_update_is_two_small_collectives_and_a_merged_batch_is_none():
     # Four bytes for each dense value and for each tensor's flag; eight for each value that is selected.
     dense, small, sparse = 4 * (90010 + 4), 4 * (10 + 4), 8 * (40 + 20 + 30)
-    # The ranks first add up their batches' weights and counts, on the host.
-    weighing = ("all_reduce", 16)
     for batches in on_ranks(2, traffic):
         assert batches == [
             ([], 0),
-            ([weighing, ("all_reduce", dense)], dense),
+            ([("all_reduce", dense)], dense),
             ([], 0),
-            ([weighing, ("all_reduce", small), ("all_gather", sparse)], small + sparse),
+            ([("all_reduce", small), ("all_gather", sparse)], small + sparse),
         ]
 
 

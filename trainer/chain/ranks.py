@@ -128,6 +128,11 @@ class Ranks:
         if not self.has_company():
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64)
+        if self.size == 2:
+            # One message each way, where gloo's all-reduce takes four. It shows beside dgc's few bytes.
+            both = tensor.new_empty(2, len(tensor))
+            dist.all_to_all_single(both, tensor.repeat(2, 1), group=self._host_group)
+            return getattr(both, {"min": "amin", "max": "amax"}.get(op, op))(0).tolist()
         dist.all_reduce(tensor, getattr(dist.ReduceOp, op.upper()), group=self._host_group)
         return tensor.tolist()
 

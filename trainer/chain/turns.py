@@ -43,7 +43,7 @@ class Dispatcher:
         self.changed = threading.Condition()
         self._give_out()
 
-    def answer(self, worker: int, ask: Ask, in_stint: bool) -> Turn:
+    def answer(self, worker: int, ask: Ask, in_stint: bool, patience: float) -> Turn:
         """Returns once the step at the worker's place is given out, to it or to another."""
         with self.changed:
             self.places[worker] = ask.place
@@ -56,7 +56,9 @@ class Dispatcher:
             if worker not in self.given:
                 self.waiting[worker] = ask.not_before
             self._give_out()
-            self.changed.wait_for(lambda: self.failure is not None or self.next_step > ask.place)
+            if not self.changed.wait_for(lambda: self.failure or self.next_step > ask.place, patience):
+                busy = " and ".join(f"worker {other}" for other in self.given)
+                raise RuntimeError(f"Timed out: {busy} made no step in {patience:g} seconds.")
             if self.failure is not None:
                 raise self.failure
             meetings = [step for step in self.meetings if step >= ask.place]

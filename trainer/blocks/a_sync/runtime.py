@@ -34,6 +34,11 @@ class Worker(Runtime):
         self.staleness = self.most_staleness = 0
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
+        if optimizers and any(isinstance(m, torch.nn.SyncBatchNorm) for m in self.site.module.modules()):
+            raise Refused(
+                "SyncBatchNorm needs all ranks in every batch, and a_sync's workers go at their own pace. "
+                "Use plain batch norm, without trainer.sync_batchnorm."
+            )
         own = set(self.site.weights.values())
         for optimizer in optimizers:
             self.optimizer = optimizer
@@ -58,7 +63,8 @@ class Worker(Runtime):
         if isinstance(request, dict):
             return self.server.answer(worker, request)
         assert self.dispatcher is not None
-        return tuple(self.dispatcher.answer(worker, Ask(*request[0]), request[1]))
+        patience = self.ranks.timeout.total_seconds()
+        return tuple(self.dispatcher.answer(worker, Ask(*request[0]), request[1], patience))
 
     def _fail(self, error: BaseException) -> None:
         if self.dispatcher is not None:

@@ -23,7 +23,8 @@ class GradientWorker(Worker):
         super().__init__(settings, site)
         self.tables: Tables | None = None
         self.names = {weight: name for name, weight in site.weights.items()}
-        self.pushes = 0
+        self.told_of_edits = False
+        self.served: set[str] = set()
         self.watched: dict[str, int] = {}
         """Checksums of weights as they were pulled, to notice a hook that changes them."""
 
@@ -48,7 +49,6 @@ class GradientWorker(Worker):
     def before_update(self, step: Step) -> None:
         assert self.tables is not None
         self._notice_edits()
-        self.pushes += 1
         requests: dict[int, dict[str, Any]] = {home: {"gradients": []} for home in range(self.ranks.size)}
         for group in step.optimizer.param_groups:
             options, shares = _options(group), [Values() for _ in requests]
@@ -69,17 +69,15 @@ class GradientWorker(Worker):
 
     def _take_pulled(self, values: Values) -> None:
         self.write(values)
-        # Ever more rarely, since a hook that changes weights tends to do so from the start.
-        if not self.pushes & (self.pushes - 1):
-            self.watched = {name: checksum(self.site.weights[name]) for name in values or self._moving()}
-
-    def _moving(self) -> list[str]:
-        tables = self.tables.hooks if self.tables else {}
-        return [name for name, w in self.site.weights.items() if w.requires_grad and name not in tables]
+        if self.tables is not None and not self.told_of_edits:
+            self.served.update(values)
+            names = self.served.difference(self.tables.hooks)
+            self.watched = {name: checksum(self.site.weights[name]) for name in names}
 
     def _notice_edits(self) -> None:
         watched, self.watched = self.watched, {}
         if edited := [name for name, mark in watched.items() if checksum(self.site.weights[name]) != mark]:
+            self.told_of_edits = True
             self.site.say(
                 f"a_sync: something besides the optimizer changed {edited[0]}, and the servers' weights "
                 f"overwrite that. With {self.settings.key('k_steps')}=1 or more, such changes reach them."
@@ -87,8 +85,9 @@ class GradientWorker(Worker):
 
     def take(self, values: Values) -> None:
         assert self.tables is not None
-        self.write(values)
-        self.watched, self.tables.fetched = {}, None
+        self._notice_edits()
+        self._take_pulled(values)
+        self.tables.fetched = None
 
     def gather_optimizer(self) -> None:
         for states in self.ranks.collect_on_first(self.server.optimizer_state()):

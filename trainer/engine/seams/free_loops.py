@@ -20,6 +20,7 @@ from torchmetrics import Metric
 
 from trainer.chain import Refused
 from trainer.chain.turns import Ask, Turn
+from trainer.engine.seams import results
 from trainer.engine.seams.exact_epoch import ExactEpochLoop
 from trainer.engine.seams.exact_loops import ExactFitLoop, _length_of, make_exact
 from trainer.engine.seams.own_batches import OwnBatches
@@ -80,7 +81,7 @@ class FreeEpochLoop(ExactEpochLoop):
             return
         assert self.turn is not None
         step, updates, stopping, self.met = self.global_step, chain.updates[0], trainer.should_stop, False
-        with self.strategy.ranks.going_alone(), _without_checkpoints(trainer) as checkpointers:
+        with fit.alone(), _without_checkpoints(trainer) as checkpointers:
             if self.turn.step == step:
                 self._make_batch(data_fetcher)
             else:
@@ -201,6 +202,7 @@ class FreeFitLoop(ExactFitLoop):
     own_batches: OwnBatches
     own_length: float = 0
     total_length: float = 0
+    _metrics: Sequence[Metric] = ()
 
     @property
     def counts_epochs(self) -> bool:
@@ -232,9 +234,29 @@ class FreeFitLoop(ExactFitLoop):
         super().reset()
 
     def on_advance_end(self) -> None:
-        with self.strategy.ranks.going_alone():
-            _settle_own_metrics(self.epoch_loop._results)
+        with self.alone():
+            # What the epoch's batches logged is computed without the others, who may have had no batch.
+            for _, result in self.epoch_loop._results.valid_items():
+                if result.meta.on_epoch and result._computed is None:
+                    result.compute()
         super().on_advance_end()
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Keeps Lightning and torchmetrics from waiting for the other workers."""
+        before = [metric.distributed_available_fn for metric in self._metrics]
+        for metric in self._metrics:
+            metric.distributed_available_fn = _never
+        try:
+            with self.strategy.ranks.going_alone():
+                yield
+        finally:
+            for metric, available in zip(self._metrics, before, strict=True):
+                metric.distributed_available_fn, metric._computed = available, None
+
+    def on_advance_start(self) -> None:
+        super().on_advance_start()
+        self._metrics = list(results._metrics(self.trainer).values())
 
     def position(self) -> dict[str, Any]:
         position = super().position()
@@ -264,17 +286,8 @@ def _without_checkpoints(trainer: Any) -> Iterator[list[Checkpoint]]:
             del vars(callback)["on_train_batch_end"]
 
 
-def _settle_own_metrics(results: Any) -> None:
-    """Computes what the epoch's batches logged, without the other workers. Some may have had no batch."""
-    for _, result in results.valid_items():
-        if result.meta.on_epoch and result._computed is None:
-            parts = [] if result.is_tensor else result.value.modules()
-            syncing = [part for part in parts if isinstance(part, Metric) and part._to_sync]
-            for metric in syncing:
-                metric._to_sync = False
-            result.compute()
-            for metric in syncing:
-                metric._to_sync, metric._computed = True, None
+def _never() -> bool:
+    return False
 
 
 def make_free(trainer: pl.Trainer) -> None:
