@@ -190,3 +190,17 @@ def test_a_branch_does_not_inherit_a_best_from_its_parents_future(project):
     assert "kept" in project.run(*branch, "optimizer.lr=0.2,0.1").text
     assert [project.checkpoint(f"sweep/{job}", "best")["global_step"] for job in (0, 1)] == [5, 5]
     assert "given twice" in project.run(*branch, "resume=auto", code=2).text
+
+
+def test_a_callbacks_saved_state_does_not_undo_an_override(project):
+    stop = "{_target_:pytorch_lightning.callbacks.EarlyStopping,monitor:val_step,patience:1}"
+    project.toy("run", f"+callbacks.stop={stop}", "trainer.max_epochs=9")
+    project.run("resume=run", "callbacks.stop.patience=3")
+    assert project.summary("run")["step"] == 24
+
+
+def test_a_run_that_is_ended_where_it_stopped_still_validates(project):
+    project.toy("run", "trainer.max_steps=9", event="3 0 self SIGTERM", code=143)
+    project.run("resume=run", "trainer.max_steps=3")
+    assert project.summary("run")["status"] == "finished"
+    assert project.summary("run")["metrics"]["val_loss"] == float(project.history("run")[2]["val_loss"])

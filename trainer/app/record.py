@@ -41,6 +41,10 @@ class Job:
     saved: dict[str, Any] = field(default_factory=dict)
     """What the checkpoint says of its run."""
 
+    @property
+    def changed_keys(self) -> tuple[str, ...]:
+        return tuple(line.partition(":")[0] for line in self.changes)
+
 
 class Record(pl.Callback):
     """Writes nothing until training starts, so that a refused run leaves its folder as it was."""

@@ -2,6 +2,7 @@
 
 import logging
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
@@ -70,6 +71,7 @@ def _fit(job: Job, settings: Settings, seat: Seat) -> None:
         check_shared(job.folder.checkpoints, seat.ranks)
     task, data = building.build_task(settings, seat.ranks, seat.local_rank)
     install_optimizers(task, settings)
+    _keeping_changes(data, "data", job)
     supervisor = Supervisor(job.folder.path, settings.checkpoint, seat.requests, job.checkpoint)
     versions = job.saved.get("loggers", {}) if job.forked_from is None else {}
     loggers = build_loggers(settings.logger, versions, job.saved.get("step", 0), seat.ranks.rank == 0)
@@ -83,11 +85,24 @@ def _fit(job: Job, settings: Settings, seat: Seat) -> None:
         raise
     if not supervisor.started:
         _conclude_idle(trainer, record, job)
-    elif trainer.enable_validation and supervisor.validated_step != trainer.global_step:
-        # A callback has stopped the run at a point where Lightning does not validate.
+    if trainer.enable_validation and supervisor.validated_step != trainer.global_step:
+        # A callback, or a lower limit on resume, has ended the run where it had not validated.
         trainer.validate(task, dataloaders=trainer.val_dataloaders, verbose=False)
         supervisor.logger.flush()
     record.write(trainer)
+
+
+def _keeping_changes(owner: Any, key: str, job: Job) -> Any:
+    """Some objects save their settings with their state, which would undo an override on resume."""
+    names = {changed.removeprefix(f"{key}.") for changed in job.changed_keys if changed.startswith(f"{key}.")}
+    if names and hasattr(owner, "load_state_dict"):
+        owner.load_state_dict = partial(_load_all_but, owner, names)
+    return owner
+
+
+def _load_all_but(owner: Any, names: set[str], state: dict[str, Any]) -> None:
+    own = owner.state_dict() if names & state.keys() else {}
+    type(owner).load_state_dict(owner, state | {name: own[name] for name in names & own.keys()})
 
 
 def _conclude_idle(trainer: pl.Trainer, record: Record, job: Job) -> None:
@@ -101,7 +116,7 @@ def _conclude_idle(trainer: pl.Trainer, record: Record, job: Job) -> None:
     }
     limit = f"trainer.{next((name for name, is_reached in reached.items() if is_reached), 'max_time')}"
     idle = f"Nothing is left to train: the run has reached {limit}, at step {trainer.global_step}."
-    changed = [line.partition(":")[0] for line in job.changes]
+    changed = job.changed_keys
     for key in (key for key in changed if key.startswith("trainer.max_") and limit not in changed):
         raise Refused(f"{key} would have no effect. {idle} Raise that too, or set {limit}=null.")
     log.warning(f"{idle} Raise it to go on.{' The changes above have no effect.' * bool(changed)}")
@@ -128,7 +143,10 @@ def _build_trainer(settings: Settings, layout: Layout, blocks: list[Any], record
             "trainer.check_val_every_n_epoch and trainer.val_check_interval both set when to validate. Keep "
             "one."
         )
-    own = targets.build_all("callbacks", settings.callbacks)
+    own = [
+        _keeping_changes(targets.build(key, section), key, record.job)
+        for key, section in targets.sections_in("callbacks", settings.callbacks).items()
+    ]
     has_bar = any(isinstance(callback, ProgressBar) for callback in own)
     progress = Progress(supervisor, settings.trainer.enable_progress_bar and not has_bar)
     profiler = arguments["profiler"]
@@ -154,6 +172,6 @@ def _build_trainer(settings: Settings, layout: Layout, blocks: list[Any], record
     )
     with targets.refusing("trainer"):
         trainer = Trainer(**arguments)
-    trainer.before = record.job.saved
+    trainer.before, trainer.changed = record.job.saved, record.job.changed_keys
     leave_signals_alone(trainer)
     return trainer

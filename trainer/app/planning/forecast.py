@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 import torch
 from lightning_utilities import apply_to_collection
+from pytorch_lightning.loggers.logger import DummyLogger
 from pytorch_lightning.utilities import CombinedLoader
 from torch.optim import Optimizer
 
@@ -99,12 +100,13 @@ class Forecaster:
     def _stand_in_trainer(self) -> Iterator[None]:
         """What a task is likely to ask of its Trainer."""
         steps = self.settings.trainer.max_steps or 1000
+        optimizers, logger = self.optimizers, DummyLogger()
         self.task.trainer = SimpleNamespace(
             global_step=0, current_epoch=0, global_rank=0, local_rank=0, world_size=self.world_size,
             max_steps=steps, max_epochs=self.settings.trainer.max_epochs, estimated_stepping_batches=steps,
-            is_global_zero=True, training=True, logger=None, loggers=[], optimizers=self.optimizers, datamodule=self.data,
-            lr_scheduler_configs=[SimpleNamespace(scheduler=Constant(each)) for each in self.optimizers],
-            strategy=SimpleNamespace(optimizers=self.optimizers, _lightning_optimizers=self.optimizers),
+            is_global_zero=True, training=True, logger=logger, loggers=[logger], datamodule=self.data,
+            optimizers=optimizers, strategy=SimpleNamespace(_lightning_optimizers=optimizers),
+            lr_scheduler_configs=[SimpleNamespace(scheduler=Constant(each)) for each in optimizers],
         )  # fmt: skip
         try:
             yield

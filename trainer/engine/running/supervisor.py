@@ -121,7 +121,7 @@ class Supervisor(BoundaryCallback):
             trainer.should_stop and not trainer.min_steps and not trainer.min_epochs
         )
         validated = self.validated_step == step
-        judged = validated or (not trainer.enable_validation and (self._owes_save or ending))
+        judged = validated or (not trainer.enable_validation and (trainer.is_last_batch or ending))
         candidate = self._candidate(trainer) if judged else None
         best = candidate if candidate is not None and candidate.beats(self.best) else None
         if ending:
