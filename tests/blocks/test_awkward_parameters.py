@@ -8,7 +8,7 @@ from tests.blocks.harness import Task, adamw, assert_same, fit, quick, rank, sgd
 from tests.processes import on_ranks
 from trainer import Refused
 from trainer.blocks import BLOCKS, Amp, Clip, Dgc, GradientMerge, Lamb, Recompute
-from trainer.chain import Context, resolve
+from trainer.chain import Context, Pace, resolve
 from trainer.chain.resolve import OptimizerFacts
 
 SPARSE = Dgc(min_numel=64, sparsity=0.5, rampup_begin_step=1)
@@ -103,4 +103,6 @@ def test_sparse_gradients_act_as_dense_ones_or_are_refused_by_name(results, case
         return
     assert_same(results[-1][case][1][2:], sparse[2:])
     rounding = 1e-3 if MASTERS in CHAINS[case[0]] else 1e-5
-    torch.testing.assert_close(sparse, dense, rtol=0, atol=rounding)
+    # A worker at its own pace holds only the rows that it has looked up, until the workers meet.
+    first = 2 if resolve(CHAINS[case[0]]).pace is Pace.FREE else 0
+    torch.testing.assert_close(sparse[first:], dense[first:], rtol=0, atol=rounding)
