@@ -20,6 +20,7 @@ from trainer.blocks._spellings import MIXED_PRECISIONS, with_spellings
 from trainer.chain import Block, Refused
 from trainer.chain.problems import Problems
 from trainer.chain.ranks import Ranks
+from trainer.engine.data.fingerprint import digest
 
 FROM_DATA = "from_data"
 _BUILT_MODEL = "_configured_model"
@@ -101,6 +102,14 @@ def model_of(task: pl.LightningModule) -> nn.Module:
     return own if own is not None and len(own.state_dict()) == len(task.state_dict()) else task
 
 
+def initial_state_digest(task: pl.LightningModule) -> str:
+    """Of the tensors that the task's own arguments shape, and that a checkpoint would overwrite."""
+    (built,) = vars(task)[_BUILT_MODEL]
+    skipped = set() if built is None else set(map(id, built.state_dict(keep_vars=True).values()))
+    state = task.state_dict(keep_vars=True).values()
+    return digest([value for value in state if id(value) not in skipped and not nn.parameter.is_lazy(value)])
+
+
 def builds_late(task: pl.LightningModule) -> bool:
     """Whether the task may make layers in a hook that Lightning calls."""
     return is_overridden("setup", task) or is_overridden("configure_model", task)
@@ -134,6 +143,9 @@ def blame_input(error: Exception, data: Any) -> None:
     if any(frame.f_locals.get("self") is data for frame, _ in traceback.walk_tb(error.__traceback__)):
         with targets.refusing("data"):
             raise error
+    if isinstance(error, RuntimeError) and "in loading state_dict" in str(error):
+        first = " ".join(str(error).splitlines()[1].split())[:300]
+        raise Refused(f"The checkpoint does not fit the task as it is now built: {first} Undo that change.")
     if isinstance(error, MisconfigurationException | FileNotFoundError):
         raise Refused(str(error)) from error
 

@@ -67,6 +67,11 @@ class _Loader(ConfigLoaderImpl):
             raise Refused(self._missing(error)) from error
         except ConfigCompositionException as error:
             raise Refused(self._uncomposed(error)) from error
+        except AssertionError as error:
+            # Hydra fails like this while it words its own error about a list.
+            raise Refused(
+                "A config file's defaults list has an entry after an override. Put overrides last."
+            ) from error
         with open_dict(config):
             _fill_blocks(config)
             _fill_limits(config)

@@ -40,6 +40,8 @@ class Job:
     changes: list[str] = field(default_factory=list)
     saved: dict[str, Any] = field(default_factory=dict)
     """What the checkpoint says of its run."""
+    initial_state: str = ""
+    """A digest of the task as it was built."""
 
     @property
     def changed_keys(self) -> tuple[str, ...]:
@@ -88,6 +90,7 @@ class Record(pl.Callback):
                 "recipe": recipe,
                 "threads": torch.get_num_threads(),
                 "pace": trainer.pace(),
+                "initial_state": self.job.initial_state,
                 "loggers": plain(versions),
             }
 

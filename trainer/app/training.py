@@ -70,6 +70,13 @@ def _fit(job: Job, settings: Settings, seat: Seat) -> None:
 
         check_shared(job.folder.checkpoints, seat.ranks)
     task, data = building.build_task(settings, seat.ranks, seat.local_rank)
+    job.initial_state = seat.ranks.share(building.initial_state_digest(task))
+    if job.saved.get("initial_state", job.initial_state) != job.initial_state:
+        for key in (key for key in job.changed_keys if key.startswith("task.")):
+            raise Refused(
+                f"{key} cannot change on resume: it shapes a weight or a buffer, which the checkpoint would "
+                "overwrite. Keep it, or start anew with init_from."
+            )
     install_optimizers(task, settings)
     _keeping_changes(data, "data", job)
     supervisor = Supervisor(job.folder.path, settings.checkpoint, seat.requests, job.checkpoint)
