@@ -69,6 +69,8 @@ def test_what_cannot_change_is_refused_by_key_and_touches_nothing(project):
     for change, key in {
         "model.width=4": "model.width",
         "seed=1": "seed",
+        "+task.weight=2.0": "task.weight",
+        "optimizer.amsgrad=true": "optimizer.amsgrad",
         "optimizer=sgd": "optimizer",
         "+strategy=lamb": "strategy.lamb",
         "param_groups=[{match:[bias]}]": "param_groups",

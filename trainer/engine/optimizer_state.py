@@ -175,6 +175,11 @@ def restore(
                 group.pop(key, None)
                 changes += [] if key in _SCHEDULERS_KEYS else [f"{key} {was[key]} -> None"]
             for key in [key for key in asked if digest(asked[key]) != digest(was.get(key))]:
+                if asked[key] and not was.get(key) and _adds_state(key, optimizer):
+                    raise Refused(
+                        f"optimizer.{key} cannot be switched on during a resume: the saved state lacks what "
+                        "it keeps. Leave it off, or start a new run."
+                    )
                 rates_change |= key in ("lr", "initial_lr")
                 changes += [] if key in _SCHEDULERS_KEYS else [f"{key} {was.get(key)} -> {asked[key]}"]
                 # A rate that a plateau has lowered stays lowered by the same factor.
@@ -184,6 +189,10 @@ def restore(
         changes.append("the schedule is computed anew")
         _replay(optimizers, schedulers, checkpoint, fresh)
     return list(dict.fromkeys(changes))
+
+
+def _adds_state(option: str, optimizer: Optimizer) -> bool:
+    return option in ("amsgrad", "centered") or (option == "momentum" and rule_of(optimizer) == "RMSprop")
 
 
 def _replay(

@@ -59,8 +59,9 @@ class Net(nn.Module):
 class Task(pl.LightningModule):
     """TOY_EVENT="STEP RANK ACTION" makes something happen during that step."""
 
-    def __init__(self, model, fail_on_rank=None, nan_from=None):
+    def __init__(self, model, fail_on_rank=None, nan_from=None, weight=None):
         super().__init__()
+        self.register_buffer("weight", weight and torch.tensor(weight))
         self.model, self.fail_on_rank, self.nan_from = model, fail_on_rank, nan_from
 
     def training_step(self, batch, index):
