@@ -127,7 +127,8 @@ class _Use:
         # The batch is a stand-in, so the user's hooks must not see it.
         for owner in (self.task, self.data):
             for hook in ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"):
-                vars(owner)[hook] = lambda batch, *args, **kwargs: batch
+                if is_overridden(hook, owner):
+                    vars(owner)[hook] = lambda batch, *args, **kwargs: batch
         vars(self.task)["predict_step"] = lambda *args, **kwargs: action()
         self._predict_on(torch.utils.data.DataLoader([0]))  # type: ignore[arg-type]
 
