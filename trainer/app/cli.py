@@ -23,6 +23,7 @@ from omegaconf.errors import OmegaConfBaseException
 import trainer
 from trainer.app import overrides as typed
 from trainer.app.help import help_text
+from trainer.app.importing import import_engine
 from trainer.app.loader import Hydra, get_args_parser, start_hydra
 from trainer.app.meeting import find_place, meet
 from trainer.app.optuna_study import sweeper_overrides
@@ -108,6 +109,7 @@ class _Task:
 
     def _run(self, recipe: Recipe, folder: RunFolder) -> Outcome:
         settings = validate(recipe.config)
+        import_engine()
         if settings.command == "plan":
             from trainer.app.planning.entry import plan
 

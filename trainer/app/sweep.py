@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from trainer.app.importing import import_engine
 from trainer.app.outcome import Outcome
 from trainer.app.output import format_table, log_to
 from trainer.app.recipe import Recipe
@@ -135,6 +136,7 @@ def _same_job(saved: Config, wanted: Config) -> bool:
 
 
 def _attempt(recipe: Recipe, folder: RunFolder) -> Outcome:
+    import_engine()
     from trainer.app.job import record_failure, run_job
 
     if recipe.config["resume"] is not None and folder.has_checkpoint:
