@@ -171,6 +171,12 @@ def clamping():
     return [call.args[0] for call in say.call_args_list if "besides the optimizer" in call.args[0]]
 
 
+def by_clock():
+    task = Unequal(None)
+    fit(task, range(4), [ASync()], [0], val_check_interval=timedelta(microseconds=1))
+    return [-int(weights["0"][0]) for weights in task.evaluated]
+
+
 def geo():
     task = Stepwise(sgd(lr=0.01))
     fit(task, range(20), [ASync(k_steps=2, max_staleness=0)], max_steps=13)
@@ -183,7 +189,7 @@ SPARSE_ADAM = lambda model: torch.optim.SparseAdam(model.parameters(), lr=0.1)  
 def everything(folder):
     one_at_a_time = [ASync(max_staleness=0)]
     every_fifth = ModelCheckpoint(folder, "{step}", every_n_train_steps=5, save_top_k=-1)
-    by_clock = ModelCheckpoint(folder, "clock", train_time_interval=timedelta(microseconds=1))
+    timed = ModelCheckpoint(folder, "clock", train_time_interval=timedelta(microseconds=1))
     serial(one_at_a_time, 5, folder / "serial.ckpt")
     results = {
         "serial": serial(one_at_a_time),
@@ -193,14 +199,13 @@ def everything(folder):
         "bounded": unequal(ASync(max_staleness=1), max_steps=40),
         "epochs": unequal(ASync(), max_epochs=3),
         "stream": unequal(ASync(), data=Endless(), max_steps=20),
-        "saving": unequal(
-            ASync(), max_steps=11, enable_checkpointing=True, callbacks=[every_fifth, by_clock]
-        ),
+        "saving": unequal(ASync(), max_steps=11, enable_checkpointing=True, callbacks=[every_fifth, timed]),
         "meddling": unequal(ASync(), max_steps=1000, callbacks=[Meddling(folder / "own.ckpt")]),
         "rows": [lookups(one_at_a_time, optimizer) for optimizer in (sgd(), SPARSE_ADAM)],
         "geo rows": lookups([ASync(k_steps=2)], sgd(momentum=0)),
         "overflowing": overflowing(),
         "geo": geo(),
+        "by clock": by_clock(),
         "clamping": clamping(),
     }
     with pytest.raises((Refused, RuntimeError)) as failure:
@@ -266,6 +271,11 @@ def test_a_checkpoint_holds_exactly_the_updates_that_it_counts(results, folder):
         assert_updates(saved["state_dict"], saved["global_step"])
         steps.append(saved["global_step"])
     assert steps[:2] == [5, 10] and steps[2] >= 4
+
+
+def test_the_clock_calls_a_meeting_to_validate(results):
+    first, *others = results["by clock"]
+    assert others == [first] * 2 and first[-1] == 12
 
 
 def test_one_worker_can_stop_all(results):

@@ -83,7 +83,9 @@ class ExactEpochLoop(EpochLoop):
 
     def _should_check_val_fx(self, data_fetcher: _DataFetcher) -> bool:
         trainer: Any = self.trainer
-        at_epoch_end = isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1
+        # A Trainer that validates by the clock lacks this attribute.
+        interval = getattr(trainer, "val_check_interval", None)
+        at_epoch_end = isinstance(interval, float) and interval == 1
         # Lightning counts up to the epoch's length, which a stream may not reach.
         if at_epoch_end and self.batch_progress.is_last_batch and not self.strategy.validate_every_n_steps:
             return super()._should_check_val_fx(data_fetcher) or self._should_check_val_epoch()

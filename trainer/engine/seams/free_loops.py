@@ -226,7 +226,7 @@ class FreeFitLoop(ExactFitLoop):
                 f"{self.strategy.chain.exchange_name} cannot count epochs of data that has no length, since "
                 "each worker reads its own again and again. Set trainer.max_steps or limit_train_batches."
             )
-        if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch and total < math.inf:
+        if 0 < total < math.inf and trainer.val_check_batch and isinstance(trainer.val_check_interval, float):
             trainer.val_check_batch = max(1, int(total * trainer.val_check_interval))
 
     def reset(self) -> None:
