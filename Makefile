@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: install train test lint
+.PHONY: install train test lint gpu
 
 install: $(VENV)/.installed
 
@@ -21,3 +22,8 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Installs nothing, so that it works offline. A failed test does not cost a rented GPU its figures.
+gpu:
+	$(GPU_PYTHON) -m pytest --quiet tests/gpu tests/blocks/test_offload.py; tested=$$?; \
+	$(GPU_PYTHON) -m benchmarks.peers --device auto $(ARGS) && exit $$tested

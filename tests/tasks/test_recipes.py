@@ -10,7 +10,7 @@ import torch
 from tests.app.running import Project
 
 
-@pytest.mark.parametrize("name", ["shakespeare", "large_batch"])
+@pytest.mark.parametrize("name", ["shakespeare", "shakespeare_quick", "large_batch"])
 def test_a_text_recipe_learns(tmp_path, name):
     (tmp_path / "a.txt").write_text("to be or not to be\n" * 200)
     project = Project(tmp_path)

@@ -1,0 +1,1 @@
+"""Ours and the peers, in turn: ``python -m benchmarks.peers --help``."""

@@ -1,0 +1,109 @@
+"""The rows that time whole training steps."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+
+from benchmarks.peers import loops
+from benchmarks.peers.contest import Entrant, Turn, started
+from benchmarks.peers.figures import FLAT, LEVEL, Figure, Missing, in_turn, peer_module, timed
+from benchmarks.peers.setting import TINY, Setting
+
+_SAVES = 5
+
+
+def _contest(entrants: Mapping[str, Entrant], setting: Setting) -> dict[str, list[Turn]]:
+    with started(entrants, setting) as turns:
+        return in_turn(turns, setting.sizes.rounds)
+
+
+def _seconds(turns: list[Turn]) -> list[float]:
+    return [turn.seconds for turn in turns]
+
+
+def step(setting: Setting) -> Iterator[Figure]:
+    entrants = {
+        name: Entrant(partial(loop, setting, setting.sizes.step), setting.sizes.steps_a_turn)
+        for name, loop in (
+            ("ours", loops.command_line),
+            ("bare", loops.bare),
+            ("stock", loops.stock_lightning),
+        )
+    }
+    ours, bare, stock = map(_seconds, _contest(entrants, setting).values())
+    yield Figure("A step, no blocks", "a bare torch loop", ours, bare, 1.03)
+    yield Figure("A step, no blocks", "stock Lightning", ours, stock)
+
+
+def chain(setting: Setting) -> Iterator[Figure]:
+    work, peer = "A step of four blocks", "wired by hand"
+    try:
+        peer_module("timm.optim")
+    except Missing as reason:
+        yield Figure(work, peer, skipped=str(reason))
+        return
+    sizes, blocks = setting.sizes, ["+strategy=[recompute,lamb,ema,amp]", "strategy.amp.dtype=bf16"]
+    both: list[Callable[..., None]] = [partial(loops.command_line, extra=blocks), loops.wired_by_hand]
+    entrants = {
+        name: Entrant(partial(loop, setting, sizes.chain), sizes.steps_a_turn, count_tensors=True)
+        for name, loop in zip(("ours", peer), both, strict=True)
+    }
+    ours, theirs = _contest(entrants, setting).values()
+    yield Figure(work, peer, _seconds(ours), _seconds(theirs), 1)
+    yield Figure("Its peak of tensor memory", peer, [ours[0].tensors], [theirs[0].tensors], 1, "B")
+
+
+def checkpoint(setting: Setting) -> Iterator[Figure]:
+    """The wait is what a step takes longer when it is saved. All by the wall clock, as disks take no CPU."""
+    run, device = setting.scratch / "saving", setting.device
+    saving = ["checkpoint.every_n_steps=1", "checkpoint.keep=1", f"hydra.run.dir={run}"]
+    entrants = {
+        name: Entrant(partial(loops.command_line, setting, setting.sizes.saved, extra), 1, wall=True)
+        for name, extra in (("saving", saving), ("plain", []))
+    }
+    with started(entrants, setting) as turns:
+        state = torch.load(run / "checkpoints" / "last.ckpt", map_location=device)
+        copies: list[tuple[Tensor, Tensor]] = []
+        apply_to_collection(state, Tensor, lambda t: copies.append((torch.zeros_like(t, device="cpu"), t)))
+
+        def save() -> None:
+            with (setting.scratch / "blocking.ckpt").open("wb") as file:
+                torch.save(state, file)
+                file.flush()
+                os.fsync(file.fileno())
+
+        variants = {
+            "wait": lambda: turns["saving"]().seconds - turns["plain"]().seconds,
+            "save": timed(save, device, wall=True),
+            "copy": timed(lambda: [copy.copy_(tensor) for copy, tensor in copies], device, wall=True),
+        }
+        times = in_turn(variants, min(_SAVES, setting.sizes.rounds))
+    yield Figure("The wait for a checkpoint", "a blocking save", times["wait"], times["save"])
+    yield Figure("The wait for a checkpoint", "a copy in memory", times["wait"], times["copy"], LEVEL)
+
+
+def _grown(work: str, usual: str, entrants: Mapping[str, Entrant], setting: Setting) -> Iterator[Figure]:
+    large, small = _contest(entrants, setting).values()
+    yield Figure(f"A step {work}", usual, _seconds(large), _seconds(small), FLAT)
+    yield Figure("Its resident memory", usual, [large[-1].resident], [small[-1].resident], FLAT, "B")
+
+
+def more_steps(setting: Setting) -> Iterator[Figure]:
+    sizes, loop = setting.sizes, partial(loops.command_line, setting, TINY, ["+strategy=[lamb,ema,clip]"])
+    counts = sizes.run_steps * sizes.growth, sizes.run_steps
+    entrants = {str(count): Entrant(loop, sizes.steps_a_turn, warm_up=count) for count in counts}
+    yield from _grown(f"after {counts[0]}", f"after {counts[1]}", entrants, setting)
+
+
+def more_text(setting: Setting) -> Iterator[Figure]:
+    sizes = setting.sizes
+    counts = sizes.corpus_bytes * sizes.growth, sizes.corpus_bytes
+    entrants = {
+        str(n): Entrant(partial(loops.command_line, setting, TINY, text=setting.text(n)), sizes.steps_a_turn)
+        for n in counts
+    }
+    yield from _grown(f"on {counts[0] / 1e6:g} MB", f"on {counts[1] / 1e6:g} MB", entrants, setting)

@@ -1,0 +1,100 @@
+"""The device's memory, and what passes between it and the host."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from benchmarks.peers import updates
+from tasks.data.text import Text
+from tasks.language_model import LanguageModel
+from tasks.models.gpt import GPT
+from tests.blocks.harness import Task, assert_same, sgd
+from tests.blocks.memory import Peak, residual_stack
+from tests.blocks.test_dispatch import Dispatched
+from tests.gpu.device import DEVICE, ON_GPU, flat, trainer_on
+from trainer import ChainStrategy
+from trainer.blocks import Recompute
+
+
+class Measured(Task):
+    """The peak of the second forward and backward pass. The first one also plans."""
+
+    def on_train_batch_start(self, batch, index):
+        self.zero_grad()
+        if index == 1 and ON_GPU:
+            torch.cuda.reset_peak_memory_stats()
+            self.before = torch.cuda.memory_allocated()
+        elif index == 1:
+            self.profile = Peak().start()
+
+    def on_after_backward(self):
+        if self.global_step == 1:
+            self.peak = torch.cuda.max_memory_allocated() - self.before if ON_GPU else self.profile.stop()
+
+
+def measured(blocks):
+    rows, width = (4096, 256) if ON_GPU else (256, 8)
+    samples = torch.randn(2, 2 * rows, width, generator=torch.Generator().manual_seed(0))
+    task = Measured(residual_stack(8 if ON_GPU else 5, width))
+    trainer_on([DEVICE], blocks, max_steps=2).fit(task, DataLoader(TensorDataset(*samples), rows))
+    return task
+
+
+@pytest.mark.parametrize("offload", [None, "host" if ON_GPU else "disk"])
+def test_a_budget_bounds_what_the_allocator_reports_and_changes_no_bit(offload):
+    plain = measured([])
+    budgeted = measured([Recompute(budget=f"{plain.peak // 2}B", offload=offload)])
+    assert 0 < budgeted.peak <= plain.peak // 2
+    assert_same(flat(budgeted), flat(plain))
+
+
+@pytest.mark.parametrize("build", [updates.our_lamb, updates.our_lars, updates.our_ema, updates.our_dgc])
+def test_an_update_never_waits_for_the_device(build):
+    update = build(updates.weights([(600, 600), (8, 8), (8, 8), (8,)], DEVICE.type))
+    update()
+    watch = torch.cuda.set_sync_debug_mode if ON_GPU else str
+    watch("error")
+    try:
+        with Dispatched() as counted:
+            update()
+    finally:
+        watch("default")
+    assert counted.calls.total() > 0 == counted.reads
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "a.txt").write_text("to be or not to be\n" * 20)
+    return Text(tmp_path / "a.txt", context=8, batch_size=2, cache_dir=tmp_path)
+
+
+def test_batches_reach_a_gpu_from_pinned_memory(text):
+    pinned = []
+
+    class Watching(LanguageModel):
+        def on_before_batch_transfer(self, batch, index):
+            pinned.extend(part.is_pinned() for part in batch)
+            return batch
+
+        def configure_optimizers(self):
+            return sgd()(self)
+
+    trainer_on([DEVICE], [], max_steps=2).fit(Watching(GPT(256, 8, layers=1, width=8)), datamodule=text)
+    assert pinned == [ON_GPU] * 4
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_loaders_pin_only_for_a_gpu(text, device):
+    text.setup("fit")
+    text.trainer = SimpleNamespace(strategy=SimpleNamespace(root_device=torch.device(device)))
+    loaders = [text.train_dataloader(), *text.val_dataloader()]
+    assert [loader.pin_memory for loader in loaders] == [device == "cuda"] * 2
+
+
+def test_a_batch_is_sent_to_a_gpu_without_blocking(monkeypatch):
+    sent = []
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device, **options: sent.append(options))
+    ChainStrategy().batch_to_device([torch.ones(1)], torch.device("cuda", 0))
+    assert sent == [{"non_blocking": True}]
