@@ -175,3 +175,24 @@ def test_lars_on_the_fused_kernel_equals_the_portable_path(monkeypatch, nesterov
     monkeypatch.setattr(lars_module, "laid_out_alike", lambda *_: False)
     torch.testing.assert_close(train(Lars(coeff=0.1), sgd(nesterov=nesterov)), fused, rtol=0, atol=1e-6)
     assert sum(calls) == 4 * len(SHAPES)
+
+
+@pytest.mark.parametrize(("block", "optimizer"), [(Lamb(), adamw()), (Lars(coeff=0.1), sgd())])
+def test_kept_chunks_follow_a_changed_decay_a_missing_gradient_and_a_resized_weight(block, optimizer):
+    class Changing(Scripted):
+        def on_train_batch_start(self, batch, index):
+            (live,) = self.trainer.optimizers
+            if index == 1:
+                live.param_groups[0]["weight_decay"] = 0.5
+            if index == 4:
+                self.model.b.data, self.model.b.grad = torch.ones(7), None
+                del live.state[self.model.b]
+            if self.forgets:
+                vars(live).pop("_kept_chunks", None)
+
+    sizes = [{"a": 4, "b": 4}] * 2 + [{"a": 4}, {"a": 4, "b": 4}, {"a": 4, "b": 7}]
+    tasks = [Changing(random_tensors(sizes[0], 9), optimizer) for _ in range(2)]
+    for task in tasks:
+        task.forgets = task is tasks[1]
+        fit(task, [random_tensors(shapes, step) for step, shapes in enumerate(sizes)], [block])
+    assert_same(tasks[0].history, tasks[1].history)

@@ -73,8 +73,8 @@ class LayerwiseOptimizer(Optimizer):
             loss = None if closure is None else closure()
         self.trust_ratios = []
         with torch.no_grad():
-            for group in self.param_groups:
-                for chunk in self._chunks(group):
+            for number, group in enumerate(self.param_groups):
+                for chunk in self._chunks(number, group):
                     self._update(group, chunk)
         if self.site is not None and self.site.layout.owners:
             self._share_ratios(self.site)
@@ -94,21 +94,23 @@ class LayerwiseOptimizer(Optimizer):
         both = both if self.site is None else whole_norms(both, chunk.params, self.site.ranks)
         return both[0], both[1]
 
-    def _chunks(self, group: Group) -> Iterator[Chunk]:
+    def _chunks(self, number: int, group: Group) -> list[Chunk]:
+        """Cutting takes a quarter of a step on small tensors, so it is kept until they change."""
+        params = [param for param in group["params"] if param.grad is not None]
+        places = list(map(id, params)), list(map(Tensor.data_ptr, params))
+        key = places, group["weight_decay"], group.get(OWN_DECAY)
+        # A copy of the optimizer starts without this.
+        kept = vars(self).setdefault("_kept_chunks", {})
+        if number not in kept or kept[number][0] != key:
+            kept[number] = key, list(self._cut(params, group))
+        return kept[number][1]
+
+    def _cut(self, params: list[Tensor], group: Group) -> Iterator[Chunk]:
         """The same on every rank that holds a part of the same tensors, whatever the sizes of the parts."""
-        excluded = set(map(id, self.excluded))
         runs: dict[Any, list[Tensor]] = {}
-        for p in group["params"]:
-            if p.grad is not None:
-                key = (
-                    p.shape,
-                    p.stride(),
-                    p.dtype,
-                    p.device,
-                    id(p) in excluded,
-                    getattr(p, "placements", None),
-                )
-                runs.setdefault(key, []).append(p)
+        for p in params:
+            key = p.shape, p.stride(), p.dtype, p.device, p in self.excluded, getattr(p, "placements", None)
+            runs.setdefault(key, []).append(p)
         kinds: dict[Any, list[list[Tensor]]] = {}
         for run in runs.values():
             kind = self.treatment(run[0], group), run[0].device, run[0].dtype, is_stacked(run[0])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
@@ -20,6 +21,8 @@ from trainer.chain.shards import local, local_parts
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.optim import Optimizer
+
+_DTYPE = attrgetter("dtype")
 
 
 class Ema(Block):
@@ -124,7 +127,8 @@ class _Averaging(Runtime):
             decay = min(decay, (1 + count) / (10 + count))
         self.counts[track] += 1
         self.products[track] *= decay
-        live = [w if w.dtype == a.dtype else w.to(a.dtype) for w, a in zip(live, averages, strict=True)]
+        if list(map(_DTYPE, live)) != list(map(_DTYPE, averages)):
+            live = [w.to(a.dtype) for w, a in zip(live, averages, strict=True)]
         torch._foreach_lerp_(averages, live, (1 - decay) / (1 - self.products[track]))
 
     @contextmanager
