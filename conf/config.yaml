@@ -36,6 +36,7 @@ checkpoint:
   every_n_steps: null
   every_minutes: 10
   keep: 3
+  background: true
   monitor: val_loss
   mode: min
   max_nonfinite_steps: 25

@@ -1,4 +1,4 @@
-"""Runs a function on real ranks. They fork from a server that has imported Lightning, so they start at once."""
+"""Runs a function on real ranks. They fork from a server that has imported Lightning, to start at once."""
 
 import io
 import logging

@@ -4,6 +4,7 @@ import logging
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -118,7 +119,8 @@ class Record(pl.Callback):
 
     def write(self, trainer: Any, **values: Any) -> None:
         if trainer.is_global_zero:
-            self.job.folder.update_summary(
+            update = partial(
+                self.job.folder.update_summary,
                 step=trainer.global_step,
                 metrics=self.supervisor.metrics,
                 chain=trainer.strategy.chain.plan.names,
@@ -127,6 +129,7 @@ class Record(pl.Callback):
                 **self.meter.figures(trainer),
                 **values,
             )
+            self.supervisor.writer.run(update)
 
     def on_exception(self, trainer: pl.Trainer, module: pl.LightningModule, exception: BaseException) -> None:
         if isinstance(exception, Refused) and trainer.global_step == self.first_step:

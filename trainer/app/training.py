@@ -14,6 +14,7 @@ from trainer.app.cluster import JoinedEnvironment, Layout, bring_to_every_node
 from trainer.app.initial_weights import load_initial_weights
 from trainer.app.loggers import build_loggers
 from trainer.app.optimizing import PlateauStepper, install_optimizers
+from trainer.app.planning.machine import room_for_a_copy
 from trainer.app.processes import Seat
 from trainer.app.record import Job, Record
 from trainer.app.run_length import Trainer
@@ -25,6 +26,7 @@ from trainer.engine.running.progress import Progress
 from trainer.engine.running.supervisor import Supervisor
 from trainer.engine.seams.supervision import leave_signals_alone
 from trainer.engine.strategy import ChainStrategy
+from trainer.engine.writer import Writer
 
 log = logging.getLogger("trainer")
 
@@ -79,7 +81,8 @@ def _fit(job: Job, settings: Settings, seat: Seat) -> None:
             )
     install_optimizers(task, settings)
     _keeping_changes(data, "data", job)
-    supervisor = Supervisor(job.folder.path, settings.checkpoint, seat.requests, job.checkpoint)
+    writer = Writer(partial(room_for_a_copy, seat.layout.per_node))
+    supervisor = Supervisor(job.folder.path, settings.checkpoint, seat.requests, job.checkpoint, writer)
     versions = job.saved.get("loggers", {}) if job.forked_from is None else {}
     loggers = build_loggers(settings.logger, versions, job.saved.get("step", 0), seat.ranks.rank == 0)
     record = Record(job, supervisor, loggers)

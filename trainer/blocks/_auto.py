@@ -35,6 +35,5 @@ class Auto(Block):
     def start(self, site: Site) -> Runtime:
         raise Refused(
             "auto changes the batch size and the config, so only the command line can run it. Name the "
-            "blocks, "
-            "such as Recompute(budget=...); `command=plan +strategy=auto` shows what it would choose."
+            "blocks, such as Recompute(budget=...); `command=plan +strategy=auto` shows what it would choose."
         )

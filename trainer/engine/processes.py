@@ -3,6 +3,7 @@
 import inspect
 import logging
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from trainer.chain.ranks import Ranks
 from trainer.engine import replicas, split_state
 from trainer.engine.checkpoint_io import CheckpointNotWritten, SafeCheckpointIO
 from trainer.engine.seams import trainer as seams
+from trainer.engine.writer import Writer
 
 
 class ProcessStrategy(DDPStrategy):
@@ -36,6 +38,9 @@ class ProcessStrategy(DDPStrategy):
             ]
             raise Refused(f"{type(self).__name__} has no argument {name}. {suggest(name, choices)}")
         self.ranks = Ranks()
+        self.writer: Writer | None = None
+        """While this defers, ``save_checkpoint`` leaves the writing to it."""
+        self._writing_ranks: Ranks | None = None
         self.requested_precision: Any = None
         self._told_alone = False
         self.uneven_batches = False
@@ -48,6 +53,10 @@ class ProcessStrategy(DDPStrategy):
     @checkpoint_io.setter
     def checkpoint_io(self, io: Any) -> None:
         self._checkpoint_io = io
+
+    @property
+    def has_io_plugin(self) -> bool:
+        return self._checkpoint_io is not None
 
     @property
     def broadcasts_buffers(self) -> bool:
@@ -86,7 +95,7 @@ class ProcessStrategy(DDPStrategy):
 
     def replicate(self, module: nn.Module) -> None:
         """Puts the module on the device, the same on all ranks, but for weights that a block will split."""
-        if self.splits != Split.NOTHING and self._checkpoint_io is not None:
+        if self.splits != Split.NOTHING and self.has_io_plugin:
             raise Refused(
                 "A CheckpointIO plugin would not be used: each rank writes its own part. Remove it."
             )
@@ -140,7 +149,7 @@ class ProcessStrategy(DDPStrategy):
         return super().all_gather(tensor, group, sync_grads)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        if self._checkpoint_io is not None or not Path(checkpoint_path).is_dir():
+        if self.has_io_plugin or not Path(checkpoint_path).is_dir():
             return super().load_checkpoint(checkpoint_path, weights_only)
         assert self.lightning_module is not None
         return split_state.open_folder(
@@ -152,11 +161,28 @@ class ProcessStrategy(DDPStrategy):
         )
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        writer = self.writer if self.writer is not None and self.writer.defers else None
         if self.splits != Split.NOTHING:
-            from trainer.engine.sharded_saving import save_folder
+            self._save_folder(checkpoint, filepath, writer)
+        elif writer is None:
+            self._save_file(checkpoint, filepath, storage_options)
+        elif self.is_global_zero:
+            writer.write(partial(self.checkpoint_io.save_checkpoint, path=filepath), checkpoint)
 
-            save_folder(checkpoint, filepath, self.ranks)
+    def _save_folder(self, checkpoint: dict[str, Any], filepath: Any, writer: Writer | None) -> None:
+        from trainer.engine.sharded_saving import own_part, write_folder
+
+        part = own_part(checkpoint, filepath, self.ranks)
+        if writer is None:
+            write_folder(part, self.ranks)
             return
+        if self._writing_ranks is None:
+            # The writers' collectives must not mix with training's.
+            group = dist.new_group(backend="gloo", timeout=self._timeout) if self.world_size > 1 else None
+            self._writing_ranks = Ranks(self.ranks.rank, self.ranks.size, group)
+        writer.write(partial(write_folder, ranks=self._writing_ranks), part)
+
+    def _save_file(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any) -> None:
         failure = None
         try:
             super().save_checkpoint(checkpoint, filepath, storage_options)

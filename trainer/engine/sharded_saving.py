@@ -23,14 +23,21 @@ T = TypeVar("T")
 _NOT_SHARED = "Not every node sees {}. A sharded run needs a disk that they share."
 
 
-def save_folder(checkpoint: State, path: Any, ranks: Ranks) -> None:
-    """All ranks call this. ``checkpoint["chain"]["ranks"]``, if it is there, holds only this rank's share."""
+def own_part(checkpoint: State, path: Any, ranks: Ranks) -> State:
+    """What this rank writes, and where. ``checkpoint["chain"]["ranks"]`` holds only its share, if any."""
     if "://" in str(path):
         raise Refused(f"{path}: a sharded checkpoint is a folder on a disk that all nodes share. Name one.")
     target = Path(ranks.share(os.path.abspath(path)))
     own = checkpoint["chain"].pop("ranks", None)
     rest, tensors = _take_tensors(checkpoint, ranks)
     rest["chain"]["rank_files"] = 0 if own is None else ranks.size
+    share = own and shards.map_leaves(own[0], lambda _, value: shards.local(value))
+    return {"target": target, "rest": rest if ranks.rank == 0 else None, "tensors": tensors, "share": share}
+
+
+def write_folder(part: State, ranks: Ranks) -> None:
+    """All ranks call this, each with its ``own_part``."""
+    target = part["target"]
     folder = files.partial_of(target)
 
     def together(action: Callable[[], T], only_first: bool = False) -> list[T]:
@@ -51,11 +58,10 @@ def save_folder(checkpoint: State, path: Any, ranks: Ranks) -> None:
         replacing.enter_context(files.replacing(target)).mkdir()
 
     def write_own() -> dict[str, list[int]]:
-        if own is not None:
-            share = shards.map_leaves(own[0], lambda _, value: shards.local(value))
-            _write(share, folder / sharded_files.rank_file(ranks.rank))
+        if part["share"] is not None:
+            _write(part["share"], folder / sharded_files.rank_file(ranks.rank))
         if ranks.rank == 0:
-            _write(rest, folder / sharded_files.REST)
+            _write(part["rest"], folder / sharded_files.REST)
         return sharded_files.marks_of(folder, ranks.rank)
 
     def seal() -> None:
@@ -66,7 +72,7 @@ def save_folder(checkpoint: State, path: Any, ranks: Ranks) -> None:
         together(open_folder, only_first=True)
         if not all(together(folder.is_dir)):
             raise Refused(_NOT_SHARED.format(target.parent))
-        together(lambda: sharded_files.write_tensors(tensors, folder, ranks))
+        together(lambda: sharded_files.write_tensors(part["tensors"], folder, ranks))
         marks = {name: mark for own_marks in together(write_own) for name, mark in own_marks.items()}
         together(seal, only_first=True)
 

@@ -132,7 +132,7 @@ class ChainStrategy(ProcessStrategy):
             self.continuation, self.last_step_skipped = None, False
             if self.validate_every_n_steps is not None:
                 # EarlyStopping and ModelCheckpoint then act after each validation, and not each epoch.
-                trainer.check_val_every_n_epoch = None  # type: ignore[attr-defined]
+                trainer.check_val_every_n_epoch = None
             if self.exact_resume:
                 self.seed = self.ranks.share(int(os.environ.get("PL_GLOBAL_SEED", torch.initial_seed())))
                 (make_free if self._free and self.world_size > 1 else make_exact)(trainer)

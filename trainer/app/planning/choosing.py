@@ -57,6 +57,15 @@ class Chooser:
         self.room = min(size for size in (auto.memory_bytes, machine.memory) if size is not None)
 
     def choose(self) -> Choice:
+        choice = self._blocks()
+        if self.machine.device.type == "cpu" and self.forecaster.settings.checkpoint.background:
+            forecast = self._forecast(choice)
+            if forecast.total_bytes + forecast.costs.resident > self.room:
+                choice.values["checkpoint.background"] = False
+                choice.reasons.append("checkpoints: training waits for them, as there is no room for a copy")
+        return choice
+
+    def _blocks(self) -> Choice:
         blocks = [
             block for block in building.build_blocks(self.forecaster.settings) if block.name != Auto.name
         ]
@@ -81,8 +90,7 @@ class Chooser:
         raise Refused(
             f"strategy.auto.memory: nothing fits in the {show_bytes(self.room)} that a rank has. Weights, "
             f"gradients and state alone take {show_bytes(least)}. Give it more memory or more processes, "
-            "allow "
-            "amp, or choose a smaller model or input."
+            "allow amp, or choose a smaller model or input."
         )
 
     def _forecast(self, choice: Choice) -> Forecast:

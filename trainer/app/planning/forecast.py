@@ -101,7 +101,7 @@ class Forecaster:
         """What a task is likely to ask of its Trainer."""
         steps = self.settings.trainer.max_steps or 1000
         optimizers, logger = self.optimizers, DummyLogger()
-        self.task.trainer = SimpleNamespace(
+        self.task.trainer = SimpleNamespace(  # type: ignore[assignment]
             global_step=0, current_epoch=0, global_rank=0, local_rank=0, world_size=self.world_size,
             max_steps=steps, max_epochs=self.settings.trainer.max_epochs, estimated_stepping_batches=steps,
             is_global_zero=True, training=True, logger=logger, loggers=[logger], datamodule=self.data,

@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from trainer.chain.ranks import Ranks
+from trainer.engine.running.progress import peak_resident_bytes
 
 # Left for the allocator's gaps, workspaces and loaders.
 _USABLE = {"cuda": 0.9, "cpu": 0.7}
@@ -30,6 +31,12 @@ def free_memory(device: torch.device, ranks_here: int) -> int:
         torch.cuda.empty_cache()
         return int(_USABLE["cuda"] * torch.cuda.mem_get_info(device)[0])
     return int(_USABLE["cpu"] * max(0, min(_host_room(ranks_here))))
+
+
+def room_for_a_copy(ranks_here: int) -> int:
+    """Host memory that stays free even when this process is back at its peak."""
+    given_back = peak_resident_bytes() - psutil.Process().memory_info().rss
+    return free_memory(torch.device("cpu"), ranks_here) - max(0, given_back)
 
 
 def _host_room(ranks_here: int) -> Iterator[float]:

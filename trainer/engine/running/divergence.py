@@ -39,14 +39,25 @@ class DivergenceWatch:
 
     def weights_are_finite(self, module: nn.Module) -> bool:
         tensors = (*module.named_parameters(), *module.named_buffers())
-        return all(_finite(tensor) for name, tensor in tensors if name not in self._exempt)
+        checked = [tensor for name, tensor in tensors if name not in self._exempt and _has_values(tensor)]
+        # A finite sum proves it in one pass and one read. A sum may also overflow, which proves nothing.
+        return math.isfinite(_total(checked)) or all(map(_finite, checked))
 
 
 def is_bad(loss: float | None) -> bool:
     return loss is not None and not math.isfinite(loss)
 
 
+def _has_values(tensor: Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor) and tensor.is_floating_point() and tensor.layout == torch.strided
+
+
 def _finite(tensor: Tensor) -> bool:
-    if nn.parameter.is_lazy(tensor) or not tensor.is_floating_point() or tensor.layout != torch.strided:
-        return True
-    return bool(local(tensor).isfinite().all())
+    return not _has_values(tensor) or bool(local(tensor).isfinite().all())
+
+
+def _total(tensors: list[Tensor]) -> float:
+    sums: dict[torch.device, list[Tensor]] = {}
+    for part in map(local, tensors):
+        sums.setdefault(part.device, []).append(part.detach().sum(dtype=torch.float32))
+    return sum(float(torch.stack(values).sum()) for values in sums.values())

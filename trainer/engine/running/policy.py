@@ -26,6 +26,8 @@ class CheckpointPolicy(BaseModel):
     every_minutes: Annotated[Real | None, Field(gt=0), BeforeValidator(_zero_is_never)] = 10
     keep: Integer | None = Field(default=3, ge=0)
     """How many step files stay beside last.ckpt and best.ckpt. None keeps all."""
+    background: bool = True
+    """Write from a copy in host memory while training goes on."""
     monitor: str | None = DEFAULT_MONITOR
     mode: Literal["min", "max"] = "min"
     max_nonfinite_steps: Integer | None = Field(default=25, ge=1)

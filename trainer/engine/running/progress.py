@@ -27,6 +27,10 @@ def total_steps(trainer: pl.Trainer) -> int | None:
     return int(total) if 0 <= total < math.inf else None
 
 
+def peak_resident_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def format_metrics(metrics: dict[str, Any]) -> str:
     return ", ".join(f"{name} {math.nan if value is None else value:.4f}" for name, value in metrics.items())
 
@@ -123,14 +127,10 @@ class Meter(BoundaryCallback):
         if not self.steps:
             return {}
         device = trainer.strategy.root_device
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-            1 if sys.platform == "darwin" else 1024
-        )
+        peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_resident_bytes()
         return {
             "samples_per_second": round(self.samples / self.seconds, 2),
-            "peak_memory_bytes": torch.cuda.max_memory_allocated(device)
-            if device.type == "cuda"
-            else resident,
+            "peak_memory_bytes": peak,
             "bytes_sent_per_step": round(self.bytes / self.steps),
             "exchange_seconds_per_step": round(self.exchange_seconds / self.steps, 6),
         }

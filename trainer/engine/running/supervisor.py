@@ -4,7 +4,9 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from trainer.chain import Pace, Refused
 from trainer.chain.problems import suggest
 from trainer.chain.ranks import Ranks
 from trainer.engine.boundary import BoundaryCallback
+from trainer.engine.checkpoint_io import CheckpointNotWritten
 from trainer.engine.data.fingerprint import digest
 from trainer.engine.running.divergence import Diverged, DivergenceWatch, is_bad
 from trainer.engine.running.history_logger import HistoryLogger
@@ -21,6 +24,7 @@ from trainer.engine.running.policy import DEFAULT_MONITOR, CheckpointPolicy, mon
 from trainer.engine.running.shelf import Best, Shelf, best_of
 from trainer.engine.running.signals import Stopped, StopRequests
 from trainer.engine.seams.supervision import agree, validation_metrics
+from trainer.engine.writer import Writer
 
 log = logging.getLogger("trainer")
 
@@ -32,9 +36,11 @@ class Supervisor(BoundaryCallback):
         policy: CheckpointPolicy,
         requests: StopRequests,
         source: Path | None,
+        writer: Writer | None = None,
     ) -> None:
         """``source`` is the checkpoint that the run resumes from."""
         self.policy, self.requests, self.source = policy, requests, source
+        self.writer = writer or Writer()
         self.shelf = Shelf(folder / "checkpoints")
         self.logger = HistoryLogger(folder / "metrics.csv")
         self.watch = DivergenceWatch()
@@ -83,6 +89,7 @@ class Supervisor(BoundaryCallback):
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self.requests.deferred = self.started = True
         self.take_over_folder(trainer)
+        trainer.strategy.writer = self.writer  # type: ignore[attr-defined]
         self.watch.start(module)
         self._saved_at = time.monotonic()
 
@@ -103,6 +110,7 @@ class Supervisor(BoundaryCallback):
         step, before, policy = trainer.global_step, self._step, self.policy
         self._step = step
         self.logger.flush()
+        self.writer.check()
         loss = self.watch.take_loss()
         # A worker at its own pace has no loss on the others' steps.
         if loss is not None or trainer.strategy.chain.pace is not Pace.FREE:  # type: ignore[attr-defined]
@@ -127,7 +135,7 @@ class Supervisor(BoundaryCallback):
         if ending:
             self._check_end(trainer)
         if signal or ending or (not self.watch.streak and (best or self._owes_save)):
-            self._save(trainer, best)
+            self._save(trainer, best, goes_on=not (signal or ending))
         if judged and candidate is None:
             self._check_monitor(trainer)
         if signal and not ending:
@@ -172,6 +180,7 @@ class Supervisor(BoundaryCallback):
             )
 
     def _give_up(self, what: str, trainer: pl.Trainer) -> None:
+        self.writer.finish()
         kept = f"{self.shelf.last} is the last good checkpoint. " if self.shelf.last.exists() else ""
         raise Diverged(
             f"{what}, at step {trainer.global_step}. {kept}Lower optimizer.lr, or add +strategy=clip."
@@ -182,20 +191,31 @@ class Supervisor(BoundaryCallback):
             _ranks(trainer).combine([self.watch.weights_are_finite(trainer.lightning_module)], "min")[0]
         )
 
-    def _save(self, trainer: pl.Trainer, best: Best | None) -> None:
+    def _save(self, trainer: Any, best: Best | None, goes_on: bool = False) -> None:
+        self.writer.finish()
         if not self._finite(trainer):
             log.warning(f"Step {trainer.global_step} is not saved, because its weights are not finite.")
             return
         self.best = best or self.best
-        if trainer.is_global_zero:
-            self.logger.history.sync()
-        trainer.save_checkpoint(self.shelf.last, weights_only=False)
-        if trainer.is_global_zero:
-            self.shelf.record(trainer.global_step, best is not None, self.policy.keep)
+        step, writer = trainer.global_step, self.writer
+        self._saved = (step, _digest(trainer)) if trainer.should_stop else None
+        defers = goes_on and self.policy.background and not trainer.strategy.has_io_plugin
+        with writer.deferring() if defers else nullcontext():
+            if trainer.is_global_zero:
+                writer.run(partial(self._on_disk, self.logger.history.sync))
+            trainer.save_checkpoint(self.shelf.last, weights_only=False)
+            if trainer.is_global_zero:
+                file_it = partial(self.shelf.record, step, best is not None, self.policy.keep)
+                writer.run(partial(self._on_disk, file_it))
+            for listener in self.after_save:
+                listener(trainer)
         self._owes_save, self._saved_at = False, time.monotonic()
-        self._saved = (trainer.global_step, _digest(trainer)) if trainer.should_stop else None
-        for listener in self.after_save:
-            listener(trainer)
+
+    def _on_disk(self, task: Callable[[], None]) -> None:
+        try:
+            task()
+        except OSError as error:
+            raise CheckpointNotWritten(self.shelf.folder, error) from error
 
     def on_train_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self.logger.flush()
@@ -203,6 +223,10 @@ class Supervisor(BoundaryCallback):
         if _ranks(trainer).share(self._saved != (trainer.global_step, _digest(trainer))):
             self._check_end(trainer)
             self._save(trainer, None)
+        self.writer.finish()
+
+    def on_exception(self, trainer: pl.Trainer, module: pl.LightningModule, exception: BaseException) -> None:
+        self.writer.wait()
 
 
 def _ranks(trainer: Any) -> Ranks:

@@ -78,11 +78,6 @@ def once_gradients_are_computed(loss: Tensor, callback: Callable[[], None]) -> N
     loss.register_hook(lambda _: Variable._execution_engine.queue_callback(callback))
 
 
-def drop_signal_handlers(trainer: pl.Trainer) -> None:
-    """Puts back the handlers from before the run. Lightning's do collectives, which hang."""
-    trainer._signal_connector.teardown()
-
-
 class _Loaders(_DataConnector):
     def _prepare_dataloader(self, dataloader: object, shuffle: bool, mode: RunningStage) -> object:
         strategy: Any = self.trainer.strategy

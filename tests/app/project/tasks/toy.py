@@ -5,6 +5,7 @@ import random
 import resource
 import signal
 import subprocess
+import threading
 import time
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 
 from trainer.chain import Block, Phase, Runtime
+from trainer.engine.writer import THREAD_NAME
 
 
 class Noisy(torch.utils.data.Dataset):
@@ -92,6 +94,10 @@ class TaskWithOptimizer(Task):
 
 
 def _act(action):
+    # So that a test knows which checkpoint the event finds on disk.
+    for thread in threading.enumerate():
+        if thread.name == THREAD_NAME:
+            thread.join()
     if action == "fill-disk":
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))
         return
@@ -153,3 +159,16 @@ class LateTask(Task):
         optimizer = torch.optim.SGD(self.parameters(), lr=0.01)
         plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
         return {"optimizer": optimizer, "lr_scheduler": plateau, "monitor": "val_loss"}
+
+
+class StalledDisk(pl.Callback):
+    """From the save of step 2 until step 4 has been trained, nothing can be synced to the disk."""
+
+    def on_train_batch_end(self, trainer, *args):
+        if trainer.global_step == 2:
+            self.moving, sync = threading.Event(), os.fsync
+            os.fsync = lambda file: sync(file) if self.moving.wait(20) else os._exit(9)
+        if trainer.global_step == 4:
+            assert not os.path.exists(f"{trainer.default_root_dir}/checkpoints/last.ckpt")
+            trainer.strategy.barrier()
+            self.moving.set()
