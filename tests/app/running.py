@@ -86,7 +86,7 @@ class Project:
     def write(self, name, text):
         path = self.path / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
+        path.write_text(text, encoding="utf-8")
 
     def assert_same_run(self, first, second):
         for name in ("last", "best"):

@@ -85,9 +85,7 @@ def test_choices_of_blocks_combine_also_in_a_sweep():
 
 
 def test_files_and_overrides_agree(project):
-    (project.path / "conf/strategy/mine.yml").write_bytes(
-        "# @package _global_\r\nstrategy:\r\n  ema:\r\n".encode("utf-8-sig")
-    )
+    project.write("conf/strategy/mine.yml", "\ufeff# @package _global_\r\nstrategy:\r\n  ema:\r\n")
     typed = [
         "+strategy=mine",
         "strategy.ema.zero_debias=off",

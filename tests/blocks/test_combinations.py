@@ -17,6 +17,9 @@ from trainer.chain import Context, Pace, Runtime, resolve
 from trainer.chain.chain import HOOKS
 from trainer.chain.resolve import OptimizerFacts
 
+# The first test waits for all the runs.
+pytestmark = pytest.mark.timeout(900)
+
 OPTIMIZERS = {"adamw": adamw(lr=1e-3), "sgd": sgd(lr=1e-3)}
 # A square layer of this width is large enough to be compressed by default.
 WIDTH = 128

@@ -130,6 +130,7 @@ class Net(pl.LightningModule):
 
 class History(Logger):
     name, version = "history", 0
+    is_reproducible = True
 
     def __init__(self):
         super().__init__()

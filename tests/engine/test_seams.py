@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
+import torch
 from pytorch_lightning.loops import _EvaluationLoop, _FitLoop, _PredictionLoop, _TrainingEpochLoop
 from pytorch_lightning.loops.fetchers import _PrefetchDataFetcher
 from pytorch_lightning.strategies import DDPStrategy
@@ -127,6 +128,7 @@ def test_every_private_attribute_that_we_use_still_exists():
     folders = ("loops", "trainer", "strategies")
     sources = [path for folder in folders for path in (packages[0] / folder).rglob("*.py")]
     sources += [packages[0] / "utilities/combined_loader.py", packages[1] / "metric.py"]
+    sources += [Path(torch.__file__).parent / name for name in ("optim/lr_scheduler.py", "autograd/graph.py")]
     assert private_names(paths) - ours - private_names(sources) == set()
 
 

@@ -40,9 +40,8 @@ class Outcome:
             return cls("failed", str(error))
         text = f"{type(error).__name__}: {error}"
         outcome = cls("failed", text, "".join(traceback.format_exception(error)))
-        if isinstance(error, RuntimeError) and (
-            "gloo" in text or type(error).__module__ == "torch.distributed"
-        ):
+        from_gloo = "gloo" in text or "caused pair closure" in text
+        if isinstance(error, RuntimeError) and (from_gloo or type(error).__module__ == "torch.distributed"):
             if any(sign in text for sign in _LOST_PEER):
                 outcome.cause = "lost peer"
             elif any(sign in text for sign in _TIMED_OUT):

@@ -39,7 +39,9 @@ def suggest(word: str, choices: Iterable[str], what: str = "Choices") -> str:
     """A sentence that offers the nearest spellings of ``word``, or else some of the choices."""
     known = list(dict.fromkeys(choices))
     by_lower = {choice.lower(): choice for choice in known}
-    near = [by_lower[match] for match in difflib.get_close_matches(word.lower(), by_lower, n=3)]
+    matches = difflib.get_close_matches(word.lower(), by_lower, n=3)
+    scores = [difflib.SequenceMatcher(None, match, word.lower()).ratio() for match in matches]
+    near = [by_lower[match] for match, score in zip(matches, scores, strict=True) if score > scores[0] - 0.2]
     if near:
         return f"Did you mean {' or '.join(near)}?"
     return f"{what}: {', '.join(known[:16])}{', ...' if len(known) > 16 else ''}." if known else ""

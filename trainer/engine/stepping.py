@@ -88,7 +88,7 @@ class Stepper:
         if before is None or self.ranks.size == 1 or self.reported[2] <= before[2]:
             return {}
         sent, seconds, steps = (now - then for now, then in zip(self.reported, before, strict=True))
-        return {"bytes_sent_per_step": sent / steps, "exchange_seconds_per_step": seconds / steps}
+        return {"bytes_sent_per_step": round(sent / steps, 3), "exchange_seconds_per_step": seconds / steps}
 
     def _totals(self) -> tuple[float, float, int]:
         return self.ranks.bytes_sent, self.chain.stopwatch.seconds, self.module.trainer.global_step

@@ -34,38 +34,38 @@ class OwnBatches:
     def __init__(self, fit: "FreeFitLoop") -> None:
         self.fit = fit
         self.round, self.in_round, self.in_epoch = -1, 0, 0
-        self._source: Any = None
-        self._batches: Iterator[Any] | None = None
-        self._ahead: Any = None
+        self.source: Any = None
+        self.batches: Iterator[Any] | None = None
+        self.ahead: Any = None
 
     def begin_epoch(self) -> None:
         """All ranks call this. It waits for them only if the loaders are new."""
         fit = self.fit
         self.in_epoch *= fit.resuming
-        if self._source is fit._combined_loader:
+        if self.source is fit._combined_loader:
             return
-        self._source, self._batches, self._ahead = fit._combined_loader, None, None
+        self.source, self.batches, self.ahead = fit._combined_loader, None, None
         marks = [loader.mark for loader in fit.loaders if loader.mark is not None]
         self.round = max([self.round, *(mark["epoch"] for mark in marks if mark["epoch"] is not None)])
         if any(not mark["over"] for mark in marks):
-            self._batches = iter(self._source)
+            self.batches = iter(self.source)
         if not fit.strategy.ranks.combine([bool(marks)], "max")[0]:
             # Together, so that the loaders can check that the ranks deal from one order.
-            self._ahead = self._fetch()
+            self.ahead = self._fetch()
         for loader in fit.loaders:
             loader.context = replace(loader.context, ranks=_Unconsulted(loader.ranks.rank, loader.ranks.size))
 
     def _fetch(self) -> Any:
         item = None
-        if self._batches is not None and self.in_round < self.fit.own_length:
-            item = next(self._batches, None)
+        if self.batches is not None and self.in_round < self.fit.own_length:
+            item = next(self.batches, None)
         if item is None:
             self.round, self.in_round = self.round + 1, 0
             for loader in self.fit.loaders:
                 _set_sampler_epoch(loader, self.round)
                 loader.begin_epoch(self.round)
-            self._batches = iter(self._source)
-            item = next(self._batches, None)
+            self.batches = iter(self.source)
+            item = next(self.batches, None)
         if item is None:
             raise Refused(
                 f"data: worker {self.fit.trainer.global_rank} has no batch in round {self.round + 1} of its "
@@ -75,7 +75,7 @@ class OwnBatches:
         return item
 
     def __next__(self) -> Any:
-        item, self._ahead = self._ahead or self._fetch(), None
+        item, self.ahead = self.ahead or self._fetch(), None
         self.in_epoch += 1
         self.fit.reseed("batch", self.fit.total_batch_idx)
         return item
