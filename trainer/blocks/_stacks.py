@@ -5,6 +5,7 @@ A tensor's result never depends on which others share its table.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate, chain, pairwise
 
 import torch
@@ -36,16 +37,20 @@ def _row_norms(table: Tensor) -> Tensor:
     return torch.linalg.vector_norm(table, dim=1, dtype=torch.float32 if table.dtype.itemsize < 4 else None)
 
 
-def norms(tensors: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
-    """``counts`` cuts ``tensors`` into runs of one shape."""
-    tables: list[Tensor] = []
-    for run in _runs(tensors, counts):
-        size = run[0].numel()
-        if is_stacked(run[0]):
-            tables.append(torch.stack(run).reshape(len(run), size))
-        else:
-            tables += [_in_memory_order(tensor).reshape(1, size) for tensor in run]
-    return torch.cat([_row_norms(table) for table in tables])
+def table_of(run: list[Tensor]) -> Tensor:
+    """A copy of tensors of one shape, each in a row of its own in row-major order."""
+    first = run[0]
+    table = first.new_empty(len(run), first.numel())
+    if not first.dim():
+        torch.stack(run, out=table.view(-1))
+    elif first.numel():
+        torch.cat(run, out=table.view(-1, *first.shape[1:]))
+    return table
+
+
+def norms(tensors: Sequence[Tensor]) -> Tensor:
+    """Of tensors that are too large to stack."""
+    return torch.cat([_row_norms(_in_memory_order(tensor).reshape(1, tensor.numel())) for tensor in tensors])
 
 
 def _in_memory_order(tensor: Tensor) -> Tensor:
@@ -57,15 +62,22 @@ class Stacks:
 
     def __init__(self, tensors: list[Tensor], counts: Sequence[int]) -> None:
         self.counts = counts
-        self.tables: list[Tensor] = []
-        self.rows: list[Tensor] = []
-        for run in _runs(tensors, counts):
-            first = run[0]
+        self.runs = list(_runs(tensors, counts))
+        self.row_major = all(run[0].is_contiguous() for run in self.runs)
+        if self.row_major:
+            self.tables = list(map(table_of, self.runs))
+        else:
+            self.tables = [run[0].new_empty(len(run), run[0].numel()) for run in self.runs]
+            torch._foreach_copy_(self.rows, tensors)
+
+    @cached_property
+    def rows(self) -> list[Tensor]:
+        """Each copy in its tensor's shape and layout."""
+        rows: list[Tensor] = []
+        for (first, *_), table in zip(self.runs, self.tables, strict=True):
             strides = first.stride() if first.is_contiguous() else torch.empty_like(first).stride()
-            table = first.new_empty(len(run), first.numel())
-            self.tables.append(table)
-            self.rows += table.as_strided((len(run), *first.shape), (first.numel(), *strides)).unbind()
-        torch._foreach_copy_(self.rows, tensors)
+            rows += table.as_strided((len(table), *first.shape), (first.numel(), *strides)).unbind()
+        return rows
 
     def norms(self) -> Tensor:
         return torch.cat([_row_norms(table) for table in self.tables])
@@ -73,6 +85,12 @@ class Stacks:
     def scale_(self, factors: Tensor) -> None:
         for table, column in zip(self.tables, factors[:, None].split(list(self.counts)), strict=True):
             table.mul_(column)
+
+    def add_(self, other: "Stacks", factor: float) -> None:
+        """Uses up ``other``. A fused multiply-add might round by a value's place in its table."""
+        torch._foreach_mul_(other.tables, factor)
+        alike = self.row_major and other.row_major
+        torch._foreach_add_(*((self.tables, other.tables) if alike else (self.rows, other.rows)))
 
     def add_scaled_to(self, targets: list[Tensor], factors: Tensor, stacked: bool) -> None:
         """Uses up the copies. The two ways round differently, so a tensor must always take the same."""

@@ -86,7 +86,7 @@ class SparseExchange(Runtime):
     def _take(self, memory: rules.Memory) -> tuple[Tensor, Tensor]:
         residual = memory["residual"]
         indices = top_k_indices(residual, sent_values(residual.numel(), self.sparsity))
-        values = residual[indices]
+        values = residual.index_select(0, indices)
         residual.index_fill_(0, indices, 0)
         if "velocity" in memory:
             memory["velocity"].index_fill_(0, indices, 0)

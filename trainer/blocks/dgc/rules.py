@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainer.blocks._stacks import laid_out_alike
 from trainer.chain.optimizers import Group, l1_of
 
 Memory = dict[str, Any]
@@ -57,6 +58,12 @@ def _momentum(memory: Memory, grad: Tensor, group: Group) -> None:
     if group["nesterov"]:
         velocity.add_(grad).mul_(momentum)
         memory["residual"].add_(velocity).add_(grad)
+    elif momentum and hasattr(torch, "_fused_sgd_") and laid_out_alike([velocity], [grad]):
+        # SGD's kernel at a rate of −1 does both in one pass.
+        torch._fused_sgd_(
+            [memory["residual"]], [grad], [velocity], lr=-1.0, momentum=float(momentum), nesterov=False,
+            weight_decay=0.0, dampening=0.0, maximize=False, is_first_step=False,
+        )  # fmt: skip
     else:
         torch.add(grad, velocity, alpha=momentum, out=velocity)
         memory["residual"].add_(velocity)

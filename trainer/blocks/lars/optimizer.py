@@ -3,7 +3,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from trainer.blocks._layerwise import Chunk, LayerwiseOptimizer
-from trainer.blocks._stacks import Stacks, laid_out_alike, norms
+from trainer.blocks._stacks import Stacks, is_stacked, laid_out_alike, norms
 from trainer.blocks.lars import Lars
 from trainer.chain.optimizers import Group
 from trainer.chain.shards import local_parts
@@ -28,12 +28,19 @@ class LarsOptimizer(LayerwiseOptimizer):
         velocities = local_parts([state["momentum_buffer"] for state in states])
         params, decay, rate = local_parts(chunk.params), chunk.decay, float(group["lr"])
         changes = Stacks(chunk.grads(), chunk.counts)
+        # A copy of small weights serves both their norms and their decay.
+        weights = (
+            Stacks(params, chunk.counts) if is_stacked(chunk.params[0]) and (decay or chunk.adapt) else None
+        )
         if chunk.adapt:
-            weight_norms, grad_norms = self.norm_pairs(chunk, norms(params, chunk.counts), changes.norms())
+            own_norms = norms(params) if weights is None else weights.norms()
+            weight_norms, grad_norms = self.norm_pairs(chunk, own_norms, changes.norms())
             ratios = self.coeff * weight_norms / (grad_norms + decay * weight_norms + self.epsilon)
             ratios = torch.where((weight_norms > 0) & (grad_norms > 0), ratios, 1.0)
             self.trust_ratios.append(ratios)
-        if decay:
+        if decay and weights is not None:
+            changes.add_(weights, decay)
+        elif decay:
             torch._foreach_add_(changes.rows, params, alpha=decay)
         if chunk.adapt:
             changes.scale_(ratios * rate)
