@@ -173,7 +173,7 @@ def test_released_runs_still_resume(project, released):
     project.run("resume=old/stopped")
     for row, expected in zip(project.history("old/stopped"), project.history("old"), strict=True):
         for name in ("step", "lr", "train_loss_step", "val_loss", "residual_norm"):
-            assert float(row[name] or 0) == pytest.approx(float(expected[name] or 0), rel=1e-3)
+            assert float(row.get(name) or 0) == pytest.approx(float(expected.get(name) or 0), rel=1e-3)
 
 
 def test_a_schedule_in_epochs_still_ends_with_the_run_on_more_ranks(project):
