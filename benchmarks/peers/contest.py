@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import tempfile
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -20,6 +21,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.peers.figures import now
 from benchmarks.peers.setting import Setting
+from trainer.engine.writer import THREAD_NAME
 
 # The server has imported Lightning and has not touched CUDA.
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -60,6 +62,10 @@ class Baton:
         if not self.left:
             seconds = (now(self.device, self.entrant.wall) - self.since) / self.entrant.steps
             self.tensors = self.tensors or self._peak()
+            # Periodic saves are far apart, and a write that went on would disturb the next one's turn.
+            for thread in threading.enumerate():
+                if thread.name == THREAD_NAME:
+                    thread.join()
             self.pipe.send(Turn(seconds, psutil.Process().memory_info().rss, self.tensors))
             self.left = self.pipe.recv()
             self.since = now(self.device, self.entrant.wall)

@@ -38,10 +38,11 @@ class Sizes:
     large: Gpt = _CUT_GPT2
     small_tensors: int = 1000
     dgc_values: int = 25_000_000
-    step: Gpt = Gpt(layers=4, width=128, heads=4, context=64, batch=12)
+    step: Gpt = Gpt(layers=4, width=128, heads=4, context=64, batch=16)
     steps_a_turn: int = 10
     """A multiple of the logging interval, so that every turn holds its share of logging."""
-    chain: Gpt = Gpt(layers=4, width=128, heads=4, context=32, batch=1)
+    short_step: Gpt = Gpt(layers=4, width=128, heads=4, context=32, batch=1)
+    """So little arithmetic that the cost of Python shows."""
     saved: Gpt = Gpt(layers=6, width=256, heads=4, context=8, batch=1)
     run_steps: int = 200
     corpus_bytes: int = 1_000_000
@@ -51,18 +52,16 @@ class Sizes:
 
 
 CPU = Sizes()
-CUDA = Sizes(
-    rounds=7, large=GPT2, dgc_values=124_000_000, step=GPT2, chain=GPT2, saved=replace(GPT2, batch=1)
-)
+CUDA = Sizes(rounds=7, large=GPT2, dgc_values=124_000_000, step=GPT2, saved=replace(GPT2, batch=1))
 TOY = Sizes(
     rounds=2,
     command_rounds=1,
     large=TINY,
     small_tensors=10,
     dgc_values=20_000,
-    step=TINY,
+    step=replace(TINY, layers=2),
     steps_a_turn=1,
-    chain=replace(TINY, layers=2),
+    short_step=replace(TINY, layers=2),
     saved=TINY,
     run_steps=2,
     corpus_bytes=2000,

@@ -11,9 +11,9 @@ from torch import Tensor
 from benchmarks.peers import loops
 from benchmarks.peers.contest import Entrant, Turn, started
 from benchmarks.peers.figures import FLAT, LEVEL, Figure, Missing, in_turn, peer_module, timed
-from benchmarks.peers.setting import TINY, Setting
+from benchmarks.peers.setting import TINY, Gpt, Setting
 
-_SAVES = 5
+_SAVES = 9
 
 
 def _contest(entrants: Mapping[str, Entrant], setting: Setting) -> dict[str, list[Turn]]:
@@ -40,7 +40,15 @@ def step(setting: Setting) -> Iterator[Figure]:
 
 
 def chain(setting: Setting) -> Iterator[Figure]:
-    work, peer = "A step of four blocks", "wired by hand"
+    yield from _four_blocks("A step of four blocks", setting.sizes.step, 1, setting)
+
+
+def short_chain(setting: Setting) -> Iterator[Figure]:
+    yield from _four_blocks("A short step of four blocks", setting.sizes.short_step, None, setting)
+
+
+def _four_blocks(work: str, gpt: Gpt, at_most: float | None, setting: Setting) -> Iterator[Figure]:
+    peer = "wired by hand"
     try:
         peer_module("timm.optim")
     except Missing as reason:
@@ -49,12 +57,12 @@ def chain(setting: Setting) -> Iterator[Figure]:
     sizes, blocks = setting.sizes, ["+strategy=[recompute,lamb,ema,amp]", "strategy.amp.dtype=bf16"]
     both: list[Callable[..., None]] = [partial(loops.command_line, extra=blocks), loops.wired_by_hand]
     entrants = {
-        name: Entrant(partial(loop, setting, sizes.chain), sizes.steps_a_turn, count_tensors=True)
+        name: Entrant(partial(loop, setting, gpt), sizes.steps_a_turn, count_tensors=True)
         for name, loop in zip(("ours", peer), both, strict=True)
     }
     ours, theirs = _contest(entrants, setting).values()
-    yield Figure(work, peer, _seconds(ours), _seconds(theirs), 1)
-    yield Figure("Its peak of tensor memory", peer, [ours[0].tensors], [theirs[0].tensors], 1, "B")
+    yield Figure(work, peer, _seconds(ours), _seconds(theirs), at_most)
+    yield Figure("Its peak of tensor memory", peer, [ours[0].tensors], [theirs[0].tensors], at_most, "B")
 
 
 def checkpoint(setting: Setting) -> Iterator[Figure]:
@@ -67,8 +75,8 @@ def checkpoint(setting: Setting) -> Iterator[Figure]:
     }
     with started(entrants, setting) as turns:
         state = torch.load(run / "checkpoints" / "last.ckpt", map_location=device)
-        copies: list[tuple[Tensor, Tensor]] = []
-        apply_to_collection(state, Tensor, lambda t: copies.append((torch.zeros_like(t, device="cpu"), t)))
+        tensors: list[Tensor] = []
+        apply_to_collection(state, Tensor, tensors.append)
 
         def save() -> None:
             with (setting.scratch / "blocking.ckpt").open("wb") as file:
@@ -79,7 +87,7 @@ def checkpoint(setting: Setting) -> Iterator[Figure]:
         variants = {
             "wait": lambda: turns["saving"]().seconds - turns["plain"]().seconds,
             "save": timed(save, device, wall=True),
-            "copy": timed(lambda: [copy.copy_(tensor) for copy, tensor in copies], device, wall=True),
+            "copy": timed(lambda: [tensor.to("cpu", copy=True) for tensor in tensors], device, wall=True),
         }
         times = in_turn(variants, min(_SAVES, setting.sizes.rounds))
     yield Figure("The wait for a checkpoint", "a blocking save", times["wait"], times["save"])

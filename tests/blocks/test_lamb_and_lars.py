@@ -10,6 +10,7 @@ from tests.blocks.harness import Scripted, adamw, assert_same, fit, random_tenso
 from trainer import Refused
 from trainer.blocks import Lamb, Lars, _layerwise
 from trainer.blocks.lamb import optimizer as lamb_module
+from trainer.blocks.lars.optimizer import LarsOptimizer
 
 SHAPES = {"kernel": (4, 3, 2, 2), "matrix": (33, 17), "bias": (5,), "scalar": (), "empty": (0,)}
 BOTH = pytest.mark.parametrize(("block", "base"), [(Lamb, adamw), (Lars, sgd)])
@@ -40,6 +41,24 @@ def test_the_size_of_a_chunk_changes_no_bit(monkeypatch, block, base):
     whole = train(block(), base())[0]
     monkeypatch.setitem(_layerwise._CHUNK_VALUES, "cpu", 40)
     assert_same(train(block(), base())[0], whole)
+
+
+def test_kept_scratch_changes_no_bit_when_gradients_change_their_layout(monkeypatch):
+    def steps():
+        weights = torch.nn.ParameterList(random_tensors({"a": (6, 5), "b": (6, 5)}, 0).values())
+        optimizer = LarsOptimizer(torch.optim.SGD(weights, 0.1, 0.9), Lars(coeff=0.1), set())
+        for step, transposed in enumerate([False, False, True, True, False]):
+            for weight, grad in zip(
+                weights, random_tensors({"a": (6, 5), "b": (6, 5)}, step + 1).values(), strict=True
+            ):
+                weight.grad = grad.T.contiguous().T if transposed else grad
+            optimizer.step()
+        return torch.stack(list(weights)), optimizer._chunks(0, optimizer.param_groups[0])[0].scratch
+
+    kept, scratch = steps()
+    monkeypatch.setattr(_layerwise, "_KEPT_VALUES", 0)
+    fresh, none = steps()
+    assert torch.equal(kept, fresh) and scratch is not None and none is None
 
 
 @BOTH

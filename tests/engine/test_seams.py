@@ -142,6 +142,16 @@ def test_the_variables_and_fields_that_we_read():
     assert "meta != self[key].meta" in ast.unparse(tree_of(_ResultCollection.log))
 
 
+def test_a_logged_result_is_moved_only_to_another_device(monkeypatch):
+    logged, moves = _ResultCollection(training=True), []
+    logged.log("training_step", "loss", torch.tensor(1.0))
+    results.spare_moves(logged)
+    monkeypatch.setattr(results._ResultMetric, "to", lambda _, device: moves.append(device.type))
+    logged.log("training_step", "loss", torch.tensor(3.0))
+    logged["training_step.loss"].to(torch.device("meta"))
+    assert moves == ["meta"] and logged["training_step.loss"].compute() == 2
+
+
 def test_private_imports_stay_in_the_seams_and_hydra_stays_out():
     for path in ENGINE.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):

@@ -3,13 +3,14 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.blocks._stacks import is_stacked
+from trainer.blocks._stacks import Stacks, is_stacked
 from trainer.chain import Runtime, Site
 from trainer.chain.optimizers import OWN_DECAY, Group
 from trainer.chain.patterns import select_tensors
@@ -18,6 +19,9 @@ from trainer.chain.shards import local_parts, whole_norms
 # On a CPU a chunk stays in cache between passes; on a GPU it bounds the scratch memory.
 _CHUNK_VALUES = {"cpu": 1 << 18}
 _ACCELERATOR_CHUNK_VALUES = 1 << 26
+# Views of a copy cost more than the arithmetic on small tensors, so this many values keep theirs.
+_KEPT_VALUES = 1 << 20
+_GRAD, _IS_SPARSE = attrgetter("grad"), attrgetter("is_sparse")
 
 
 @dataclass
@@ -29,10 +33,20 @@ class Chunk:
     params: list[Any] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     """How many there are of each shape and layout."""
+    keeps_scratch: bool = False
+    scratch: Stacks | None = None
 
     def grads(self) -> list[Tensor]:
-        grads = [param.grad for param in self.params]
-        return local_parts([grad.to_dense() if grad.is_sparse else grad for grad in grads])
+        grads = list(map(_GRAD, self.params))
+        if any(map(_IS_SPARSE, grads)):
+            grads = [grad.to_dense() if grad.is_sparse else grad for grad in grads]
+        return local_parts(grads)
+
+    def copy_of_grads(self) -> Stacks:
+        grads = self.grads()
+        copy = Stacks(grads, self.counts) if self.scratch is None else self.scratch.refilled(grads)
+        self.scratch = copy if self.keeps_scratch else None
+        return copy
 
 
 class LayerwiseOptimizer(Optimizer):
@@ -102,7 +116,11 @@ class LayerwiseOptimizer(Optimizer):
         # A copy of the optimizer starts without this.
         kept = vars(self).setdefault("_kept_chunks", {})
         if number not in kept or kept[number][0] != key:
-            kept[number] = key, list(self._cut(params, group))
+            kept[number], room = (key, list(self._cut(params, group))), _KEPT_VALUES // len(self.param_groups)
+            for chunk in kept[number][1]:
+                if chunk.params[0].is_cpu and is_stacked(chunk.params[0]):
+                    room -= sum(map(Tensor.numel, chunk.params))
+                    chunk.keeps_scratch = room >= 0
         return kept[number][1]
 
     def _cut(self, params: list[Tensor], group: Group) -> Iterator[Chunk]:

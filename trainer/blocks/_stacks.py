@@ -37,17 +37,6 @@ def _row_norms(table: Tensor) -> Tensor:
     return torch.linalg.vector_norm(table, dim=1, dtype=torch.float32 if table.dtype.itemsize < 4 else None)
 
 
-def table_of(run: list[Tensor]) -> Tensor:
-    """A copy of tensors of one shape, each in a row of its own in row-major order."""
-    first = run[0]
-    table = first.new_empty(len(run), first.numel())
-    if not first.dim():
-        torch.stack(run, out=table.view(-1))
-    elif first.numel():
-        torch.cat(run, out=table.view(-1, *first.shape[1:]))
-    return table
-
-
 def norms(tensors: Sequence[Tensor]) -> Tensor:
     """Of tensors that are too large to stack."""
     return torch.cat([_row_norms(_in_memory_order(tensor).reshape(1, tensor.numel())) for tensor in tensors])
@@ -57,26 +46,47 @@ def _in_memory_order(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_contiguous() else tensor.permute(tensor.dim_order())
 
 
+def _layout(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...], torch.dtype]:
+    """Of a copy without gaps."""
+    dense = tensor if tensor.is_contiguous() else torch.empty_like(tensor)
+    return tensor.shape, dense.stride(), tensor.dtype
+
+
 class Stacks:
     """Scratch copies of tensors. ``counts`` cuts them into runs of one shape and one layout."""
 
     def __init__(self, tensors: list[Tensor], counts: Sequence[int]) -> None:
         self.counts = counts
-        self.runs = list(_runs(tensors, counts))
-        self.row_major = all(run[0].is_contiguous() for run in self.runs)
-        if self.row_major:
-            self.tables = list(map(table_of, self.runs))
-        else:
-            self.tables = [run[0].new_empty(len(run), run[0].numel()) for run in self.runs]
+        runs = list(_runs(tensors, counts))
+        self.layouts = [_layout(run[0]) for run in runs]
+        self.row_major = all(run[0].is_contiguous() for run in runs)
+        self.tables = [run[0].new_empty(len(run), run[0].numel()) for run in runs]
+        self._fill(tensors, runs)
+
+    def refilled(self, tensors: list[Tensor]) -> "Stacks":
+        """Copies of other tensors with the same ``counts``, in these tables and rows if they fit."""
+        runs = list(_runs(tensors, self.counts))
+        if self.layouts != [_layout(run[0]) for run in runs]:
+            return Stacks(tensors, self.counts)
+        self._fill(tensors, runs)
+        return self
+
+    def _fill(self, tensors: list[Tensor], runs: list[list[Tensor]]) -> None:
+        if not self.row_major:
             torch._foreach_copy_(self.rows, tensors)
+            return
+        for run, table in zip(runs, self.tables, strict=True):
+            if not run[0].dim():
+                torch.stack(run, out=table.view(-1))
+            elif run[0].numel():
+                torch.cat(run, out=table.view(-1, *run[0].shape[1:]))
 
     @cached_property
     def rows(self) -> list[Tensor]:
         """Each copy in its tensor's shape and layout."""
         rows: list[Tensor] = []
-        for (first, *_), table in zip(self.runs, self.tables, strict=True):
-            strides = first.stride() if first.is_contiguous() else torch.empty_like(first).stride()
-            rows += table.as_strided((len(table), *first.shape), (first.numel(), *strides)).unbind()
+        for (shape, strides, _), table in zip(self.layouts, self.tables, strict=True):
+            rows += table.as_strided((len(table), *shape), (shape.numel(), *strides)).unbind()
         return rows
 
     def norms(self) -> Tensor:

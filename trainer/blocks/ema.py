@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import Field
 
@@ -16,7 +16,7 @@ from trainer.chain.costs import Costs
 from trainer.chain.lazy import torch
 from trainer.chain.patterns import select_tensors
 from trainer.chain.runtime import State
-from trainer.chain.shards import local, local_parts
+from trainer.chain.shards import is_distributed, local
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -53,6 +53,16 @@ class Ema(Block):
         return _Averaging(self, site)
 
 
+class _Lists(NamedTuple):
+    """What one optimizer's updates move, gathered once: on small tensors that takes as long as the update."""
+
+    averages: list[Tensor]
+    dtypes: list[torch.dtype]
+    weights: list[Tensor]
+    distributed: bool
+    buffers: list[str]
+
+
 class _Averaging(Runtime):
     def __init__(self, settings: Ema, site: Site) -> None:
         self.settings, self.site = settings, site
@@ -72,8 +82,7 @@ class _Averaging(Runtime):
         self.followers: list[list[str]] = []
         self.counts: list[int] = []
         self.products: list[float] = []
-        # By optimizer, once its averages exist: those of weights, the weights, and the names of buffers.
-        self.lists: dict[int, tuple[list[Tensor], list[Tensor], list[str]]] = {}
+        self.lists: dict[int, _Lists] = {}
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
         self.optimizers, self.lists = list(optimizers), {}
@@ -100,26 +109,36 @@ class _Averaging(Runtime):
         if step.index < self.settings.begin_step:
             return
         track = self.optimizers.index(step.optimizer)
-        for name in self.lists[track][2] if track in self.lists else self.followers[track]:
+        for name in self.lists[track].buffers if track in self.lists else self.followers[track]:
             if name not in self.averages and name not in self.unfit:
                 live = self._live(name)
                 self.averages[name] = live.to(torch.promote_types(live.dtype, torch.float32), copy=True)
 
     def _pairs(self, track: int) -> tuple[list[Tensor], list[Tensor]]:
-        """An optimizer's averages, and what they follow. Buffers may be replaced, so they are looked up."""
+        """This rank's parts of an optimizer's averages, and of what they follow in the same types."""
         if track not in self.lists:
             names = [name for name in self.followers[track] if name in self.weights]
-            buffers = [name for name in self.followers[track] if name not in self.weights]
-            self.lists[track] = [self.averages[n] for n in names], [self.weights[n] for n in names], buffers
-        averages, weights, buffers = self.lists[track]
-        buffers = [name for name in buffers if name in self.averages]
-        return averages + [self.averages[n] for n in buffers], weights + [self._live(n) for n in buffers]
+            averages, weights = [self.averages[n] for n in names], [self.weights[n] for n in names]
+            self.lists[track] = _Lists(
+                [local(average) for average in averages],
+                list(map(_DTYPE, averages)),
+                weights,
+                any(map(is_distributed, weights)),
+                [name for name in self.followers[track] if name not in self.weights],
+            )
+        averages, dtypes, live, distributed, buffers = self.lists[track]
+        live = list(map(local, live)) if distributed else live
+        if list(map(_DTYPE, live)) != dtypes:
+            live = [weight.to(dtype) for weight, dtype in zip(live, dtypes, strict=True)]
+        # Buffers may be replaced, so they are looked up.
+        held = {name: local(self.averages[name]) for name in buffers if name in self.averages}
+        return [*averages, *held.values()], live + [local(self._live(n)).to(a.dtype) for n, a in held.items()]
 
     def after_update(self, step: Step) -> None:
         if step.index < self.settings.begin_step:
             return
         track = self.optimizers.index(step.optimizer)
-        averages, live = map(local_parts, self._pairs(track))
+        averages, live = self._pairs(track)
         if not averages:
             return
         decay, count = self.settings.decay, self.counts[track]
@@ -127,8 +146,6 @@ class _Averaging(Runtime):
             decay = min(decay, (1 + count) / (10 + count))
         self.counts[track] += 1
         self.products[track] *= decay
-        if list(map(_DTYPE, live)) != list(map(_DTYPE, averages)):
-            live = [w.to(a.dtype) for w, a in zip(live, averages, strict=True)]
         torch._foreach_lerp_(averages, live, (1 - decay) / (1 - self.products[track]))
 
     @contextmanager

@@ -27,7 +27,7 @@ class LarsOptimizer(LayerwiseOptimizer):
                 state["momentum_buffer"] = torch.zeros_like(param)
         velocities = local_parts([state["momentum_buffer"] for state in states])
         params, decay, rate = local_parts(chunk.params), chunk.decay, float(group["lr"])
-        changes = Stacks(chunk.grads(), chunk.counts)
+        changes = chunk.copy_of_grads()
         # A copy of small weights serves both their norms and their decay.
         weights = (
             Stacks(params, chunk.counts) if is_stacked(chunk.params[0]) and (decay or chunk.adapt) else None

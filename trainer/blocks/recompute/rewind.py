@@ -5,22 +5,21 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from operator import is_
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainer.blocks.recompute.contents import MOST_ITEMS, Contents
 from trainer.blocks.recompute.inputs import copy_with_strides, is_plain_object
 from trainer.chain import randomness
 
 _INTERNALS = frozenset(vars(nn.Module()))
-_TABLES = ("_parameters", "_buffers", "_modules", *(name for name in _INTERNALS if "_forward_" in name))
+_TABLES = itemgetter("_parameters", "_buffers", "_modules", *(n for n in _INTERNALS if "_forward_" in n))
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 _DEPTH = 4
-# Longer collections are rewound, but what they hold is not looked into.
-_MOST_ITEMS = 64
 # Smaller buffers are kept without asking, because on a GPU the comparison waits for the device.
 _LARGE_BUFFER = 1 << 14
 
@@ -45,8 +44,9 @@ class Snapshot:
 
     def __init__(self, roots: Iterable[nn.Module], habits: Habits) -> None:
         self.habits = habits
-        self.contents: list[tuple[Any, Any]] = []
-        """Each dict, list or set that the layer holds, with a shallow copy."""
+        self.dicts: list[Any] = []
+        self.others: list[Any] = []
+        """The lists and sets that the layer holds."""
         self.copies: dict[int, tuple[Tensor, Tensor]] = {}
         self.only_read: list[int] = []
         self.sums: dict[int, Tensor] = {}
@@ -57,16 +57,15 @@ class Snapshot:
         params: dict[int, Tensor] = {}
         for module in self.modules:
             attributes = vars(module)
-            self.contents += [
-                (table, table.copy()) for table in (attributes, *map(attributes.__getitem__, _TABLES))
-            ]
+            self.dicts += attributes, *_TABLES(attributes)
             params.update((id(param), param) for param in module._parameters.values() if param is not None)
             self.seen.update(map(id, module._parameters.values()))
             for value in (
                 *module._buffers.values(),
-                *(v for k, v in attributes.items() if k not in _INTERNALS),
+                *[v for k, v in attributes.items() if k not in _INTERNALS and type(v) not in _SCALARS],
             ):
                 self._visit(value, _DEPTH)
+        self.contents = Contents(self.dicts, self.others)
         self.params = list(params.values())
         for position, param in enumerate(self.params):
             if habits.written is None or position in habits.written:
@@ -88,11 +87,11 @@ class Snapshot:
         elif isinstance(value, tuple):
             members = value
         elif isinstance(value, dict | list | deque | set):
-            self.contents.append((value, _shallow(value)))
+            (self.dicts if isinstance(value, dict) else self.others).append(value)
             members = value.values() if isinstance(value, dict) else value
         elif hasattr(value, "__dict__") and is_plain_object(value) and not isinstance(value, nn.Module):
             members = (vars(value),)
-        if depth and len(members) <= _MOST_ITEMS:
+        if depth and len(members) <= MOST_ITEMS:
             for member in members:
                 self._visit(member, depth - 1)
 
@@ -131,7 +130,7 @@ class Snapshot:
                 "and backward, so its old value is lost. Change it after backward, or leave the module out "
                 "of strategy.recompute.checkpoints."
             )
-        live = [(container, _shallow(container)) for container, _ in self.contents]
+        live = self.contents.again()
         # Fresh copies each time, since a retained graph is replayed more than once.
         scratch = {key: copy_with_strides(copy) for key, (_, copy) in self.copies.items()}
         for param in self.params:
@@ -142,15 +141,15 @@ class Snapshot:
         with randomness.preserved(self.generators[2:]):
             for generator, state in zip(self.generators, self.states, strict=True):
                 randomness.set_state(generator, state)
-            for container, content in self.contents:
-                _fill(container, _substituted(content, scratch) if scratch else content)
+            if scratch or not live.same_as(self.contents):
+                self.contents.put_back(scratch)
             before = self._counts()
             try:
                 yield
             finally:
                 after = self._counts()
-                for container, content in live:
-                    _fill(container, content)
+                if not live.same_as(live.again()):
+                    live.put_back({})
                 for module, name in before.keys() & after.keys():
                     vars(module)[name] += after[module, name] - before[module, name]
 
@@ -173,34 +172,3 @@ def _equal(tensor: Tensor, copy: Tensor) -> bool:
 
 def _sum_differs(param: Tensor, before: Tensor) -> bool:
     return bool(before.isfinite()) and not torch.equal(copy_with_strides(param.detach()).sum(), before)
-
-
-def _shallow(container: Any) -> Any:
-    return dict(container) if isinstance(container, dict) else list(container)
-
-
-def _substituted(content: Any, scratch: dict[int, Tensor]) -> Any:
-    def swap(value: Any) -> Any:
-        if isinstance(value, tuple) and len(value) <= _MOST_ITEMS:
-            members = list(map(swap, value))
-            return value if all(map(is_, members, value)) else getattr(value, "_make", type(value))(members)
-        return scratch.get(id(value), value)
-
-    return {k: swap(v) for k, v in content.items()} if isinstance(content, dict) else list(map(swap, content))
-
-
-def _fill(container: Any, content: Any) -> None:
-    """Writes only where there is a difference, since some collections are read-only."""
-    same = len(container) == len(content) and all(map(is_, container, content))
-    if isinstance(container, dict):
-        same = same and all(map(is_, container.values(), content.values()))
-    if same:
-        return
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in content.items():
-            container[key] = value
-    elif isinstance(container, set):
-        container.update(content)
-    else:
-        container.extend(content)

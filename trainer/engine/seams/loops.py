@@ -45,6 +45,7 @@ class EpochLoop(_TrainingEpochLoop):
     def advance(self, data_fetcher: _DataFetcher) -> None:
         self.step_before = self.global_step
         super().advance(data_fetcher)
+        results.spare_moves(self._results)
         self.log_health(self.strategy.health)
 
     def log_health(self, health: Callable[[], dict[str, Any]]) -> None:

@@ -36,6 +36,22 @@ class _Revived(_Metadata):
         return True
 
 
+class _Unmoved(_ResultMetric):
+    """Lightning moves a result to its value's device at each ``self.log``, by a slow walk of all it holds."""
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        held = (self.value, getattr(self, "cumulated_batch_size", self.value))
+        if not kwargs and all(args == (tensor.device,) for tensor in held):
+            return self
+        return super().to(*args, **kwargs)
+
+
+def spare_moves(results: _ResultCollection) -> None:
+    for result in results.values():
+        if type(result) is _ResultMetric and result.is_tensor:
+            result.__class__ = _Unmoved
+
+
 def _reduction(meta: _Metadata) -> tuple[str, bool]:
     return meta.reduce_fx.__name__, meta.on_epoch
 
