@@ -1,4 +1,4 @@
-"""The figures of docs/memory.md: ``python -m benchmarks.memory_budget [PART ...]``.
+"""The figures of docs/performance.md: ``python -m benchmarks.memory_budget [PART ...]``.
 
 The parts are budgets, targets, plot, planning, large, resident and overhead. A peak is the highest running
 sum of the allocator's events in torch's profiler. The exit code is 1 if a part misses its requirement.

@@ -16,7 +16,7 @@ from benchmarks.peers.setting import CPU, CUDA, TOY, Setting
 
 ROWS = {
     **dict.fromkeys(("lamb", "lars", "ema", "dgc"), "updates"),
-    **dict.fromkeys(("step", "chain", "short_chain", "checkpoint"), "steps"),
+    **dict.fromkeys(("step", "short_step", "chain", "short_chain", "checkpoint"), "steps"),
     **dict.fromkeys(("start", "sweep", "shakespeare"), "commands"),
     "more_tensors": "updates",
     "more_steps": "steps",

@@ -26,8 +26,16 @@ def _seconds(turns: list[Turn]) -> list[float]:
 
 
 def step(setting: Setting) -> Iterator[Figure]:
+    yield from _no_blocks("A step, no blocks", setting.sizes.step, 1.03, setting)
+
+
+def short_step(setting: Setting) -> Iterator[Figure]:
+    yield from _no_blocks("A short step, no blocks", setting.sizes.short_step, None, setting)
+
+
+def _no_blocks(work: str, gpt: Gpt, at_most: float | None, setting: Setting) -> Iterator[Figure]:
     entrants = {
-        name: Entrant(partial(loop, setting, setting.sizes.step), setting.sizes.steps_a_turn)
+        name: Entrant(partial(loop, setting, gpt), setting.sizes.steps_a_turn)
         for name, loop in (
             ("ours", loops.command_line),
             ("bare", loops.bare),
@@ -35,8 +43,8 @@ def step(setting: Setting) -> Iterator[Figure]:
         )
     }
     ours, bare, stock = map(_seconds, _contest(entrants, setting).values())
-    yield Figure("A step, no blocks", "a bare torch loop", ours, bare, 1.03)
-    yield Figure("A step, no blocks", "stock Lightning", ours, stock)
+    yield Figure(work, "a bare torch loop", ours, bare, at_most)
+    yield Figure(work, "stock Lightning", ours, stock)
 
 
 def chain(setting: Setting) -> Iterator[Figure]:

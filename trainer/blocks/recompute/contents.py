@@ -1,8 +1,9 @@
 """What dicts, lists and sets held at one moment, and putting that back."""
 
-from collections.abc import Mapping
-from itertools import chain, islice
-from operator import is_, methodcaller
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping
+from itertools import accumulate, chain, compress, count
+from operator import is_, is_not, methodcaller
 from typing import Any
 
 from torch import Tensor
@@ -20,26 +21,29 @@ class Contents:
         self.lengths, self.members = self._read()
 
     def _read(self) -> tuple[list[int], list[Any]]:
+        """The members are the dicts' keys, the others' items, and then the values in the keys' order."""
         containers = self.dicts + self.others
         return list(map(len, containers)), list(chain(*containers, *map(_VALUES, filter(len, self.dicts))))
 
     def again(self) -> "Contents":
         return Contents(self.dicts, self.others)
 
-    def same_as(self, other: "Contents") -> bool:
-        return self.lengths == other.lengths and all(map(is_, self.members, other.members))
-
     def put_back(self, substitutes: Mapping[int, Tensor]) -> None:
         """``substitutes`` stand in for the tensors whose ids they are filed under."""
-        members, values = iter(self.members), iter(self.members[sum(self.lengths) :])
-        for container, length in zip(self.dicts + self.others, self.lengths, strict=True):
-            if length == len(container) == 0:
-                continue
-            items = list(islice(members, length))
-            if isinstance(container, dict):
-                _fill_dict(container, items, _substituted(list(islice(values, length)), substitutes))
+        starts = [0, *accumulate(self.lengths)]
+        keys, values = starts[len(self.dicts)], starts[-1]
+        wanted = self.members[:keys] + _substituted(self.members[keys:], substitutes)
+        lengths, members = self._read()
+        changed: Iterable[int] = range(len(lengths))
+        if lengths == self.lengths:
+            places = compress(count(), map(is_not, wanted, members))
+            changed = {bisect_right(starts, place % values) - 1 for place in places}
+        for number in changed:
+            start, end = starts[number : number + 2]
+            if number < len(self.dicts):
+                _fill_dict(self.dicts[number], wanted[start:end], wanted[values + start : values + end])
             else:
-                _fill(container, _substituted(items, substitutes))
+                _fill(self.others[number - len(self.dicts)], wanted[start:end])
 
 
 def _substituted(items: list[Any], substitutes: Mapping[int, Tensor]) -> list[Any]:

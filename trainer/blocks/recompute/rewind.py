@@ -141,15 +141,13 @@ class Snapshot:
         with randomness.preserved(self.generators[2:]):
             for generator, state in zip(self.generators, self.states, strict=True):
                 randomness.set_state(generator, state)
-            if scratch or not live.same_as(self.contents):
-                self.contents.put_back(scratch)
+            self.contents.put_back(scratch)
             before = self._counts()
             try:
                 yield
             finally:
                 after = self._counts()
-                if not live.same_as(live.again()):
-                    live.put_back({})
+                live.put_back({})
                 for module, name in before.keys() & after.keys():
                     vars(module)[name] += after[module, name] - before[module, name]
 
