@@ -18,7 +18,6 @@ class DivergenceWatch:
     def __init__(self) -> None:
         self.streak = 0
         """Consecutive steps on which some rank's loss was not finite."""
-        self.sees_losses = False
         self._losses: list[Tensor] = []
         self._exempt: set[str] = set()
 
@@ -29,7 +28,6 @@ class DivergenceWatch:
     def note(self, output: Any) -> None:
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if isinstance(loss, Tensor):
-            self.sees_losses = True
             self._losses.append(loss.detach().float().sum())
 
     def take_loss(self) -> float | None:
