@@ -14,7 +14,7 @@ import torch
 
 from trainer.app.run_folder import read_json, write_json
 
-_PACKAGES = ("chain-trainer", "torch", "pytorch-lightning", "hydra-core", "omegaconf", "pydantic", "numpy")
+_PACKAGES = ("chain-trainer", "pytorch-lightning", "hydra-core", "omegaconf", "pydantic", "numpy")
 
 
 def record_environment(path: Path, resumed: bool) -> None:
@@ -28,6 +28,8 @@ def _describe() -> dict[str, Any]:
     for name in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             packages[name] = metadata.version(name)
+    # Only this names the build, as in 2.11.0+cu130.
+    packages["torch"] = str(torch.__version__)
     commit = _git("rev-parse", "HEAD")
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     return {

@@ -74,12 +74,13 @@ def write_tensors(tensors: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> 
 
 def read_tensors(targets: Mapping[str, Tensor], folder: Path) -> None:
     """Fills ``targets``. Of a split tensor, only the stored pieces that overlap this rank's are read."""
+    reader = _Reader(folder)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")
-            dcp.load(dict(targets), storage_reader=_Reader(folder), no_dist=True)
+            dcp.load(dict(targets), storage_reader=reader, no_dist=True)
     except dcp.CheckpointException as error:
-        cause = _causes(error)[0]
+        cause = reader.failure or _causes(error)[0]
         if isinstance(cause, Refused | MemoryError):
             raise cause from None
         raise Refused(f"{folder} cannot be read: {cause}. Resume from an earlier checkpoint.") from cause
@@ -101,9 +102,16 @@ class _Writer(dcp.FileSystemWriter):
 class _Reader(dcp.FileSystemReader):
     """torch reads the index with plain pickle, which would run whatever the file names."""
 
+    failure: Exception | None = None
+    """Why the index could not be read, which torch 2.11 does not pass on."""
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        with Path(self.path, INDEX).open("rb") as file:
-            return _IndexUnpickler(file).load()
+        try:
+            with Path(self.path, INDEX).open("rb") as file:
+                return _IndexUnpickler(file).load()
+        except Exception as error:
+            self.failure = error
+            raise
 
 
 _INDEX_CLASSES: Mapping[str, Iterable[str]] = {

@@ -22,7 +22,7 @@ from trainer.app.optimizing import build_optimizer
 from trainer.app.settings import Settings
 from trainer.blocks import Recompute
 from trainer.blocks.recompute.estimating import Estimate, estimate
-from trainer.blocks.recompute.planner.seams import FakeTensorMode
+from trainer.blocks.recompute.planner.seams import FakeTensorMode, start_autograd
 from trainer.chain import Block, Context, Phase, Refused, Site, resolve
 from trainer.chain.costs import Costs
 from trainer.chain.optimizers import facts_of, rule_of
@@ -54,6 +54,7 @@ class Forecaster:
         building.check_targets(settings)
         self.optimizers: list[Optimizer] = []
         self._passes: dict[Any, Estimate] = {}
+        start_autograd()
         try:
             # torch logs each operation that fails on fake tensors.
             logging.disable(logging.ERROR)

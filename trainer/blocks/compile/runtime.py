@@ -180,6 +180,9 @@ class _Compiled(ForwardWrapper):
         return {**vars(self), "runtime": None, "compiled": None}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() and self.previous is None:
+            # torch 2.11 cannot trace the binding of a method.
+            return type(self.module).forward(self.module, *args, **kwargs)
         if torch.compiler.is_compiling() or self.runtime is None or self.runtime.depth:
             return self.inner(*args, **kwargs)
         runtime, settings = self.runtime, self.runtime.settings

@@ -61,7 +61,14 @@ def in_compiled_function() -> bool:
     return eval_frame.get_eval_frame_callback() is not None
 
 
+def start_autograd() -> None:
+    """Call before faking. Without a GPU, a CUDA build then feigns eight, and autograd would start a thread
+    for each, which together reserve over 500 MiB of address space."""
+    torch.ones((), device="cpu", requires_grad=True).backward()
+
+
 def new_fake_mode() -> FakeTensorMode:
+    start_autograd()
     # A custom kernel that asks for an address must fail, and not be handed a null pointer.
     with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
         return FakeTensorMode(allow_fallback_kernels=False)
