@@ -97,7 +97,9 @@ def join(layout: Layout, local_rank: int) -> Ranks:
         store = dist.PrefixStore(layout.rendezvous, open_store(layout.place, layout.timeout))
     backend, patience = "nccl" if layout.accelerator == "cuda" else "gloo", timedelta(seconds=layout.timeout)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=patience)
-    return Ranks(rank, world, None if backend == "gloo" else dist.new_group(backend="gloo", timeout=patience))
+    ranks = Ranks(rank, world, dist.new_group(backend="gloo", timeout=patience))
+    ranks.timeout = patience
+    return ranks
 
 
 def bring_to_every_node(path: Path, layout: Layout, ranks: Ranks, scratch: Path) -> Path:

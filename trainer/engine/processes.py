@@ -81,11 +81,8 @@ class ProcessStrategy(DDPStrategy):
             return
         super().setup_distributed()
         if self.ranks.size == 1:
-            host = (
-                None
-                if dist.get_backend() == "gloo"
-                else dist.new_group(backend="gloo", timeout=self._timeout)
-            )
+            # Also under gloo, which does not need it, so that CPU runs take the path that GPU runs take.
+            host = dist.new_group(backend="gloo", timeout=self._timeout)
             self.ranks = Ranks(self.global_rank, self.world_size, host)
             self.ranks.timeout = self._timeout or self.ranks.timeout
 

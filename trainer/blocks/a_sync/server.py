@@ -196,6 +196,8 @@ def _twin(
     """The same optimizer over ``copies``. Its hooks stay with the original, and its state leaves that."""
     memo: dict[int, Any] = {id(weight): copies[name] for name, weight in site.weights.items()}
     memo.update({id(module): module for module in site.module.modules()})
+    # Process groups cannot be copied, and a server updates its weights without the other ranks.
+    memo[id(site.ranks)] = Ranks(site.ranks.rank)
     twin = object.__new__(type(optimizer))
     for key, value in vars(optimizer).items():
         if key not in ("step", "state"):
