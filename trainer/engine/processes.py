@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -20,6 +21,16 @@ from trainer.engine import replicas, split_state
 from trainer.engine.checkpoint_io import CheckpointNotWritten, SafeCheckpointIO
 from trainer.engine.seams import trainer as seams
 from trainer.engine.writer import Writer
+
+
+class _OneProcess(LightningEnvironment):
+    """A run of its own, whatever a launcher's variables say about the other tasks of the job."""
+
+    def local_rank(self) -> int:
+        return 0
+
+    def node_rank(self) -> int:
+        return 0
 
 
 class ProcessStrategy(DDPStrategy):
@@ -71,6 +82,9 @@ class ProcessStrategy(DDPStrategy):
         self.requested_precision = seams.requested_precision()
         if self.num_processes * self.num_nodes == 1:
             self._launcher = None
+            if (self.world_size, self.global_rank) != (1, 0):
+                # Lightning runs one device without a cluster environment, also under srun or torchrun.
+                self.cluster_environment = _OneProcess()
         elif self._start_method == "popen":
             super()._configure_launcher()
         else:
