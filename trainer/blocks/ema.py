@@ -112,7 +112,8 @@ class _Averaging(Runtime):
         for name in self.lists[track].buffers if track in self.lists else self.followers[track]:
             if name not in self.averages and name not in self.unfit:
                 live = self._live(name)
-                self.averages[name] = live.to(torch.promote_types(live.dtype, torch.float32), copy=True)
+                dtype = torch.promote_types(live.dtype, torch.float32)
+                self.averages[name] = live.to(self.site.device, dtype, copy=True)
 
     def _pairs(self, track: int) -> tuple[list[Tensor], list[Tensor]]:
         """This rank's parts of an optimizer's averages, and of what they follow in the same types."""
@@ -130,9 +131,9 @@ class _Averaging(Runtime):
         live = list(map(local, live)) if distributed else live
         if list(map(_DTYPE, live)) != dtypes:
             live = [weight.to(dtype) for weight, dtype in zip(live, dtypes, strict=True)]
-        # Buffers may be replaced, so they are looked up.
+        # Buffers may be replaced, so they are looked up. A parameter server averages them on the host.
         held = {name: local(self.averages[name]) for name in buffers if name in self.averages}
-        return [*averages, *held.values()], live + [local(self._live(n)).to(a.dtype) for n, a in held.items()]
+        return [*averages, *held.values()], live + [local(self._live(n)).to(a) for n, a in held.items()]
 
     def after_update(self, step: Step) -> None:
         if step.index < self.settings.begin_step:
