@@ -1,12 +1,12 @@
 """The two kinds of worker: one pushes gradients, and the other what its own optimizer has changed."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainer.blocks._averaging import checksum
+from trainer.blocks._averaging import checksums
 from trainer.blocks._sparse import make_usable
 from trainer.blocks.a_sync import ASync
 from trainer.blocks.a_sync.runtime import Worker, put, rows_of
@@ -72,11 +72,14 @@ class GradientWorker(Worker):
         if self.tables is not None and not self.told_of_edits:
             self.served.update(values)
             names = self.served.difference(self.tables.hooks)
-            self.watched = {name: checksum(self.site.weights[name]) for name in names}
+            self.watched = self._checksums(names)
+
+    def _checksums(self, names: Collection[str]) -> dict[str, int]:
+        return dict(zip(names, checksums([self.site.weights[name] for name in names]), strict=True))
 
     def _notice_edits(self) -> None:
         watched, self.watched = self.watched, {}
-        if edited := [name for name, mark in watched.items() if checksum(self.site.weights[name]) != mark]:
+        if edited := [name for name, mark in self._checksums(watched).items() if mark != watched[name]]:
             self.told_of_edits = True
             self.site.say(
                 f"a_sync: something besides the optimizer changed {edited[0]}, and the servers' weights "
