@@ -20,10 +20,16 @@ class Costs:
     buffers: float = field(init=False)
     """The exchange's copy of the gradients."""
     sent_per_step: float = field(init=False)
+    saved_optimizer_state: float = field(init=False)
+    """The optimizer's state in a checkpoint, which holds all of it however the ranks divide it."""
+    saved_block_state: float = 0.0
+    """What blocks put in a checkpoint once, through ``state_dict``."""
+    saved_rank_state: float = 0.0
+    """What blocks put in a checkpoint for each rank, through ``rank_state_dict``."""
 
     def __post_init__(self) -> None:
         self.gradients = sum(values * size for values, size in self.trainable)
-        self.optimizer_state = self.states_per_weight * self.gradients
+        self.optimizer_state = self.saved_optimizer_state = self.states_per_weight * self.gradients
         self.buffers = self.gradients * (self.world_size > 1)
         self.sent_per_step = self.all_reduce(self.gradients)
 

@@ -56,7 +56,10 @@ class Dgc(Block):
             min(transport_bytes(numel, sent_values(numel, self.sparsity[-1]), size, costs.world_size))
             for numel, size in large
         )
-        costs.block_state += 2 * sum(numel * size for numel, size in large)
+        memories = 2 * sum(numel * size for numel, size in large)
+        costs.block_state += memories
+        costs.saved_rank_state += memories
+        costs.saved_optimizer_state = costs.states_per_weight * small
         costs.optimizer_state, costs.buffers = costs.states_per_weight * small, small * (costs.world_size > 1)
         return f"sends the top {100 * (1 - self.sparsity[-1]):.3g}% of {len(large)} large tensors"
 
