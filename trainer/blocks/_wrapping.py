@@ -2,13 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from torch import nn
 
 
 class ForwardWrapper:
     """Stands in for ``module.forward``. Unlike a closure, it pickles, and a deep copy runs the copy."""
+
+    runs_in_backward: ClassVar[bool] = False
+    """Whether it calls the module a second time, during the backward pass."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module

@@ -84,6 +84,8 @@ def _calls_rrelu(module: nn.Module) -> bool:
 
 
 class _Checkpointed(ForwardWrapper):
+    runs_in_backward = True
+
     def __init__(self, module: nn.Module, habits: Habits, device: torch.device) -> None:
         super().__init__(module)
         self.name, self.habits, self.device = habits.name, habits, device
