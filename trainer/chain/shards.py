@@ -67,7 +67,10 @@ def whole_norms(norms: Tensor, tensors: Sequence[Tensor], ranks: Ranks) -> Tenso
     if not any(split):
         return norms
     total = ranks.sum_(norms.double().square()).sqrt().to(norms.dtype)
-    return total if all(split) else torch.where(torch.tensor(split, device=norms.device), total, norms)
+    if all(split):
+        return total
+    # A blocking copy would make the host wait for the device.
+    return torch.where(torch.tensor(split).to(norms.device, non_blocking=True), total, norms)
 
 
 def map_leaves(tree: Any, function: Callable[[tuple[Any, ...], Any], Any], path: tuple[Any, ...] = ()) -> Any:
@@ -84,4 +87,18 @@ def map_leaves(tree: Any, function: Callable[[tuple[Any, ...], Any], Any], path:
 
 def gathered(tree: Any) -> Any:
     """``tree`` with each distributed tensor whole and on the CPU. All ranks must call this."""
-    return map_leaves(tree, lambda _, value: value.full_tensor().cpu() if is_distributed(value) else value)
+    return map_leaves(tree, lambda _, value: unsharded(value).cpu() if is_distributed(value) else value)
+
+
+def unsharded(tensor: Any) -> Tensor:
+    """All-gathers a DTensor into a plain tensor. All ranks of its mesh must call this."""
+    mesh = tensor.device_mesh
+    if not is_split(tensor) or mesh.ndim > 1:
+        return tensor.full_tensor()
+    # full_tensor() uses a coalesced all-gather, which crashes under gloo when the tensor is on a GPU.
+    part = local(tensor)
+    pieces = part.new_zeros((mesh.size(), -(-len(tensor) // mesh.size()), *part.shape[1:]))
+    own = torch.zeros_like(pieces[0])
+    own[: len(part)] = part
+    torch.distributed.all_gather(list(pieces.unbind()), own, group=mesh.get_group())
+    return pieces.flatten(0, 1)[: len(tensor)].clone()
