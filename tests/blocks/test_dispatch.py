@@ -117,13 +117,13 @@ def test_amp_reads_one_overflow_flag(dtype):
     assert many.reads == 1
 
 
-def test_the_watch_for_divergence_reads_one_loss_for_all_batches_of_an_update():
+def test_the_watch_for_divergence_does_not_read_the_loss_in_its_own_step():
     watch = DivergenceWatch()
     with Dispatched() as counted:
         for _ in range(4):
             watch.note({"loss": torch.ones(())})
-        assert watch.take_loss() == 4
-    assert counted.reads == 1
+        pending = watch.end_update()
+    assert (counted.reads, pending.read()) == (0, 4)
 
 
 @pytest.mark.parametrize("kind", ["normal", "ties", "sorted", "clustered", "rare", "tail"])

@@ -100,6 +100,7 @@ def _fit(job: Job, settings: Settings, seat: Seat) -> None:
         trainer.validate(task, dataloaders=trainer.val_dataloaders, verbose=False)
         supervisor.logger.flush()
     record.write(trainer)
+    supervisor.check_last_validation(trainer)
 
 
 def _keeping_changes(owner: Any, key: str, job: Job) -> Any:

@@ -8,24 +8,40 @@ from torch import Tensor, nn
 
 from trainer.chain.ranks import Ranks
 
+# On a GPU, sending this much costs less than waiting for the result of a comparison.
+_ALWAYS_SENT_BYTES = 1 << 20
+
 
 class BufferSync:
-    """Gives every rank the first one's buffers, as DDP does, but never sends those that stay constant."""
+    """Gives every rank the buffers of rank 0, as DDP does, but leaves out those that stay constant."""
 
     def __init__(self, module: nn.Module, ranks: Ranks) -> None:
         self.module, self.ranks = module, ranks
-        self.constant = {name: buffer.clone() for name, buffer in module.named_buffers()}
+        buffers = dict(module.named_buffers())
+        on_device = not all(buffer.is_cpu for buffer in buffers.values())
+        if on_device and sum(buffer.nbytes for buffer in buffers.values()) <= _ALWAYS_SENT_BYTES:
+            buffers = {}
+        self.constant = {name: buffer.clone() for name, buffer in buffers.items()}
 
     def __call__(self) -> None:
         buffers = dict(self.module.named_buffers())
         if self.constant:
-            moved = [
-                not (name in buffers and buffers[name].equal(old)) for name, old in self.constant.items()
-            ]
-            for name, anywhere in zip(list(self.constant), self.ranks.combine(moved, "max"), strict=True):
-                if anywhere:
-                    del self.constant[name]
+            changed = self.ranks.combine(self._changed(buffers), "max")
+            self.constant = {
+                name: old
+                for (name, old), moved in zip(self.constant.items(), changed, strict=True)
+                if not moved
+            }
         self.ranks.copy_from_first_([buffer for name, buffer in buffers.items() if name not in self.constant])
+
+    def _changed(self, buffers: dict[str, Tensor]) -> list[bool]:
+        """For each buffer that was constant so far, whether it has changed. Reads the device once."""
+        flags = []
+        for name, old in self.constant.items():
+            now = buffers.get(name)
+            comparable = now is not None and (now.shape, now.device) == (old.shape, old.device)
+            flags.append((now != old).any() if comparable else old.new_ones((), dtype=torch.bool))
+        return torch.stack([flag.to(flags[0].device) for flag in flags]).tolist()
 
 
 @contextmanager

@@ -14,6 +14,23 @@ class Diverged(RuntimeError):
     pass
 
 
+class PendingLoss:
+    """A loss on its way to the host. Read a step later, it is there, and the host does not wait."""
+
+    def __init__(self, loss: Tensor | None) -> None:
+        self._host = None if loss is None else loss.to("cpu", non_blocking=True)
+        self._copied = None
+        if loss is not None and not loss.is_cpu:
+            self._copied = torch.Event(loss.device)
+            self._copied.record()
+
+    def read(self) -> float | None:
+        """The loss, or None if the update had none."""
+        if self._copied is not None:
+            self._copied.synchronize()
+        return None if self._host is None else self._host.tolist()  # type: ignore[return-value]
+
+
 class DivergenceWatch:
     def __init__(self) -> None:
         self.streak = 0
@@ -30,10 +47,13 @@ class DivergenceWatch:
         if isinstance(loss, Tensor):
             self._losses.append(loss.detach().float().sum())
 
-    def take_loss(self) -> float | None:
-        """The loss of the update: Lightning has divided each batch's by their number."""
+    def end_update(self) -> "PendingLoss":
+        """Starts copying the update's loss to the host. Lightning has divided each batch's already."""
         losses, self._losses = self._losses, []
-        return float(torch.stack(losses).sum()) if losses else None
+        return PendingLoss(torch.stack(losses).sum() if losses else None)
+
+    def count(self, bad: bool) -> None:
+        self.streak = self.streak + 1 if bad else 0
 
     def weights_are_finite(self, module: nn.Module) -> bool:
         tensors = (*module.named_parameters(), *module.named_buffers())

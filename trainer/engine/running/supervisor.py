@@ -18,7 +18,7 @@ from trainer.chain.ranks import Ranks
 from trainer.engine.boundary import BoundaryCallback
 from trainer.engine.checkpoint_io import CheckpointNotWritten
 from trainer.engine.data.fingerprint import digest
-from trainer.engine.running.divergence import Diverged, DivergenceWatch, is_bad
+from trainer.engine.running.divergence import Diverged, DivergenceWatch, PendingLoss, is_bad
 from trainer.engine.running.history_logger import HistoryLogger
 from trainer.engine.running.policy import DEFAULT_MONITOR, CheckpointPolicy, monitored
 from trainer.engine.running.shelf import Best, Shelf, best_of
@@ -54,6 +54,7 @@ class Supervisor(BoundaryCallback):
         self.after_save: list[Callable[[pl.Trainer], None]] = []
         self._step, self._logged_step = 0, -1
         self._owes_save = False
+        self._pending: PendingLoss | None = None
         self._saved: tuple[int, str] | None = None
         self._saved_at = time.monotonic()
 
@@ -111,25 +112,16 @@ class Supervisor(BoundaryCallback):
         self._step = step
         self.logger.flush()
         self.writer.check()
-        loss = self.watch.take_loss()
-        # A worker at its own pace has no loss on the others' steps.
-        if loss is not None or trainer.strategy.chain.pace is not Pace.FREE:  # type: ignore[attr-defined]
-            self.loss = loss
-        minutes = (time.monotonic() - self._saved_at) / 60
-        overdue = policy.every_minutes is not None and minutes >= policy.every_minutes
-        agreed = agree(trainer, [self.requests.received, is_bad(self.loss), overdue, self.watch.streak])
-        signal, bad, overdue_somewhere, _ = agreed or (0, 0, 0, 0)
-        if agreed is not None:
-            self.watch.streak = self.watch.streak + 1 if bad else 0
-        for listener in self.after_step:
-            listener(trainer)
-        self._check_divergence(trainer, before)
-        self._owes_save |= bool(overdue_somewhere) or _crossed(before, step, policy.every_n_steps)
         ending = trainer.fit_loop.done or (
             trainer.should_stop and not trainer.min_steps and not trainer.min_epochs
         )
         validated = self.validated_step == step
         judged = validated or (not trainer.enable_validation and (trainer.is_last_batch or ending))
+        self._owes_save |= _crossed(before, step, policy.every_n_steps)
+        signal = self._agree_on_step(trainer, may_save=ending or judged)
+        for listener in self.after_step:
+            listener(trainer)
+        self._check_divergence(trainer, before)
         candidate = self._candidate(trainer) if judged else None
         best = candidate if candidate is not None and candidate.beats(self.best) else None
         if ending:
@@ -139,7 +131,35 @@ class Supervisor(BoundaryCallback):
         if judged and candidate is None:
             self._check_monitor(trainer)
         if signal and not ending:
-            raise Stopped(int(signal))
+            raise Stopped(signal)
+
+    def _agree_on_step(self, trainer: Any, may_save: bool) -> int:
+        """Tells all ranks of a loss that is not finite, a save that is due, and a signal, which it returns.
+
+        Reading this step's loss would make the host wait for the device before it loads the next batch. So a
+        loss is judged one step late, unless the run is about to save or already has a bad one.
+        """
+        earlier, self._pending = self._pending, self.watch.end_update()
+        asynchronous = trainer.strategy.chain.pace is Pace.FREE
+        if asynchronous:
+            earlier, self._pending = self._pending, None
+        # An asynchronous worker has no loss on the others' steps, and keeps its latest.
+        if earlier is not None and ((loss := earlier.read()) is not None or not asynchronous):
+            self.loss = loss
+        minutes, limit = (time.monotonic() - self._saved_at) / 60, self.policy.every_minutes
+        overdue = limit is not None and minutes >= limit
+        bad = earlier is not None and is_bad(self.loss)
+        agreed = agree(trainer, [self.requests.received, overdue, bad, self.watch.streak])
+        if agreed is None:
+            return 0
+        signal, overdue_somewhere, bad_somewhere, _ = agreed
+        self._owes_save |= bool(overdue_somewhere)
+        if earlier is not None:
+            self.watch.count(bool(bad_somewhere))
+        if self._pending is not None and (may_save or signal or self._owes_save or self.watch.streak):
+            self.loss, self._pending = self._pending.read(), None
+            self.watch.count(bool(_ranks(trainer).combine([is_bad(self.loss)], "max")[0]))
+        return int(signal)
 
     def _candidate(self, trainer: pl.Trainer) -> Best | None:
         monitor = self.policy.monitor or ""
@@ -178,6 +198,20 @@ class Supervisor(BoundaryCallback):
             log.warning(
                 f"The loss of the last {self.watch.streak} steps was not finite, but the weights are."
             )
+
+    def check_last_validation(self, trainer: pl.Trainer) -> None:
+        """Fails a run whose last validation gave a loss, or the monitored metric, that is not finite."""
+        metrics = _ranks(trainer).share(self.metrics if self.validated_step == trainer.global_step else {})
+        names = [name for name, value in metrics.items() if not math.isfinite(value)]
+        for name in names:
+            if "loss" in name.lower() or name.partition("/dataloader_idx_")[0] == self.policy.monitor:
+                raise Diverged(
+                    f"The run ended with {name}={metrics[name]}, which is not finite, at step "
+                    f"{trainer.global_step}. The weights are finite, and saved. Check the validation data "
+                    "and validation_step, or lower optimizer.lr."
+                )
+        if names:
+            log.warning(f"The last validation gave values that are not finite: {', '.join(names)}.")
 
     def _give_up(self, what: str, trainer: pl.Trainer) -> None:
         self.writer.finish()
