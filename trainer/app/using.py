@@ -5,7 +5,9 @@ import io
 import logging
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from safetensors.torch import save_file
+from torch.nn.parameter import is_lazy
 
 from trainer.app import building, targets
 from trainer.app.cluster import JoinedEnvironment, plan_layout
@@ -24,7 +27,8 @@ from trainer.app.recipe import Recipe
 from trainer.app.resuming import Source, differences
 from trainer.app.run_folder import RunFolder, write_json
 from trainer.app.settings import Settings
-from trainer.chain import Phase, Refused
+from trainer.chain import Block, Refused, shards
+from trainer.chain.checksums import checksums
 from trainer.engine import files
 from trainer.engine.checkpoint_io import peek
 from trainer.engine.running.history import as_cell
@@ -63,31 +67,52 @@ def _work(settings: Settings, checkpoint: Path, folder: RunFolder, seat: Seat) -
         raise
 
 
+class _ChoosingStrategy(ChainStrategy):
+    """Evaluates the weights that the command asks for, and finds out whether they are an average."""
+
+    evaluated = "live"
+
+    def __init__(self, blocks: list[Block], settings: Settings) -> None:
+        # As in training, so that metrics are the mean over all ranks, with or without sync_dist.
+        super().__init__(
+            blocks,
+            exact_resume=True,
+            timeout=timedelta(seconds=settings.cluster.timeout),
+            cluster_environment=JoinedEnvironment(),
+        )
+        self.command = settings.command
+        self.wanted = getattr(settings, settings.command).weights
+
+    @contextmanager
+    def weights_to_evaluate(self) -> Iterator[None]:
+        live = self._checksums()
+        with self.chain.evaluating(live=self.wanted == "live"):
+            # Any block may keep an average, under any name. What tells is that it puts in other weights.
+            changed = self.ranks.combine([self._checksums() != live], "max")[0]
+            self.evaluated = "averaged" if changed else "live"
+            if self.wanted == "averaged" and not changed:
+                raise Refused(f"{self.command}.weights=averaged: the run kept no average. Use live, or auto.")
+            yield
+
+    def _checksums(self) -> list[int]:
+        state = self.chain.site.module.state_dict().values()
+        dense = [value for value in state if torch.is_tensor(value) and value.layout == torch.strided]
+        return checksums([shards.local(value) for value in dense if not is_lazy(value)]).tolist()
+
+
 class _Use:
     def __init__(self, settings: Settings, checkpoint: Path, folder: RunFolder, seat: Seat) -> None:
         self.settings, self.folder = settings, folder
         contents = peek(checkpoint, not settings.checkpoint.trust)
         self.step = contents.get("global_step")
         self.task, self.data = building.build_task(settings, seat.ranks, seat.local_rank, contents)
-        blocks = building.build_blocks(settings)
-        # A block that averages saves the average as state that all ranks share.
-        states = contents.get("chain", {}).get("blocks", {})
-        averaging = [
-            b for b in blocks if Phase.AFTER_UPDATE in b.claims and states.get(b.name, {}).get("averages")
-        ]
-        wanted = getattr(settings, settings.command).weights
-        if wanted == "averaged" and not averaging:
-            raise Refused(f"{settings.command}.weights=averaged: the run kept no average. Use live, or auto.")
-        self.weights = "averaged" if averaging and wanted != "live" else "live"
+        self.strategy = _ChoosingStrategy(building.build_blocks(settings), settings)
         self.options: dict[str, Any] = {
             "ckpt_path": checkpoint,
             "weights_only": not settings.checkpoint.trust,
         }
         self.trainer = pl.Trainer(
-            strategy=ChainStrategy(
-                [block for block in blocks if self.weights == "averaged" or block not in averaging],
-                cluster_environment=JoinedEnvironment(),
-            ),
+            strategy=self.strategy,
             accelerator=seat.layout.accelerator,
             devices=seat.layout.devices,
             logger=False,
@@ -110,10 +135,10 @@ class _Use:
                 f"eval.split={self.settings.eval.split}: the task and its data give no metric for it."
             )
         if self.trainer.is_global_zero:
-            log.info(f"Step {self.step}, {self.weights} weights: {format_metrics(metrics)}")
+            log.info(f"Step {self.step}, {self.strategy.evaluated} weights: {format_metrics(metrics)}")
             write_json(
                 self.folder.path / "eval.json",
-                {"step": self.step, "weights": self.weights, "metrics": metrics},
+                {"step": self.step, "weights": self.strategy.evaluated, "metrics": metrics},
             )
 
     def _predict_on(self, loader: Any) -> list[Any]:
@@ -208,7 +233,9 @@ class _Use:
                 path.replace(target / path.name)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
-        log.info(f"The {self.weights} weights of step {self.step} are in {target / 'model.safetensors'}")
+        log.info(
+            f"The {self.strategy.evaluated} weights of step {self.step} are in {target / 'model.safetensors'}"
+        )
 
     def _save_model(self, folder: Path) -> None:
         model: Any = building.model_of(self.task)
@@ -231,5 +258,5 @@ class _Use:
         save_file(
             tensors,
             folder / "model.safetensors",
-            {"format": "pt", "weights": self.weights, "step": f"{self.step}"},
+            {"format": "pt", "weights": self.strategy.evaluated, "step": f"{self.step}"},
         )

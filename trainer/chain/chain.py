@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from trainer.chain.block import Block, Pace, Phase, Split
+from trainer.chain.optimizer_modes import OptimizerModes
 from trainer.chain.optimizers import add_l1
 from trainer.chain.problems import Problems, Refused
 from trainer.chain.ranks import Ranks
@@ -22,7 +23,7 @@ from trainer.chain.turns import Ask, Turn
 from trainer.chain.window import Window
 
 HOOKS = {
-    Phase.PRECISION: ("forward_context", "loss_scale", "unscale", "conclude"),
+    Phase.PRECISION: ("forward_context", "begin_compute", "end_compute", "loss_scale", "unscale", "conclude"),
     Phase.ACCUMULATE: ("window",),
     Phase.EXCHANGE: (
         *("compressed", "exchange", "before_backward", "after_backward", "agreed"),
@@ -68,6 +69,7 @@ class Chain:
         self.optimizers: list[Optimizer] = []
         self.updates: list[int] = []
         """Real updates so far, for each optimizer."""
+        self.modes = OptimizerModes(site)
         self._names = {weight: name for name, weight in site.weights.items()}
 
     def holder(self, phase: Phase) -> Runtime:
@@ -178,14 +180,32 @@ class Chain:
             runtime.weights_changed()
 
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def evaluating(self, live: bool = False) -> Iterator[None]:
+        """Inside, the module holds the weights to evaluate. With ``live``, no block puts in an average."""
         self.gather(saving=False)
+        runtimes = list(self.runtimes.values())
+        if live:
+            # These two say how the weights are held, and not which weights they are.
+            runtimes = [runtime for runtime in runtimes if runtime in (self.precision, self.exchange)]
         with ExitStack() as stack:
             stack.callback(self.weights_changed)
-            for runtime in self.runtimes.values():
+            stack.enter_context(self.in_eval_mode())
+            for runtime in runtimes:
                 stack.enter_context(runtime.evaluating())
             # Last, so that it is the ranks' moving averages, say, that are brought together.
             stack.enter_context(self.agreed())
+            self.weights_changed()
+            yield
+
+    @contextmanager
+    def in_eval_mode(self, training_weights: dict[str, Tensor] | None = None) -> Iterator[None]:
+        """Inside, optimizers that have an eval mode are in it."""
+        if not self.modes.optimizers:
+            yield
+            return
+        with ExitStack() as stack:
+            stack.callback(self.weights_changed)
+            stack.enter_context(self.modes.evaluating(training_weights))
             self.weights_changed()
             yield
 

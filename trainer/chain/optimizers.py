@@ -36,9 +36,24 @@ def facts_of(optimizer: Optimizer) -> OptimizerFacts:
         for key, value in group.items()
         if isinstance(value, bool | int | float) and value
     )
-    return OptimizerFacts(
-        rule_of(optimizer), options, closure is not None and closure.default is closure.empty
-    )
+    reevaluates = closure is not None and closure.default is closure.empty
+    return OptimizerFacts(rule_of(optimizer), options, reevaluates, has_modes(optimizer))
+
+
+def has_modes(optimizer: Optimizer) -> bool:
+    """Whether the optimizer has a train mode and an eval mode, as schedule-free optimizers do."""
+    return callable(getattr(optimizer, "train", None)) and callable(getattr(optimizer, "eval", None))
+
+
+def move_state_to_parameters(optimizer: Optimizer) -> None:
+    """Moves state that was made before the model moved to its device. torch keeps step counts on the host."""
+    for group in optimizer.param_groups:
+        on_device = group.get("fused") or group.get("capturable")
+        for param in group["params"]:
+            state = optimizer.state.get(param, {})
+            for key, value in state.items():
+                if torch.is_tensor(value) and (key != "step" or on_device):
+                    state[key] = value.to(param.device)
 
 
 def dense_values(params: Iterable[Tensor]) -> list[Tensor]:

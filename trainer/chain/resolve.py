@@ -16,6 +16,8 @@ class OptimizerFacts:
     options: frozenset[str] = frozenset()
     """The options that are switched on in any group."""
     reevaluates: bool = False
+    has_modes: bool = False
+    """Whether it has a train mode and an eval mode, as schedule-free optimizers do."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,11 @@ def _unmet_needs(block: Block, blocks: Sequence[Block], context: Context) -> Ite
             )
         for option in sorted(optimizer.options.intersection(needs.without_options)):
             yield f"{name} cannot honour optimizer.{option}. Switch {option} off, or remove {name}."
+        if optimizer.has_modes and block.pace is Pace.FREE:
+            yield (
+                f"{name} updates copies of the weights elsewhere, so {optimizer.rule} cannot switch the "
+                f"model to its eval mode. Choose another optimizer, or remove {name}."
+            )
         if needs.one_evaluation and optimizer.reevaluates:
             yield (
                 f"{name} needs one evaluation of the loss a step, but {optimizer.rule} makes several. "

@@ -79,6 +79,13 @@ class Runtime:
         """Surrounds each training and evaluation step."""
         return nullcontext()
 
+    def begin_compute(self) -> None:
+        """Runs before a training step, before its backward pass, and before DDP is built. Until
+        ``end_compute`` the module may hold copies in place of ``Site.weights``. Calls do not nest."""
+
+    def end_compute(self) -> None:
+        """Runs when those are over, and again after the hooks that follow a backward pass."""
+
     def loss_scale(self) -> float:
         """The factor on the loss in backward."""
         return 1.0

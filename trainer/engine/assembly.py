@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from trainer.blocks._spellings import with_spellings
 from trainer.chain import Block, Context, Phase, Plan, Site, resolve
 from trainer.chain.chain import Chain
-from trainer.chain.optimizers import facts_of, rule_of
+from trainer.chain.optimizers import facts_of, move_state_to_parameters, rule_of
 from trainer.chain.problems import Problems
 from trainer.engine import optimizer_state
 from trainer.engine.boundary import BoundaryCallback
@@ -43,6 +43,8 @@ def start_chain(strategy: "ChainStrategy", trainer: pl.Trainer, fitting: bool, u
             undo.callback(setattr, trainer, "accumulate_grad_batches", trainer.accumulate_grad_batches)
             trainer.accumulate_grad_batches = chain.batches_per_update
         strategy.setup_optimizers(trainer)
+        for optimizer in strategy.optimizers:
+            move_state_to_parameters(optimizer)
         facts = tuple(map(facts_of, strategy.optimizers))
         plan = resolve(blocks, Context(facts, module.automatic_optimization, strategy.world_size))
         problems.extend(callback_problems(trainer, strategy.exact_resume))

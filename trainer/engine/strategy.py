@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,19 +18,23 @@ from torch.utils.data import IterableDataset
 
 from trainer.chain import Block, Pace, Refused, Split, shards
 from trainer.chain.chain import Chain
+from trainer.chain.optimizer_modes import STATE_KEY, OptimizerModes
 from trainer.engine import assembly, block_state, optimizer_state, replicas, saved_state, split_state
 from trainer.engine.continuation import Continuation
 from trainer.engine.data.evaluation import shard_for_evaluation, without_lasting_randomness
 from trainer.engine.data.indexed import IndexedLoader
 from trainer.engine.data.resumable import LoaderContext, ResumableLoader, is_ordinary
 from trainer.engine.data.streams import StreamLoader
+from trainer.engine.deferred_signals import DeferredSignals
 from trainer.engine.drift import Drift
 from trainer.engine.processes import ProcessStrategy
 from trainer.engine.rehearsal import quiet_forward
+from trainer.engine.replica_check import check_replicas
 from trainer.engine.seams import trainer as seams
 from trainer.engine.seams.exact_loops import make_exact
 from trainer.engine.seams.free_loops import make_free
 from trainer.engine.seams.loops import extend_loops
+from trainer.engine.seams.supervision import agree
 from trainer.engine.stepping import Stepper
 
 log = logging.getLogger("trainer")
@@ -91,6 +95,7 @@ class ChainStrategy(ProcessStrategy):
         """The tensors that its optimizers can update, by name."""
         self._chain: Chain | None = None
         self._stepper: Stepper | None = None
+        self._signals: DeferredSignals | None = None
         self._loaded: Any = None
         self._as_read: dict[str, Any] | None = None
         self._fitted = self._carrying = self._evaluating = False
@@ -156,8 +161,14 @@ class ChainStrategy(ProcessStrategy):
         if fitting:
             self.weights = self.chain.site.weights
             self.built = optimizer_state.as_built(self.optimizers, self.lr_scheduler_configs, self.weights)
+            self.chain.precision.begin_compute()
             self._stepper = Stepper(self, self._start_exchange(), self.broadcasts_buffers)
+            self.chain.precision.end_compute()
             self.carried.state, self.drift = None, Drift(self)
+            if not self.is_stock:
+                self._signals = DeferredSignals(trainer)
+                self.chain.modes = OptimizerModes(self.chain.site, self.optimizers)
+                self.chain.modes.train()
             if self.exact_resume:
                 self.continuation = Continuation(trainer, self.chain)
             if self.is_global_zero and self.chain.runtimes:
@@ -200,7 +211,7 @@ class ChainStrategy(ProcessStrategy):
 
     def teardown(self) -> None:
         self.end_evaluation()
-        stepper, self._stepper = self._stepper, None
+        stepper, self._stepper, self._signals = self._stepper, None, None
         # After a failure the other ranks may be gone.
         gathers = self.spawns or self.splits_weights
         keep = stepper is not None and not (gathers and self._module.trainer.interrupted)
@@ -238,12 +249,15 @@ class ChainStrategy(ProcessStrategy):
         return stock(loader)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self.chain.precision.begin_compute()
         for runtime in self._stepper.rehearsing if self._stepper is not None and args else ():
             forward = quiet_forward(self._module, self.precision_plugin.train_step_context, *args[1:])
             runtime.rehearse(forward, args[0])
         output = self.chain.around_step(partial(super().training_step, *args, **kwargs))
         if self._stepper is not None:
             self._stepper.weigh(output)
+        if output is None:
+            self.chain.precision.end_compute()
         return output
 
     def backward(
@@ -260,6 +274,29 @@ class ChainStrategy(ProcessStrategy):
         if self._stepper is None:
             return super().optimizer_step(optimizer, closure, model, **kwargs)
         return self._stepper.step(optimizer, closure, **kwargs)
+
+    def on_train_start(self) -> None:
+        if self._signals is not None:
+            self._signals.install()
+
+    def deliver_signals(self) -> None:
+        """Runs Lightning's signal handlers, which were held back until this point between updates."""
+        if self._signals is not None:
+            self._signals.deliver(partial(agree, self._module.trainer))
+
+    def finish_training(self) -> None:
+        """Leaves every rank's module with the run's result."""
+        self._check_replicas()
+        if self.chain.modes.optimizers:
+            with self.continuation.settling() if self.continuation else nullcontext():
+                self.chain.modes.eval()
+                self.chain.weights_changed()
+        assert self.drift is not None
+        self.drift.finish()
+
+    def _check_replicas(self) -> None:
+        if self._stepper is not None and not self.is_stock and self.chain.pace is Pace.TOGETHER:
+            check_replicas(self.chain.site)
 
     def health(self) -> dict[str, Any]:
         """The rate of the latest step, and each block's figures."""
@@ -303,13 +340,20 @@ class ChainStrategy(ProcessStrategy):
         if self._evaluating:
             return
         self._evaluating, self.uneven_batches = True, self._splits_evaluation
-        self._evaluation.enter_context(self.chain.evaluating())
+        if self._signals is not None:
+            # The sanity check comes before on_train_start.
+            self._signals.install()
+        self._evaluation.enter_context(self.weights_to_evaluate())
         give_back = self._stepper is not None and not self.buffers_in_step
         if self.broadcasts_buffers and not (give_back and self.is_stock):
             self._evaluation.enter_context(replicas.first_ranks_buffers(self._module, self.ranks, give_back))
         # Ranks may differ in their number of batches, so DDP must not broadcast in a forward pass.
         self._evaluation.callback(setattr, self, "model", self.model)
         self.model = self._module
+
+    def weights_to_evaluate(self) -> AbstractContextManager[Any]:
+        """Inside, the module holds the weights that validation, test and prediction use."""
+        return self.chain.evaluating()
 
     def end_evaluation(self) -> None:
         self._evaluating = self.uneven_batches = False
@@ -333,10 +377,25 @@ class ChainStrategy(ProcessStrategy):
                     state.update({name: value for name, value in live.items() if name in state})
             if self.drift is not None:
                 self.drift.before_saving(checkpoint)
-            saved_state.add_to(checkpoint, self, str(filepath), *self._blocks_state())
+            self._check_replicas()
+            shared, own = self._blocks_state()
+            training_weights = self.chain.modes.training_weights() if self._fitted else {}
+            if training_weights and own is not None and "optimizer_states" in checkpoint:
+                # Replicas that train apart each have their own.
+                (shared["blocks"] if self.chain.pace is Pace.TOGETHER else own)[STATE_KEY] = training_weights
+            saved_state.add_to(checkpoint, self, str(filepath), shared, own)
+            if training_weights:
+                stack.enter_context(self.chain.in_eval_mode(training_weights))
+                self._retake_weights_and_optimizers(checkpoint)
             if self.drift is not None:
                 self.drift.add_to(checkpoint)
             super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    def _retake_weights_and_optimizers(self, checkpoint: dict[str, Any]) -> None:
+        state = checkpoint["state_dict"]
+        state.update({name: value for name, value in self._module.state_dict().items() if name in state})
+        if "optimizer_states" in checkpoint:
+            checkpoint["optimizer_states"] = [self.optimizer_state(each) for each in self.optimizers]
 
     def _blocks_state(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
         """What all ranks share, and this rank's own part if there is a fit to go on with."""
@@ -383,3 +442,13 @@ class ChainStrategy(ProcessStrategy):
         if self.continuation is not None:
             self.continuation.load(checkpoint, as_read)
         saved_state.load_optimizers(self, checkpoint)
+        if self.chain.modes.optimizers:
+            self.chain.modes.train(self._saved_training_weights(checkpoint.get("chain", {})))
+            self.chain.weights_changed()
+
+    def _saved_training_weights(self, saved: dict[str, Any]) -> dict[str, Tensor] | None:
+        shares = saved.get("ranks", ())
+        weights = saved.get("blocks", {}).get(STATE_KEY)
+        if weights is None and len(shares) == self.world_size:
+            weights = shares[self.global_rank]["blocks"].get(STATE_KEY)
+        return split_state.by_name(weights, self.chain.site)

@@ -16,7 +16,7 @@ from trainer.engine.seams.trainer import is_accumulating
 
 class FitLoop(_FitLoop):
     def on_run_end(self) -> None:
-        self.trainer.strategy.drift.finish()  # type: ignore[attr-defined]
+        self.trainer.strategy.finish_training()  # type: ignore[attr-defined]
         super().on_run_end()
 
 
@@ -47,6 +47,16 @@ class EpochLoop(_TrainingEpochLoop):
         super().advance(data_fetcher)
         results.spare_moves(self._results)
         self.log_health(self.strategy.health)
+
+    def on_advance_end(self, data_fetcher: _DataFetcher) -> None:
+        super().on_advance_end(data_fetcher)
+        if not self.strategy.exact_resume and not is_accumulating(self.trainer):
+            self.strategy.deliver_signals()
+
+    def _broadcast_sigterm_tensor(self) -> None:
+        # It makes the host wait for the device before each batch. DeferredSignals does its work on the host.
+        if self.strategy.is_stock:
+            super()._broadcast_sigterm_tensor()
 
     def log_health(self, health: Callable[[], dict[str, Any]]) -> None:
         connector = self.trainer._logger_connector
