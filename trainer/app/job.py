@@ -3,18 +3,19 @@
 import logging
 import os
 import shlex
-import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from trainer.app import requeueing
 from trainer.app.cluster import Layout, plan_layout
-from trainer.app.meeting import Meeting, find_place, meet
+from trainer.app.meeting import Meeting, Place, find_place, meet
 from trainer.app.outcome import Outcome
 from trainer.app.output import log_to, start_logging
-from trainer.app.processes import run_ranks
+from trainer.app.processes import Seat, run_ranks
 from trainer.app.recipe import Recipe
 from trainer.app.record import Job
 from trainer.app.resuming import AUTO, Source, differences, judge_changes, read_record
@@ -22,6 +23,7 @@ from trainer.app.run_folder import RunFolder, read_json
 from trainer.app.settings import Config, Settings
 from trainer.app.training import train
 from trainer.chain import Refused
+from trainer.engine.network import shared_interface
 from trainer.engine.running import signals
 from trainer.engine.running.progress import format_metrics
 
@@ -30,64 +32,90 @@ log = logging.getLogger("trainer")
 # What each node is told about itself.
 _PER_NODE = ("cluster.", "resume")
 
+# How long the other processes of a SLURM job wait for the first one's last steps.
+_SECONDS_TO_REQUEUE, _SECONDS_TO_REPORT = 60.0, 5.0
 
-def run_job(recipe: Recipe, settings: Settings, folder: RunFolder, isolated: bool) -> Outcome:
+
+def run_job(
+    recipe: Recipe,
+    settings: Settings,
+    folder: RunFolder,
+    isolated: bool,
+    work: Callable[[Job, Seat], None] = train,
+) -> Outcome:
     """``isolated`` gives even a single rank a process of its own. May refuse before any rank starts."""
-    place = find_place(settings.cluster, settings.trainer.num_nodes)
-    layout = plan_layout(settings, place)
-    is_first = place is None or place.index == 0
-    if place is not None and place.launcher == "torchrun":
-        signals.die_with_parent(os.getppid())
     with ExitStack() as stack:
-        if place is None:
-            stack.enter_context(folder.claimed())
-            job = _prepare(recipe, settings, folder)
-        else:
-            start_logging(place.index)
-            meeting = meet(place, settings.cluster.timeout)
-            layout = replace(layout, rendezvous=meeting.attempt)
-            job = _agree(meeting, layout, recipe, settings, folder, stack)
+        job, layout = set_up_job(recipe, settings, folder, stack)
         before = _stamp(job.folder)
-        outcome = run_ranks(partial(train, job), layout, isolated)
-        if outcome.cause != "own" and place is not None:
+        outcome = run_ranks(partial(work, job), layout, isolated)
+        if outcome.cause != "own" and layout.place is not None:
             how = "froze" if outcome.cause == "timeout" else "died or failed"
             outcome.error, outcome.trace = (
                 f"A rank that was started elsewhere {how}. Its output tells more.",
                 "",
             )
-        if is_first:
+        if layout.first_rank == 0:
             _conclude(job, outcome, opened=_stamp(job.folder) != before)
         elif outcome.status in ("failed", "refused"):
             log.error(f"{outcome.trace}{outcome.status.capitalize()}: {outcome.error}")
-    if is_first:
-        _requeue(outcome, settings)
+    if layout.first_rank == 0:
+        requeueing.requeue(outcome, resumes=settings.resume is not None)
+    if layout.place is not None and outcome.exit_code and requeueing.under_slurm():
+        _exit_after_the_first(meet(layout.place, layout.timeout), outcome)
     return outcome
 
 
+def _exit_after_the_first(meeting: Meeting, outcome: Outcome) -> None:
+    """With --kill-on-bad-exit, the first task to exit kills rank 0, which has yet to report and requeue."""
+    with suppress(Refused, RuntimeError):
+        if meeting.place.index == 0:
+            meeting.tell("concluded", True)
+        else:
+            requeues = outcome.signal in signals.REQUEUE_SIGNALS
+            meeting.hear("concluded", timeout=_SECONDS_TO_REQUEUE if requeues else _SECONDS_TO_REPORT)
+
+
+def set_up_job(recipe: Recipe, settings: Settings, folder: RunFolder, stack: ExitStack) -> tuple[Job, Layout]:
+    """Settles the ranks, the folder and the checkpoint. ``stack`` holds the folder's lock."""
+    place = find_place(settings.cluster, settings.trainer.num_nodes)
+    if place is not None:
+        return _agree(place, recipe, settings, folder, stack)
+    layout = plan_layout(settings, None)
+    stack.enter_context(folder.claimed())
+    return _prepare(recipe, settings, folder), layout
+
+
 def _agree(
-    meeting: Meeting, layout: Layout, recipe: Recipe, settings: Settings, folder: RunFolder, stack: ExitStack
-) -> Job:
+    place: Place, recipe: Recipe, settings: Settings, folder: RunFolder, stack: ExitStack
+) -> tuple[Job, Layout]:
     """The first process checks that all have its config, and chooses the folder and checkpoint for them."""
-    index, count = meeting.place.index, meeting.place.count or layout.nodes
-    meeting.tell(f"config/{index}", {**recipe.config, "ranks a node": layout.per_node})
+    index, count = place.index, place.count or settings.trainer.num_nodes
+    if index >= count:
+        raise Refused(f"cluster.node_rank={index} does not fit trainer.num_nodes={count}. Count from 0.")
+    if place.launcher == "torchrun":
+        signals.die_with_parent(os.getppid())
+    meeting = meet(place, settings.cluster.timeout)
+    nodes, addresses = meeting.gather_nodes(count)
+    start_logging(index)
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        requeueing.warn_if_torchrun_drops_the_signal()
+    try:
+        layout = plan_layout(settings, place, nodes)
+        layout = replace(layout, rendezvous=meeting.attempt, interface=shared_interface(addresses, index))
+        own = {"accelerator": layout.accelerator, "ranks": layout.per_process, "config": recipe.config}
+        meeting.tell(f"report/{index}", own)
+    except Refused as refusal:
+        # It comes back in the verdict, so that no other process is left waiting.
+        meeting.tell(f"report/{index}", {"refused": refusal.problems})
     if index:
         verdict = meeting.hear("verdict")
         meeting.part(count)
         if "refused" in verdict:
             raise Refused(*verdict["refused"])
         # Its ranks get the first one's job.
-        return Job(recipe, folder)
-    meeting.welcome(count)
+        return Job(recipe, folder), layout
     try:
-        first, *others = (meeting.hear(f"config/{other}", f"process {other}") for other in range(count))
-        unequal = [
-            f"{key} is {here} on the first node and {there} in process {number}. Give all the same config."
-            for number, config in enumerate(others, 1)
-            for key, (here, there) in differences(first, config).items()
-            if not key.startswith(_PER_NODE)
-        ]
-        if unequal:
-            raise Refused(*unequal)
+        _compare([meeting.hear(f"report/{other}", f"process {other}") for other in range(count)])
         if settings.resume == AUTO:
             # After a restart by torchrun, the default folder would have a new name.
             folder = RunFolder(Path(meeting.store.compare_set("folder", "", str(folder.path)).decode()))
@@ -99,7 +127,38 @@ def _agree(
         raise
     finally:
         meeting.part(count)
-    return job
+    return job, layout
+
+
+def _compare(reports: list[dict]) -> None:
+    """Refuses the job if any process has refused it, or differs from the first."""
+    refusals: dict[str, int] = {}
+    for number, report in enumerate(reports):
+        for problem in report.get("refused", ()):
+            refusals.setdefault(problem, number)
+    if refusals:
+        raise Refused(*(f"In process {number}: {problem}" for problem, number in refusals.items()))
+    first, problems = reports[0], []
+    for number, other in enumerate(reports[1:], 1):
+        if other["accelerator"] != first["accelerator"]:
+            problems.append(
+                f"The first node would train on {first['accelerator']}, and process {number} on "
+                f"{other['accelerator']}. Check the GPUs and the driver of the one on cpu, or set "
+                "trainer.accelerator=cpu."
+            )
+        elif other["ranks"] != first["ranks"]:
+            problems.append(
+                f"trainer.devices gives {first['ranks']} ranks on the first node and {other['ranks']} in "
+                f"process {number}. Set the same number for all."
+            )
+        for key, (here, there) in differences(first["config"], other["config"]).items():
+            if not key.startswith(_PER_NODE):
+                problems.append(
+                    f"{key} is {here} on the first node and {there} in process {number}. Give all the same "
+                    "config."
+                )
+    if problems:
+        raise Refused(*problems)
 
 
 def _stamp(folder: RunFolder) -> tuple[int, int] | None:
@@ -194,19 +253,3 @@ def _higher_limit(trainer: Config, step: int) -> str:
 def _resume_command(folder: RunFolder) -> str:
     program = "chain-trainer" if Path(sys.argv[0]).name == "chain-trainer" else "python -m trainer"
     return f"{program} {shlex.quote(f'resume={folder}')}"
-
-
-def _requeue(outcome: Outcome, settings: Settings) -> None:
-    if outcome.signal != signals.REQUEUE or "SLURM_JOB_ID" not in os.environ:
-        return
-    if settings.resume is None:
-        log.warning(
-            "The job is not requeued, because its command would start anew. Submit it with resume=auto."
-        )
-        return
-    array = os.environ.get("SLURM_ARRAY_JOB_ID")
-    name = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}" if array else os.environ["SLURM_JOB_ID"]
-    try:
-        subprocess.run(["scontrol", "requeue", name], check=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        log.warning(f"Could not requeue the job: {error}. Submit it again.")

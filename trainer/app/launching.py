@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from trainer.app.outcome import Outcome
-from trainer.engine.running.signals import RELAYED_INTERRUPT, STOP_SIGNALS, die_with_parent
+from trainer.engine.running.signals import RELAYED_INTERRUPT, REQUEUE_SIGNALS, STOP_SIGNALS, die_with_parent
 
 Work = Callable[[int], Outcome]
 
@@ -24,7 +24,7 @@ class Launcher:
         self.timeout, self.first_rank = timeout, first_rank
         self.processes: list[Any] = []
         self.received = 0
-        """The first stop signal that reached this process while the job ran."""
+        """The first stop signal that reached this process while the job ran, or else a request to requeue."""
         self._interrupts = 0
 
     def run(self, work: Work, count: int) -> Outcome:
@@ -53,7 +53,9 @@ class Launcher:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     def _relay(self, number: int, frame: Any) -> None:
-        self.received = self.received or number
+        # SLURM sends a preempted job both SIGTERM and the signal that asks for a requeue.
+        if not self.received or number in REQUEUE_SIGNALS:
+            self.received = number
         self._interrupts += number == signal.SIGINT
         relayed = RELAYED_INTERRUPT if number == signal.SIGINT else number
         for process in self.processes:

@@ -1,11 +1,11 @@
 """How separately started processes of one job find each other: under torchrun, SLURM, or by hand."""
 
-import ipaddress
 import json
 import logging
 import os
 import re
 import secrets
+import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,10 +14,16 @@ from datetime import timedelta
 from functools import cache
 from typing import Any
 
+import psutil
+
 from trainer.app.settings import ClusterSettings
 from trainer.chain import Refused
+from trainer.engine.network import own_address_towards
 
 log = logging.getLogger("trainer")
+
+# After this many seconds, a process that waits for others says so.
+_QUIET_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -30,42 +36,50 @@ class Place:
     """None when started by hand, where ``trainer.num_nodes`` tells."""
     address: str
     port: int
-    per_node: int = 1
     local_index: int = 0
+    node: str = ""
+    """The same for all processes of one node."""
 
 
 def find_place(cluster: ClusterSettings, nodes: int, env: Mapping[str, str] = os.environ) -> Place | None:
-    """None if this command is the whole job."""
+    """None if this command is the whole job.
+
+    The launcher's own numbers are taken as they are. Lightning's ``SLURMEnvironment`` cannot do that here: it
+    raises an error for a step that has ``--ntasks`` without ``--ntasks-per-node``.
+    """
     launcher = cluster.launcher
-    tasks = int(
-        env.get("SLURM_STEP_NUM_TASKS") or (env.get("SLURM_NTASKS", "1") if "SLURM_PROCID" in env else 1)
-    )
     by_torchrun = "RANK" in env and "WORLD_SIZE" in env and "MASTER_ADDR" in env
+    tasks = _srun_tasks(env)
     if launcher == "auto":
-        # A batch script sees its allocation's task count too, but is one process.
-        by_srun = tasks > 1 and ("SLURM_STEP_NUM_TASKS" in env or "SLURM_JOB_GID" not in env)
+        if not tasks and "SLURM_PROCID" in env and not env.keys() & {"SLURM_JOB_GID", "SLURM_PTY_PORT"}:
+            # Not SLURM's whole environment: a container was given only what Lightning reads.
+            tasks = int(env.get("SLURM_NTASKS", 1))
         by_hand = nodes > 1 or bool(cluster.node_rank)
-        launcher = "torchrun" if by_torchrun else "slurm" if by_srun else "manual" if by_hand else "local"
+        launcher = "torchrun" if by_torchrun else "slurm" if tasks > 1 else "manual" if by_hand else "local"
     address, port = cluster.address or env.get("MASTER_ADDR"), cluster.port or int(env.get("MASTER_PORT", 0))
     if launcher == "torchrun":
         if not by_torchrun:
             raise Refused(
                 "cluster=torchrun: this was not started by it. Run: torchrun [OPTIONS] -m trainer ..."
             )
-        local = int(env.get("LOCAL_WORLD_SIZE", 1)), int(env.get("LOCAL_RANK", 0))
-        return Place(
-            launcher, int(env["RANK"]), int(env["WORLD_SIZE"]), env["MASTER_ADDR"], port or 29500, *local
-        )
+        rank, local = int(env["RANK"]), int(env.get("LOCAL_RANK", 0))
+        node = env.get("GROUP_RANK", str(rank - local))
+        return Place(launcher, rank, int(env["WORLD_SIZE"]), env["MASTER_ADDR"], port or 29500, local, node)
     if launcher == "slurm":
-        if "SLURM_PROCID" not in env:
-            raise Refused("cluster=slurm: this was not started by srun. Run: srun python -m trainer ...")
-        hosts = (
-            env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST", "")
-        )
-        machines = int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES", "1"))
-        port = port or 15000 + int(env.get("SLURM_JOB_ID", 0)) % 10000
-        local = max(1, tasks // machines), int(env.get("SLURM_LOCALID", 0))
-        place = Place(launcher, int(env["SLURM_PROCID"]), tasks, address or first_host(hosts), port, *local)
+        if not tasks:
+            raise Refused(
+                "cluster=slurm: this was not started by srun, but by a batch script or an interactive shell. "
+                "Run: srun python -m trainer ..."
+            )
+        if by_torchrun and int(env.get("LOCAL_WORLD_SIZE", 1)) > 1:
+            raise Refused("cluster=slurm: srun started torchrun, which started this. Set cluster=torchrun.")
+        rank, local = int(env["SLURM_PROCID"]), int(env.get("SLURM_LOCALID", 0))
+        node = env.get("SLURMD_NODENAME") or env.get("SLURM_NODEID", str(rank - local))
+        hosts = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_NODELIST", "")
+        # Steps of one job, and jobs with neighbouring ids, may start on the same node.
+        number = int(env.get("SLURM_JOB_ID", 0)) + 1009 * int(env.get("SLURM_STEP_ID", 0))
+        port = port or 15000 + number % 10000
+        place = Place(launcher, rank, tasks, address or first_host(hosts), port, local, node)
         return place if tasks > 1 else None
     if launcher == "local" or (nodes == 1 and not cluster.node_rank):
         if nodes > 1:
@@ -78,7 +92,25 @@ def find_place(cluster: ClusterSettings, nodes: int, env: Mapping[str, str] = os
             "its own "
             "cluster.node_rank, from 0. Or use torchrun or srun."
         )
-    return Place("manual", int(index), None, address, port or 29500)
+    return Place("manual", int(index), None, address, port or 29500, node=str(index))
+
+
+def _srun_tasks(env: Mapping[str, str]) -> int:
+    """How many tasks of an srun step run this command. 0 in a batch script or an interactive shell."""
+    if "SLURM_PROCID" not in env or _in_interactive_shell(env):
+        return 0
+    return int(env.get("SLURM_STEP_NUM_TASKS", 0))
+
+
+def _in_interactive_shell(env: Mapping[str, str]) -> bool:
+    """Whether the task is the shell of ``srun --pty``, where what is typed runs in task 0 alone."""
+    if "SLURM_PTY_PORT" not in env:
+        return False
+    # An srun that is typed in such a shell passes the variable on, but its tasks have no terminal.
+    with suppress(KeyError, psutil.Error):
+        task = psutil.Process(int(env["SLURM_TASK_PID"]))
+        return task.pid != os.getpid() and task.terminal() is not None
+    return True
 
 
 def first_host(node_list: str) -> str:
@@ -112,37 +144,64 @@ class Meeting:
 
     def __init__(self, place: Place, timeout: float) -> None:
         self.place, self.timeout = place, timeout
-        if place.launcher == "manual":
-            log.info(f"Node {place.index} meets the others at {place.address}:{place.port}.")
-        self.store = open_store(place, timeout, hosting=place.index == 0)
         self.attempt = secrets.token_hex(8)
         """torchrun's store outlives a restart, and still holds what the dead ranks put there."""
-        if place.index:
-            if self.store.add(f"seat/{place.index}", 1) > 1 and place.launcher == "manual":
-                raise Refused(f"cluster.node_rank={place.index} is taken. Give each node its own.")
-            self.store.set(f"hello/{place.index}", self.attempt)
-            self.attempt = self._wait_for(f"welcome/{self.attempt}", "the first node")
-            self.tell(f"here/{place.index}", True)
+        if place.index == 0:
+            self.store = open_store(place, timeout, hosting=True)
+            return
+        # Connecting blocks this thread until the first process has opened the store.
+        text = f"Process {place.index} is waiting for the first one, at {place.address}:{place.port}."
+        notice = threading.Timer(_QUIET_SECONDS, log.warning, [text])
+        notice.start()
+        try:
+            self.store = open_store(place, timeout)
+        finally:
+            notice.cancel()
+            notice.join()
+        if self.store.add(f"seat/{place.index}", 1) > 1 and place.launcher == "manual":
+            raise Refused(f"cluster.node_rank={place.index} is taken. Give each node its own.")
+        self.store.set(f"hello/{place.index}", self.attempt)
+        self.attempt = self._wait_for(f"welcome/{self.attempt}", "the first node", timeout)
+        self.tell(f"here/{place.index}", self._whereabouts())
 
-    def welcome(self, count: int) -> None:
+    def _whereabouts(self) -> tuple[str, str | None]:
+        return self.place.node, own_address_towards(self.place.address)
+
+    def gather_nodes(self, count: int) -> tuple[list[str], list[str | None]]:
+        """Waits for all ``count`` processes. Gives the node of each, and its address towards the first."""
+        if self.place.index == 0:
+            self._welcome(count)
+            others = [self.hear(f"here/{index}") for index in range(1, count)]
+            self.tell("everyone", [self._whereabouts(), *others])
+        everyone = self.hear("everyone")
+        return [node for node, _ in everyone], [address for _, address in everyone]
+
+    def _welcome(self, count: int) -> None:
         """On the first process: gives the others this attempt's name."""
-        deadline = time.monotonic() + self.timeout
+        began, announced = time.monotonic(), False
         while missing := [n for n in range(1, count) if not self.store.check([f"{self.attempt}/here/{n}"])]:
             for index in (index for index in missing if self.store.check([f"hello/{index}"])):
                 self.store.set(f"welcome/{self.store.get(f'hello/{index}').decode()}", self.attempt)
-            if time.monotonic() > deadline:
-                raise Refused(self._late(f"{'node' if self.place.count is None else 'process'} {missing[0]}"))
+            waited, kind = time.monotonic() - began, "node" if self.place.count is None else "process"
+            if waited > self.timeout:
+                raise Refused(self._late(f"{kind} {missing[0]}"))
+            if waited > _QUIET_SECONDS and not announced:
+                announced = True
+                log.warning(
+                    f"Waiting at {self.place.address}:{self.place.port} for {kind} "
+                    f"{', '.join(map(str, missing))} of {count}. To train without them, set cluster=local."
+                )
             time.sleep(0.02)
 
     def tell(self, key: str, value: Any) -> None:
         self.store.set(f"{self.attempt}/{key}", json.dumps(value))
 
-    def hear(self, key: str, speaker: str = "the first node") -> Any:
-        return json.loads(self._wait_for(f"{self.attempt}/{key}", speaker))
+    def hear(self, key: str, speaker: str = "the first node", timeout: float | None = None) -> Any:
+        return json.loads(self._wait_for(f"{self.attempt}/{key}", speaker, timeout or self.timeout))
 
-    def _wait_for(self, key: str, speaker: str) -> str:
+    def _wait_for(self, key: str, speaker: str, timeout: float) -> str:
         # A blocking wait would hold back signals.
-        deadline = time.monotonic() + self.timeout
+        deadline = time.monotonic() + timeout
         try:
             while not self.store.check([key]):
                 if time.monotonic() > deadline:
@@ -168,23 +227,3 @@ class Meeting:
 @cache
 def meet(place: Place, timeout: float) -> Meeting:
     return Meeting(place, timeout)
-
-
-def interface_towards(address: str) -> str | None:
-    """The interface that leads to ``address``. gloo would go by the host name, which often misleads."""
-    import socket
-
-    import psutil
-
-    with suppress(OSError):
-        family, _, _, _, target = socket.getaddrinfo(address, 9, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(target)  # This looks a route up, and sends nothing.
-            own = probe.getsockname()[0]
-        # Some systems map their own name to loopback, which other nodes cannot reach.
-        if ipaddress.ip_address(own).is_loopback and address not in (target[0], "localhost"):
-            return None
-        for name, addresses in psutil.net_if_addrs().items():
-            if any(entry.address.split("%")[0] == own for entry in addresses):
-                return name
-    return None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import torch
+import torch.distributed as dist
 
 from trainer.app import cluster
 from trainer.app.cluster import Layout
@@ -43,21 +43,22 @@ def run_ranks(work: Work, layout: Layout, isolated: bool = False) -> Outcome:
         if layout.place is None:
             layout = replace(layout, rendezvous=str(scratch / "store"))
             if layout.accelerator == "cuda" and isinstance(layout.devices, int):
-                chosen = stack.enter_context(
-                    free_gpus(layout.devices, torch.cuda.device_count(), wait=isolated)
-                )
+                chosen = stack.enter_context(free_gpus(layout.devices, layout.visible_gpus, wait=isolated))
                 layout = replace(layout, devices=chosen)
+        as_rank = partial(_as_rank, work, layout, scratch)
         if layout.is_one_rank and not isolated:
-            return _as_rank(work, layout, scratch, layout.place.local_index if layout.place else 0)
-        launcher = Launcher(layout.timeout, layout.node_rank * layout.per_node)
-        outcome = launcher.run(partial(_as_rank, work, layout, scratch), layout.per_node)
+            return as_rank(0)
+        launcher = Launcher(layout.timeout, layout.first_rank)
+        outcome = launcher.run(as_rank, layout.per_process)
         if isolated and launcher.received:
             # The job may have finished all the same, but its sweep must not go on.
             outcome.signal = launcher.received
         return outcome
 
 
-def _as_rank(work: Work, layout: Layout, scratch: Path, local_rank: int) -> Outcome:
+def _as_rank(work: Work, layout: Layout, scratch: Path, number: int) -> Outcome:
+    """``number`` counts the ranks that this command starts."""
+    local_rank = layout.place.local_index if layout.place is not None and layout.launched else number
     requests = signals.StopRequests()
     try:
         requests.install()
@@ -76,4 +77,6 @@ def _as_rank(work: Work, layout: Layout, scratch: Path, local_rank: int) -> Outc
         # A rank that leaves early can break the others' last collective.
         with suppress(RuntimeError):
             ranks.combine([0])
+        # An NCCL group that is left to the interpreter's exit can hang it.
+        dist.destroy_process_group()
     return Outcome("finished")

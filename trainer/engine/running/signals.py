@@ -9,10 +9,14 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-RELAYED_INTERRUPT = signal.SIGUSR2
+if sys.platform == "linux":
+    RELAYED_INTERRUPT = signal.SIGRTMIN
+else:
+    RELAYED_INTERRUPT = signal.SIGVTALRM
 """How a launcher passes Ctrl-C on. A terminal sends SIGINT to the ranks too, and two would stop at once."""
-REQUEUE = signal.SIGUSR1
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, REQUEUE, RELAYED_INTERRUPT)
+REQUEUE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+"""What SLURM is asked to send before a time limit. submitit asks for the second."""
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, *REQUEUE_SIGNALS, RELAYED_INTERRUPT)
 
 _PR_SET_PDEATHSIG = 1
 
