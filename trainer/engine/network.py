@@ -5,6 +5,7 @@ Left alone, gloo listens on the address that the host name resolves to. Debian a
 """
 
 import ipaddress
+import os
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
@@ -35,3 +36,14 @@ def shared_interface(addresses: Sequence[str | None], index: int) -> str | None:
                 if any(entry.address.split("%")[0] == own for entry in entries):
                     return name
     return None
+
+
+def choose_gloo_interface(first_node: str) -> None:
+    """Sets the interface for later gloo groups, unless the user has. Every rank must call this."""
+    # The command line imports this module before it has checked the config, and so before torch.
+    import torch.distributed as dist
+
+    addresses: list[str | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(addresses, own_address_towards(first_node))
+    if interface := shared_interface(addresses, dist.get_rank()):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
