@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.blocks._averaging import checksums
 from trainer.blocks._sparse import make_usable
 from trainer.blocks.a_sync import ASync
 from trainer.blocks.a_sync.runtime import Worker, put, rows_of
 from trainer.blocks.a_sync.server import Rows, Values
 from trainer.blocks.a_sync.tables import Tables
 from trainer.chain import Block, Runtime, Site, Step
+from trainer.chain.checksums import checksums
 from trainer.chain.optimizers import Group
 
 
@@ -75,7 +75,7 @@ class GradientWorker(Worker):
             self.watched = self._checksums(names)
 
     def _checksums(self, names: Collection[str]) -> dict[str, int]:
-        return dict(zip(names, checksums([self.site.weights[name] for name in names]), strict=True))
+        return dict(zip(names, checksums([self.site.weights[name] for name in names]).tolist(), strict=True))
 
     def _notice_edits(self) -> None:
         watched, self.watched = self.watched, {}
