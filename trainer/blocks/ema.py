@@ -30,6 +30,9 @@ class Ema(Block):
 
     s ← d·s + (1−d)·w after each update. With ``zero_debias``, s starts at zero and evaluation sees
     s / (1 − ∏d). That quotient is what is stored: it follows a ← a + (w − a)·(1−d) / (1 − ∏d).
+
+    Buffers are averaged too, but for those that derive from the weights, such as spectral norm's vectors.
+    Evaluation fits those to the averaged weights, or takes them live.
     """
 
     claims = (Phase.AFTER_UPDATE,)
@@ -48,6 +51,7 @@ class Ema(Block):
 
     def forecast(self, costs: Costs) -> None:
         costs.block_state += costs.weights
+        costs.saved_block_state += costs.weights
 
     def start(self, site: Site) -> Runtime:
         return _Averaging(self, site)
@@ -65,10 +69,15 @@ class _Lists(NamedTuple):
 
 class _Averaging(Runtime):
     def __init__(self, settings: Ema, site: Site) -> None:
+        from trainer.blocks._derived import Derived
+
         self.settings, self.site = settings, site
-        excluded = select_tensors(site.module, settings.exclude, settings.key("exclude"), buffers=True)
+        self.excluded = excluded = select_tensors(
+            site.module, settings.exclude, settings.key("exclude"), buffers=True
+        )
         self.weights = {n: w for n, w in site.weights.items() if n not in excluded and is_inexact(w)}
         self.statistics = Statistics(settings.name, site.module)
+        self.derived = Derived(site, self.statistics)
         self.buffers = [name for name in self.statistics.places if name not in excluded]
         # Buffers that have no mean: masks and bounds that held infinities, and those that changed shape.
         self.unfit = {name for name in self.buffers if not self._live(name).isfinite().all()}
@@ -152,14 +161,23 @@ class _Averaging(Runtime):
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         self._drop_reshaped()
-        with torch.no_grad():
-            kept = {name: self._live(name).clone() for name in self.averages}
-        self._write(self.averages)
-        try:
+        if not self.averages:
             yield
-        finally:
-            self._drop_reshaped()
-            self._write({name: kept[name] for name in self.averages})
+            return
+        buffers = (self.statistics.get(name) for name in self.statistics.places if name in self.excluded)
+        survey = self.derived.survey(left_alone=list(buffers))
+        live = {name: self._live(name) for name in self.averages}
+        with torch.no_grad():
+            # A mask is never written, so one that a callback prunes further meanwhile stays as it is then.
+            kept = {name: tensor.clone() for name, tensor in live.items() if tensor not in survey.masks}
+        with survey.restoring():
+            try:
+                self._write({name: self.averages[name] for name in live if live[name] not in survey.meanless})
+                survey.refit()
+                yield
+            finally:
+                self._drop_reshaped()
+                self._write({name: value for name, value in kept.items() if name in self.averages})
 
     def _write(self, values: dict[str, Tensor]) -> None:
         if values:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from trainer.blocks._averaging import differing
+from trainer.blocks._derived import Derived
 from trainer.blocks._tensors import Statistics, is_inexact, refuse_lazy
 from trainer.blocks.a_sync import ASync
 from trainer.blocks.a_sync.server import Rows, Server, Values, merged, spread
@@ -24,6 +25,7 @@ class Worker(Runtime):
         refuse_lazy(settings.name, site.weights.items())
         self.settings, self.site, self.ranks = settings, site, site.ranks
         self.statistics = Statistics(settings.name, site.module)
+        self.derived = Derived(site, self.statistics)
         self.service: Service | None = None
         self.dispatcher: Dispatcher | None = None
         self.homes: dict[str, int] = {}
@@ -100,10 +102,12 @@ class Worker(Runtime):
         self.flush()
         # From here until the next collective, no server changes.
         self.most_staleness = int(self.ranks.combine([self.most_staleness], "max")[0])
+        survey = self.derived.survey()
         self.take(values := self.ask_all(pull_all=True))
         buffers = (self.statistics.get(name) for name in self.statistics.places)
         rest = [*(w for name, w in self.site.weights.items() if name not in values), *buffers]
-        self.ranks.average_(differing([t for t in rest if t is not None and is_inexact(t)], self.ranks))
+        self.derived.average_(differing([t for t in rest if t is not None and is_inexact(t)], self.ranks))
+        survey.refit()
         for block, runtime in self.followers:
             states = self.ranks.collect(self.server.followers[block.name].state_dict())
             runtime.load_state_dict(merged(states, self.homes))

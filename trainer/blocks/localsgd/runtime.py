@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from trainer.blocks._averaging import differing
+from trainer.blocks._derived import Derived
 from trainer.blocks._sparse import make_usable
 from trainer.blocks._tensors import Statistics, is_inexact, refuse_lazy
 from trainer.blocks.localsgd import LocalSgd
@@ -34,6 +35,7 @@ class Averaging(Runtime):
         refuse_lazy(settings.name, site.weights.items())
         self.settings, self.site = settings, site
         self.statistics = Statistics(settings.name, site.module)
+        self.derived = Derived(site, self.statistics)
         self.optimizers: list[Optimizer] = []
         self.rhythms: list[_Rhythm] = []
         self.told_of_loss = False
@@ -54,7 +56,7 @@ class Averaging(Runtime):
             self._adapt(rhythm, step, due and done > settings.begin_step)
         if due:
             rhythm.last, rhythm.count = done, rhythm.count + 1
-            self.site.ranks.average_(differing(self._following(step.optimizer), self.site.ranks))
+            self.derived.average_(differing(self._following(step.optimizer), self.site.ranks))
 
     def _adapt(self, rhythm: _Rhythm, step: Step, due: bool) -> None:
         rate = max(float(group.get("lr") or 0) for group in step.optimizer.param_groups)
@@ -86,17 +88,20 @@ class Averaging(Runtime):
 
     @contextmanager
     def agreed(self) -> Iterator[None]:
+        survey = self.derived.survey()
         with torch.no_grad():
             tensors = differing(self._following(None), self.site.ranks)
             own = [tensor.clone() for tensor in tensors]
-            self.site.ranks.average_(tensors)
-        try:
-            yield
-        finally:
-            with torch.no_grad():
-                for tensor, value in zip(tensors, own, strict=True):
-                    if tensor.shape == value.shape:
-                        tensor.copy_(value)
+        with survey.restoring():
+            self.derived.average_(tensors)
+            survey.refit()
+            try:
+                yield
+            finally:
+                with torch.no_grad():
+                    for tensor, value in zip(tensors, own, strict=True):
+                        if tensor.shape == value.shape:
+                            tensor.copy_(value)
 
     def describe(self) -> str:
         return self.settings.summary
