@@ -1,6 +1,7 @@
 """One rank's part of a job: building the Trainer, and fitting."""
 
 import logging
+from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from pytorch_lightning.callbacks import Checkpoint, ProgressBar
 
 from trainer.app import building, targets
-from trainer.app.cluster import JoinedEnvironment, Layout, bring_to_every_node
+from trainer.app.cluster import Layout, bring_to_every_node
 from trainer.app.initial_weights import load_initial_weights
 from trainer.app.loggers import build_loggers
 from trainer.app.optimizing import PlateauStepper, install_optimizers
@@ -41,7 +42,7 @@ class _Strategy(ChainStrategy):
         super().setup(trainer)
 
 
-def train(job: Job, seat: Seat) -> None:
+def train(job: Job, seat: Seat, callbacks: Sequence[pl.Callback] = ()) -> None:
     job = seat.ranks.share(job)
     settings = Settings(**job.recipe.placed_in(job.folder.path))
     if Auto.name in settings.strategy:
@@ -50,7 +51,7 @@ def train(job: Job, seat: Seat) -> None:
         job.recipe = resolve_auto(job.recipe, settings, seat)
         settings = Settings(**job.recipe.placed_in(job.folder.path))
     try:
-        _fit(job, settings, seat)
+        _fit(job, settings, seat, callbacks)
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(
             error
@@ -61,7 +62,7 @@ def train(job: Job, seat: Seat) -> None:
         raise explain_out_of_memory(error, settings, seat) from None
 
 
-def _fit(job: Job, settings: Settings, seat: Seat) -> None:
+def _fit(job: Job, settings: Settings, seat: Seat, callbacks: Sequence[pl.Callback]) -> None:
     checkpoint = job.checkpoint
     if checkpoint is not None and seat.layout.nodes > 1:
         checkpoint = bring_to_every_node(checkpoint, seat.layout, seat.ranks, seat.scratch)
@@ -81,13 +82,14 @@ def _fit(job: Job, settings: Settings, seat: Seat) -> None:
             )
     install_optimizers(task, settings)
     _keeping_changes(data, "data", job)
-    writer = Writer(partial(room_for_a_copy, seat.layout.per_node))
+    splits = any(block.splits() for block in blocks)
+    writer = Writer(partial(room_for_a_copy if splits else _room_for_the_only_copy, seat.layout.per_node))
     supervisor = Supervisor(job.folder.path, settings.checkpoint, seat.requests, job.checkpoint, writer)
     versions = job.saved.get("loggers", {}) if job.forked_from is None else {}
     loggers = build_loggers(settings.logger, versions, job.saved.get("step", 0), seat.ranks.rank == 0)
     record = Record(job, supervisor, loggers)
     try:
-        trainer = _build_trainer(settings, seat.layout, blocks, record)
+        trainer = _build_trainer(settings, seat.layout, blocks, record, callbacks)
         trainer.fit(task, datamodule=data, ckpt_path=checkpoint, weights_only=not settings.checkpoint.trust)
     except Exception as error:
         if not supervisor.started:
@@ -101,6 +103,14 @@ def _fit(job: Job, settings: Settings, seat: Seat) -> None:
         supervisor.logger.flush()
     record.write(trainer)
     supervisor.check_last_validation(trainer)
+
+
+def _room_for_the_only_copy(ranks_here: int) -> int:
+    """Rank 0 alone copies a one-file checkpoint, so it has every local rank's share of the free memory.
+
+    Limits on a single process still hold.
+    """
+    return min(ranks_here * room_for_a_copy(ranks_here), room_for_a_copy(1))
 
 
 def _keeping_changes(owner: Any, key: str, job: Job) -> Any:
@@ -121,22 +131,31 @@ def _conclude_idle(trainer: pl.Trainer, record: Record, job: Job) -> None:
         raise Refused(
             "data: there is no training batch. Check the data, data.batch_size and any limit_train_batches."
         )
+    if reason := getattr(trainer.strategy.continuation, "stopped_early", None):  # type: ignore[attr-defined]
+        log.warning(f"Nothing is left to train, at step {trainer.global_step}. {reason}")
+    else:
+        _explain_reached_limit(trainer, job.changed_keys)
+    if job.forked_from is not None or not job.folder.summary.exists():
+        record.open(trainer)
+    record.supervisor.take_over_folder(trainer)
+
+
+def _explain_reached_limit(trainer: pl.Trainer, changed: tuple[str, ...]) -> None:
     reached = {
         "max_steps": 0 <= trainer.max_steps <= trainer.global_step,
         "max_epochs": 0 <= (trainer.max_epochs or -1) <= trainer.current_epoch,
     }
     limit = f"trainer.{next((name for name, is_reached in reached.items() if is_reached), 'max_time')}"
     idle = f"Nothing is left to train: the run has reached {limit}, at step {trainer.global_step}."
-    changed = job.changed_keys
-    for key in (key for key in changed if key.startswith("trainer.max_") and limit not in changed):
-        raise Refused(f"{key} would have no effect. {idle} Raise that too, or set {limit}=null.")
-    log.warning(f"{idle} Raise it to go on.{' The changes above have no effect.' * bool(changed)}")
-    if job.forked_from is not None or not job.folder.summary.exists():
-        record.open(trainer)
-    record.supervisor.take_over_folder(trainer)
+    other_limits = [key for key in changed if key.startswith("trainer.max_")]
+    if other_limits and limit not in changed:
+        raise Refused(f"{other_limits[0]} would have no effect. {idle} Raise that too, or set {limit}=null.")
+    log.warning(f"{idle} Raise it to go on.{' The changes above have no effect.' if changed else ''}")
 
 
-def _build_trainer(settings: Settings, layout: Layout, blocks: list[Any], record: Record) -> pl.Trainer:
+def _build_trainer(
+    settings: Settings, layout: Layout, blocks: list[Any], record: Record, callbacks: Sequence[pl.Callback]
+) -> pl.Trainer:
     supervisor, arguments = record.supervisor, settings.trainer.model_dump()
     interval = arguments["val_check_interval"]
     in_steps = type(interval) is int
@@ -146,7 +165,7 @@ def _build_trainer(settings: Settings, layout: Layout, blocks: list[Any], record
         allow_changed_data=settings.checkpoint.allow_changed_data,
         validate_every_n_steps=interval if in_steps else None,
         timeout=timedelta(seconds=settings.cluster.timeout),
-        cluster_environment=JoinedEnvironment(),
+        **layout.strategy_arguments(),
     )
     strategy.init_from = settings.init_from if record.job.checkpoint is None else None
     if in_steps and arguments["check_val_every_n_epoch"] not in (1, None):
@@ -163,9 +182,7 @@ def _build_trainer(settings: Settings, layout: Layout, blocks: list[Any], record
     profiler = arguments["profiler"]
     arguments.update(
         strategy=strategy,
-        accelerator=layout.accelerator,
-        devices=layout.devices,
-        num_nodes=layout.nodes,
+        **layout.trainer_arguments(),
         max_steps=arguments["max_steps"] or -1,
         max_epochs=arguments["max_epochs"] or -1,
         val_check_interval=None if in_steps else interval,
@@ -175,7 +192,7 @@ def _build_trainer(settings: Settings, layout: Layout, blocks: list[Any], record
         accumulate_grad_batches=1,
         default_root_dir=record.job.folder.path,
         logger=[*record.loggers.values(), supervisor.logger],
-        callbacks=[*own, PlateauStepper(), record, supervisor, record.meter, progress],
+        callbacks=[*callbacks, *own, PlateauStepper(), record, supervisor, record.meter, progress],
         enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in own),
         enable_progress_bar=has_bar,
         plugins=targets.build_all("trainer.plugins", arguments["plugins"]),

@@ -372,9 +372,8 @@ class ChainStrategy(ProcessStrategy):
                 # A checkpoint holds the live weights, also when a callback takes it during validation.
                 self.end_evaluation()
                 stack.callback(self.begin_evaluation)
-                state, live = checkpoint["state_dict"], self._module.state_dict()
                 if not self.is_stock:
-                    state.update({name: value for name, value in live.items() if name in state})
+                    self._retake_weights(checkpoint)
             if self.drift is not None:
                 self.drift.before_saving(checkpoint)
             self._check_replicas()
@@ -386,16 +385,17 @@ class ChainStrategy(ProcessStrategy):
             saved_state.add_to(checkpoint, self, str(filepath), shared, own)
             if training_weights:
                 stack.enter_context(self.chain.in_eval_mode(training_weights))
-                self._retake_weights_and_optimizers(checkpoint)
+                self._retake_weights(checkpoint)
+                if "optimizer_states" in checkpoint:
+                    checkpoint["optimizer_states"] = [self.optimizer_state(each) for each in self.optimizers]
             if self.drift is not None:
                 self.drift.add_to(checkpoint)
             super().save_checkpoint(checkpoint, filepath, storage_options)
 
-    def _retake_weights_and_optimizers(self, checkpoint: dict[str, Any]) -> None:
-        state = checkpoint["state_dict"]
+    def _retake_weights(self, checkpoint: dict[str, Any]) -> None:
+        # Lightning's WeightAveraging keeps its average in state_dict, and the live weights beside it.
+        state = checkpoint.get("current_model_state", checkpoint["state_dict"])
         state.update({name: value for name, value in self._module.state_dict().items() if name in state})
-        if "optimizer_states" in checkpoint:
-            checkpoint["optimizer_states"] = [self.optimizer_state(each) for each in self.optimizers]
 
     def _blocks_state(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
         """What all ranks share, and this rank's own part if there is a fit to go on with."""
