@@ -5,9 +5,12 @@ Hydra's launchers may run jobs in other processes, so jobs report through files.
 
 import fcntl
 import itertools
+import json
 import logging
 import os
+import secrets
 import shutil
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -18,6 +21,7 @@ from trainer.app.importing import import_engine
 from trainer.app.outcome import Outcome
 from trainer.app.output import format_table, log_to
 from trainer.app.recipe import Recipe
+from trainer.app.requeueing import let_submitit_requeue
 from trainer.app.resuming import AUTO, differences
 from trainer.app.run_folder import RunFolder, read_json, runs_under, write_json
 from trainer.app.settings import Config, validate
@@ -34,18 +38,24 @@ class SweepEnded(BaseException):
     """Passes through Hydra's launcher, which would go on after an ordinary exception."""
 
 
+def _this_process() -> tuple[str, int]:
+    return socket.gethostname(), os.getpid()
+
+
 @dataclass
 class Sweep:
     root: Path
     resumes: bool
     """Whether the command has a ``resume=``."""
-    owner: int = field(default_factory=os.getpid)
+    owner: tuple[str, int] = field(default_factory=_this_process)
     rows: list[dict[str, Any]] = field(default_factory=list)
     _known: dict[Path, Recipe | None] = field(default_factory=dict)
+    _attempt_name: str = field(default_factory=lambda: secrets.token_hex(4))
 
     @property
     def _journal(self) -> Path:
-        return self.root / ".jobs"
+        """Exists while this command runs. A job that an earlier command left queued has another."""
+        return self.root / ".jobs" / self._attempt_name
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -54,14 +64,14 @@ class Sweep:
             # The lock's own trial folder is of no use here.
             with suppress(OSError):
                 RunFolder(self.root).checkpoints.rmdir()
-            shutil.rmtree(self._journal, ignore_errors=True)
-            self._journal.mkdir()
+            shutil.rmtree(self._journal.parent, ignore_errors=True)
+            self._journal.mkdir(parents=True)
             try:
                 with suppress(SweepEnded):
                     yield
             finally:
                 self.rows = [read_json(path) for path in sorted(self._journal.glob("*.json"))]
-                shutil.rmtree(self._journal, ignore_errors=True)
+                shutil.rmtree(self._journal.parent, ignore_errors=True)
                 self._close()
 
     def _close(self) -> None:
@@ -81,38 +91,58 @@ class Sweep:
 
     def run(self, recipe: Recipe, offered: Path, number: int) -> float | None:
         """Runs one job, and returns its monitored metric for the sweeper, if there is one."""
-        entry, row = self._journal / f"{number:08}.json", {"offered": str(offered)}
-        if (self._journal / "stop").exists():
-            write_json(entry, row)
+        row: dict[str, Any] = {"offered": str(offered)}
+        if not self._journal.exists() or (self._journal / "stop").exists():
+            log.info(f"Job {number} does not start, because its sweep has ended.")
+            self._report(number, row)
             return None
         monitor = recipe.config.get("checkpoint", {}).get("monitor")
-        folder = self._take_folder(recipe, offered)
-        row |= {"folder": str(folder.path), "overrides": recipe.overrides, "monitor": monitor}  # type: ignore
-        write_json(entry, {**row, "status": "failed", "code": 1})
+        folder, requeued = self._take_folder(recipe, offered, number)
+        row |= {"folder": str(folder.path), "overrides": recipe.overrides, "monitor": monitor}
+        self._report(number, {**row, "status": "failed", "code": 1})
         log.info(f"\nJob {folder}: {' '.join(recipe.overrides)}")
         log_to(None)
-        outcome = _attempt(recipe, folder)
+        if folder.has_checkpoint and (requeued or recipe.config["resume"] is not None):
+            # A job that branched from a checkpoint has its own by now.
+            recipe = replace(recipe, config={**recipe.config, "resume": AUTO})
+        outcome, in_own_process = _attempt(recipe, folder), _this_process() == self.owner
+        if outcome.status == "finished" and not in_own_process:
+            outcome.signal = 0
         metrics = read_json(folder.summary).get("metrics", {}) if outcome.status == "finished" else {}
         score, status = monitored(metrics, monitor), outcome.status.replace("refused", "failed")
-        write_json(entry, {**row, "status": status, "code": outcome.exit_code, "score": score})
-        if outcome.signal or (status != "finished" and recipe.config["sweep"]["stop_on_failure"] is True):
-            (self._journal / "stop").touch()
-            if os.getpid() == self.owner:
-                raise SweepEnded
+        self._report(number, {**row, "status": status, "code": outcome.exit_code, "score": score})
+        stops = status == "failed" and recipe.config["sweep"]["stop_on_failure"] is True
+        if in_own_process and (stops or outcome.signal):
+            raise SweepEnded
+        if stops:
+            with suppress(FileNotFoundError):
+                (self._journal / "stop").touch()
+        # A signal to a job in another process, such as its time limit, concerns that job alone.
+        let_submitit_requeue(outcome)
         return score
 
-    def _take_folder(self, recipe: Recipe, offered: Path) -> RunFolder:
-        if recipe.config["resume"] is None:
-            return RunFolder(offered)
+    def _report(self, number: int, row: dict[str, Any]) -> None:
+        # submitit may run one job as several tasks, and the sweep's own process may have ended.
+        if _this_process() == self.owner or os.environ.get("SLURM_PROCID", "0") == "0":
+            with suppress(FileNotFoundError):
+                write_json(self._journal / f"{number:08}.json", row)
+
+    def _take_folder(self, recipe: Recipe, offered: Path, number: int) -> tuple[RunFolder, bool]:
+        """The job's folder, and whether the job has taken it before, as a requeued one has."""
         with (self._journal / "taken").open("a+", encoding="utf-8") as ledger:
             with suppress(OSError):
                 fcntl.lockf(ledger, fcntl.LOCK_EX)
             ledger.seek(0)
-            # Two jobs of one sweep can have the same config.
-            taken = set(map(Path, ledger.read().splitlines()))
-            folder = self._older_folder(recipe, offered, taken) or _free_folder(offered, taken)
-            ledger.write(f"{folder.path}\n")
-        return folder
+            by_number = {job: Path(path) for job, path in map(json.loads, ledger)}
+            if number in by_number:
+                return RunFolder(by_number[number]), True
+            folder = RunFolder(offered)
+            if recipe.config["resume"] is not None:
+                # Two jobs of one sweep can have the same config.
+                taken = set(by_number.values())
+                folder = self._older_folder(recipe, offered, taken) or _free_folder(offered, taken)
+            ledger.write(f"{json.dumps([number, str(folder.path)])}\n")
+        return folder, False
 
     def _older_folder(self, recipe: Recipe, offered: Path, taken: set[Path]) -> RunFolder | None:
         if not self._known:
@@ -138,14 +168,11 @@ def _same_job(saved: Config, wanted: Config) -> bool:
 def _attempt(recipe: Recipe, folder: RunFolder) -> Outcome:
     import_engine()
     from trainer.app.job import record_failure, run_job
+    from trainer.app.sweep_data import train_in_sweep
 
-    if recipe.config["resume"] is not None and folder.has_checkpoint:
-        # A job that branched from a checkpoint has its own by now.
-        recipe = replace(recipe, config={**recipe.config, "resume": AUTO})
-    if recipe.config["resume"] == AUTO and read_json(folder.summary).get("status") == "finished":
-        log.info("Finished earlier, and kept.")
-        return Outcome("finished")
     try:
+        if recipe.config["resume"] == AUTO and read_json(folder.summary).get("status") == "finished":
+            return _keep_finished(recipe, folder)
         settings = validate(recipe.config)
         if settings.command == "plan":
             from trainer.app.planning.entry import plan
@@ -153,13 +180,33 @@ def _attempt(recipe: Recipe, folder: RunFolder) -> Outcome:
             return plan(recipe, folder)
         if settings.command != "train":
             raise Refused(f"command={settings.command} works on one folder, so it cannot be swept.")
-        outcome = run_job(recipe, settings, folder, isolated=True)
+        outcome = run_job(recipe, settings, folder, isolated=True, work=train_in_sweep)
     except Refused as refusal:
         outcome = Outcome.of(refusal)
         log.error(f"Refused: {refusal}")
     if outcome.status == "refused" and not folder.holds_run:
         folder.path.mkdir(parents=True, exist_ok=True)
         record_failure(recipe, folder, outcome)
+    return outcome
+
+
+def _keep_finished(recipe: Recipe, folder: RunFolder) -> Outcome:
+    from trainer.app.sweep_data import check_finished_job
+    from trainer.engine.data.resumable import ALLOW_CHANGED_DATA
+
+    if not folder.has_checkpoint:
+        log.warning("Finished earlier, and kept. It has no checkpoint to tell whether its data has changed.")
+        return Outcome("finished")
+    outcome = check_finished_job(recipe, folder)
+    changed = ALLOW_CHANGED_DATA in outcome.error
+    if changed and validate(recipe.config).checkpoint.allow_changed_data:
+        log.warning("Finished earlier, and kept, although its data has changed since.")
+        return Outcome("finished")
+    if outcome.status == "finished":
+        log.info("Finished earlier, and kept.")
+    elif outcome.error:
+        fix = " To run every job on the new data, set another hydra.sweep.dir." if changed else ""
+        log.error(f"{outcome.trace}Finished earlier, but left out of the table: {outcome.error}{fix}")
     return outcome
 
 
