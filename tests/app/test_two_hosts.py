@@ -26,6 +26,20 @@ class Counter(pl.Callback):
             with open("counted.json", "w") as file:
                 json.dump((bytes_transmitted() - self.start) / trainer.global_step, file)
 """
+# The first group stands for NCCL's, which finds its own way.
+HOST_GROUP = """
+import os, sys
+import torch.distributed as dist
+from trainer.engine.network import choose_gloo_interface
+
+store, rank, first_node = sys.argv[1:]
+dist.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=2)
+cable = os.environ.pop("GLOO_SOCKET_IFNAME")
+choose_gloo_interface(first_node)
+assert os.environ["GLOO_SOCKET_IFNAME"] == cable
+dist.barrier(dist.new_group(backend="gloo"))
+dist.destroy_process_group()
+"""
 
 
 @pytest.fixture
@@ -44,14 +58,18 @@ def test_dgc_sends_what_it_logs_and_400_times_less_than_dense(project, pair):
     arguments = [
         *(sys.executable, "-m", "trainer", *TOY, "+strategy=dgc", f"model.width={width}", "optimizer=sgd"),
         *("strategy.dgc.min_numel=2048", "optimizer.lr=1e-4", "trainer.max_steps=10", "hydra.run.dir=run"),
-        *("trainer.num_nodes=2", f"cluster.address={pair[0].address}", "cluster.timeout=120"),
+        *("trainer.num_nodes=2", "cluster.timeout=120"),
         "+callbacks.counter._target_=counter.Counter",
     ]
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2]), "OMP_NUM_THREADS": "1"}
     environment.pop("GLOO_SOCKET_IFNAME", None)
+    # As on Debian, where the first node's own name leads to loopback.
+    addresses = ["127.0.1.1", pair[0].address]
     nodes = [
         subprocess.Popen(
-            host.command(*arguments, f"cluster.node_rank={rank}"), cwd=project.path, env=environment
+            host.command(*arguments, f"cluster.node_rank={rank}", f"cluster.address={addresses[rank]}"),
+            cwd=project.path,
+            env=environment,
         )
         for rank, host in enumerate(pair)
     ]
@@ -64,3 +82,20 @@ def test_dgc_sends_what_it_logs_and_400_times_less_than_dense(project, pair):
     assert (summary["status"], summary["world_size"]) == ("finished", 2)
     assert summary["bytes_sent_per_step"] == pytest.approx(counted, rel=0.1)
     assert counted < 4 * 2 * width**2 / 400
+
+
+def test_a_host_group_forms_where_the_first_nodes_name_leads_to_loopback(pair, tmp_path):
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
+    environment["GLOO_SOCKET_IFNAME"] = hosts.INTERFACE
+    nodes = [
+        subprocess.Popen(
+            host.command(sys.executable, "-c", HOST_GROUP, str(tmp_path / "store"), str(rank), address),
+            env=environment,
+        )
+        for rank, (host, address) in enumerate(zip(pair, ["127.0.1.1", pair[0].address], strict=True))
+    ]
+    try:
+        assert [node.wait(240) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.kill()
