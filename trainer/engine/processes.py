@@ -19,6 +19,7 @@ from trainer.chain.problems import suggest
 from trainer.chain.ranks import Ranks
 from trainer.engine import replicas, split_state
 from trainer.engine.checkpoint_io import CheckpointNotWritten, SafeCheckpointIO
+from trainer.engine.network import choose_gloo_interface
 from trainer.engine.seams import trainer as seams
 from trainer.engine.writer import Writer
 
@@ -48,6 +49,7 @@ class ProcessStrategy(DDPStrategy):
                 *known,
             ]
             raise Refused(f"{type(self).__name__} has no argument {name}. {suggest(name, choices)}")
+        self._was_given_environment = self.cluster_environment is not None
         self.ranks = Ranks()
         self.writer: Writer | None = None
         """While this defers, ``save_checkpoint`` leaves the writing to it."""
@@ -82,7 +84,7 @@ class ProcessStrategy(DDPStrategy):
         self.requested_precision = seams.requested_precision()
         if self.num_processes * self.num_nodes == 1:
             self._launcher = None
-            if (self.world_size, self.global_rank) != (1, 0):
+            if not self._was_given_environment and (self.world_size, self.global_rank) != (1, 0):
                 # Lightning runs one device without a cluster environment, also under srun or torchrun.
                 self.cluster_environment = _OneProcess()
         elif self._start_method == "popen":
@@ -95,6 +97,9 @@ class ProcessStrategy(DDPStrategy):
             return
         super().setup_distributed()
         if self.ranks.size == 1:
+            if self.num_nodes > 1 and dist.get_backend() == "nccl":
+                assert self.cluster_environment is not None
+                choose_gloo_interface(self.cluster_environment.main_address)
             # Also under gloo, which does not need it, so that CPU runs take the path that GPU runs take.
             host = dist.new_group(backend="gloo", timeout=self._timeout)
             self.ranks = Ranks(self.global_rank, self.world_size, host)

@@ -105,7 +105,7 @@ def _take_tensors(checkpoint: State, ranks: Ranks) -> tuple[State, dict[str, Ten
     def take(keys: tuple[Any, ...], value: Any) -> Any:
         distributed = shards.is_distributed(value)
         if distributed and not (shards.is_split(value) or value.placements[0].is_replicate()):
-            value, distributed = value.full_tensor(), False
+            value, distributed = shards.unsharded(value), False
         large = keys[0] in ("state_dict", "optimizer_states") or keys[:2] == ("chain", "blocks")
         if not distributed and not (large and _is_ordinary(value)):
             return value
