@@ -167,3 +167,16 @@ def test_under_exact_resume_objects_among_hyper_parameters_are_named(tmp_path):
     Run(module=lambda: Configured(config)).fit(max_steps=1).trainer.save_checkpoint(tmp_path / "last.ckpt")
     saved = torch.load(tmp_path / "last.ckpt", weights_only=True)["hyper_parameters"]
     assert saved == {"optimizer": "<partial>", "mode": "fast", "folder": "data"}
+
+
+def test_a_small_file_that_would_take_forever_to_walk_is_refused(tmp_path):
+    nested, endless, row = [0], [], [0.0] * 100
+    for _ in range(12):
+        nested = [nested] * 9
+    endless.append(endless)
+    for value in (nested, endless):
+        torch.save({"value": value}, tmp_path / "odd.ckpt")
+        with pytest.raises(Refused, match=r"odd\.ckpt is not a usable checkpoint"):
+            IO.load_checkpoint(tmp_path / "odd.ckpt")
+    torch.save({"value": [row] * 100}, tmp_path / "fine.ckpt")
+    assert IO.load_checkpoint(tmp_path / "fine.ckpt") == {"value": [row] * 100}

@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -60,3 +61,39 @@ def test_a_failed_task_cancels_the_rest_and_is_raised_before_the_next_save():
     with pytest.raises(ZeroDivisionError), writer.deferring():
         done.append("the next save")
     assert not done
+
+
+def test_copies_from_a_gpu_take_turns_in_one_pinned_buffer_of_their_exact_size(monkeypatch):
+    pinned = {}
+    runtime = SimpleNamespace(
+        cudaHostRegister=lambda address, nbytes, flags: pinned.update({address: nbytes}),
+        cudaHostUnregister=pinned.pop,
+    )
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch.cuda, "check_error", lambda code: None)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+    monkeypatch.setattr("trainer.engine.snapshot._gpus", lambda tensors: {"a GPU"})
+    # There is room for one copy, of which the host counts the pinned buffer as used.
+    writer, seen = Writer(lambda: (1 << 27) + 70_000 - sum(pinned.values())), []
+
+    def note(copy):
+        [(address, nbytes)] = pinned.items()
+        seen.append((float(copy[0][0]), nbytes, all(0 <= t.data_ptr() - address < nbytes for t in copy)))
+
+    for value, size in ((1.0, 4112), (2.0, 4112), (3.0, 16), (4.0, 8208)):
+        with writer.deferring():
+            writer.write(note, [torch.full((size,), value), torch.zeros(size)])
+            if value == 3:
+                # The buffer is still in use.
+                writer.write(note, [torch.full((size,), -value)])
+    writer.finish()
+    small, large = 2 * 4 * 4112, 2 * 4 * 8208
+    assert seen == [
+        (1, small, True),
+        (2, small, True),
+        (3, small, True),
+        (-3, small, False),
+        (4, large, True),
+    ]
+    del writer
+    assert not pinned

@@ -7,16 +7,19 @@ import sys
 import zipfile
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import torch
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from trainer.chain import Refused
-from trainer.engine import files
+from trainer.engine import files, spool
 from trainer.engine.stored import read_whole, resolve_references
 
 FORMAT_VERSION = 1
+
+_RELEASE_EVERY_BYTES = 1 << 20
+_MOST_REPEATED_VALUES, _MOST_DEPTH = 10_000_000, 100
 
 
 class SafeCheckpointIO(TorchCheckpointIO):
@@ -43,10 +46,10 @@ class SafeCheckpointIO(TorchCheckpointIO):
         if Path(path).is_dir():
             return read_whole(checkpoint)
         # Each rank needs only its own share, so that part stays on disk until it is asked for.
-        shares = checkpoint.get("chain", {}).pop("ranks", None)
+        chain = checkpoint.get("chain", {})
+        shares = {key: chain.pop(key) for key in ("ranks", "replicas") if key in chain}
         checkpoint = read_in(checkpoint)
-        if shares is not None:
-            checkpoint["chain"]["ranks"] = shares
+        chain.update(shares)
         return checkpoint
 
 
@@ -63,11 +66,27 @@ class CheckpointNotWritten(OSError):
         )
 
 
+class _ReleasingSpool:
+    """A file that hands back the memory of spooled tensors as soon as they are written."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self.flush = file, file.flush
+        self._unreleased = 0
+
+    def write(self, data: memoryview) -> int:
+        written = self._file.write(data)
+        self._unreleased += written
+        if self._unreleased >= _RELEASE_EVERY_BYTES:
+            spool.release_pages()
+            self._unreleased = 0
+        return written
+
+
 def save_with_checksums(checkpoint: dict[str, Any], file: IO[bytes]) -> None:
     checksums = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
     try:
-        torch.save(checkpoint, file)
+        torch.save(checkpoint, cast(IO[bytes], _ReleasingSpool(file)))
     except RuntimeError as error:
         # Closing the archive fails too, and hides the real cause.
         if isinstance(error.__context__, OSError):
@@ -122,6 +141,7 @@ def peek(path: Path, weights_only: bool = True) -> dict[str, Any]:
         raise Refused(
             f"{path} is damaged: torch cannot read it. Resume from an earlier checkpoint."
         ) from error
+    _refuse_endless(checkpoint, path)
     version = checkpoint.get("format_version", 0) if isinstance(checkpoint, dict) else 0
     if version > FORMAT_VERSION:
         raise Refused(
@@ -129,6 +149,30 @@ def peek(path: Path, weights_only: bool = True) -> dict[str, Any]:
             "this release reads. Upgrade chain-trainer."
         )
     return checkpoint
+
+
+def _refuse_endless(checkpoint: Any, path: Path) -> None:
+    """Pickle stores a container once however often it occurs, so a tiny file can take forever to walk."""
+    sizes: dict[int, int] = {}
+    repeated = 0
+
+    def size_of(value: Any, depth: int) -> int:
+        nonlocal repeated
+        if not isinstance(value, dict | list | tuple):
+            return 1
+        if id(value) in sizes:
+            repeated += sizes[id(value)]
+        elif depth < _MOST_DEPTH:
+            items = value.values() if isinstance(value, dict) else value
+            sizes[id(value)] = 1 + sum(size_of(item, depth + 1) for item in items)
+        if id(value) not in sizes or repeated > _MOST_REPEATED_VALUES:
+            raise Refused(
+                f"{path} is not a usable checkpoint: its lists and dicts are nested over {_MOST_DEPTH} deep, "
+                f"or repeat over {_MOST_REPEATED_VALUES:,} values. Use another checkpoint."
+            )
+        return sizes[id(value)]
+
+    size_of(checkpoint, 0)
 
 
 def _peek_folder(folder: Path, weights_only: bool) -> dict[str, Any]:

@@ -4,8 +4,7 @@ A checkpoint's usual keys hold the one model that the ranks agree on, so that an
 ``Pace.APART`` each rank's own model, optimizer and blocks are saved beside that, for an exact resume.
 """
 
-import copy
-from collections.abc import Sequence
+import os
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +16,8 @@ from trainer.chain import Pace
 from trainer.chain.runtime import State
 from trainer.engine.checkpoint_io import read_in
 from trainer.engine.data.fingerprint import digest
+from trainer.engine.rank_states import gather_for_checkpoint
+from trainer.engine.state_means import mean_of, mean_over_ranks
 
 if TYPE_CHECKING:
     from trainer.engine.strategy import ChainStrategy
@@ -42,7 +43,8 @@ class Drift:
             if "optimizer_states" in checkpoint:
                 checkpoint["optimizer_states"] = [*map(self.strategy.optimizer_state, self.chain.optimizers)]
 
-    def add_to(self, checkpoint: State) -> None:
+    def add_to(self, checkpoint: State, path: str | None = None) -> None:
+        """The other ranks' tensors wait beside ``path``, or else in the Trainer's folder."""
         if self.pace is not Pace.APART:
             return
         if self.parted is None:
@@ -58,9 +60,11 @@ class Drift:
             return
         resumable = "optimizer_states" in checkpoint
         optimizers = _on_host(checkpoint["optimizer_states"]) if resumable and self.ranks.rank else []
-        replicas = self.ranks.collect_on_first({**own, "optimizers": optimizers})
+        replica = {**own, "optimizers": optimizers} if resumable else {"blocks": own["blocks"]}
+        path = path or os.path.join(self.module.trainer.default_root_dir, "checkpoint")  # type: ignore[union-attr]
+        replicas = gather_for_checkpoint(replica, self.ranks, path)
         if replicas:
-            checkpoint["chain"]["blocks"] = _mean([replica["blocks"] for replica in replicas])
+            checkpoint["chain"]["blocks"] = mean_of([replica["blocks"] for replica in replicas])
         if replicas and resumable:
             checkpoint["chain"]["replicas"] = replicas
 
@@ -101,7 +105,7 @@ class Drift:
             with self.chain.agreed():
                 agreed = _on_host(self.module.state_dict())
             self.strategy.restore_weights(agreed)
-            self._load_blocks(_mean(self.ranks.collect(own["blocks"])))
+            self._load_blocks(mean_over_ranks(own["blocks"], self.ranks))
             self.parted = own, self._digest()
 
     def _digest(self) -> str:
@@ -114,15 +118,3 @@ def _shares_memory(value: Any, live: Tensor) -> bool:
 
 def _on_host(value: Any) -> Any:
     return apply_to_collection(value, Tensor, lambda tensor: tensor.detach().to("cpu", copy=True))
-
-
-def _mean(values: Sequence[Any]) -> Any:
-    """Of the floating-point tensors that differ. Anything else is the first rank's."""
-    first = values[0]
-    if isinstance(first, dict):
-        return {key: _mean([value[key] for value in values if key in value]) for key in first}
-    if not isinstance(first, Tensor) or not (first.is_floating_point() or first.is_complex()):
-        return copy.deepcopy(first)
-    if any(value.shape != first.shape for value in values) or all(map(first.equal, values)):
-        return first.clone()
-    return sum(value / len(values) for value in values)

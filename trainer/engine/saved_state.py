@@ -6,14 +6,13 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning as pl
-import torch
-from pytorch_lightning.utilities import move_data_to_device
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from trainer.chain import Refused, Split
 from trainer.chain.runtime import State
 from trainer.engine import block_state, optimizer_state, split_state, storable
 from trainer.engine.checkpoint_io import FORMAT_VERSION
+from trainer.engine.rank_states import gather_for_checkpoint
 
 if TYPE_CHECKING:
     from trainer.engine.strategy import ChainStrategy
@@ -37,7 +36,7 @@ def add_to(checkpoint: State, strategy: "ChainStrategy", path: str, shared: Stat
             # Each rank writes its own share into the folder.
             chain["ranks"] = [share]
         elif own or strategy.continuation is not None:
-            chain["ranks"] = strategy.ranks.collect_on_first(move_data_to_device(share, torch.device("cpu")))
+            chain["ranks"] = gather_for_checkpoint(share, strategy.ranks, path)
     for prefix in ("", "datamodule_"):
         if (key := f"{prefix}hyper_parameters") in checkpoint:
             checkpoint[key] = storable.plain(checkpoint[key], keep_objects=not strategy.exact_resume)

@@ -1,14 +1,50 @@
 """A copy of a checkpoint in host memory, which training cannot change while it is written."""
 
 import copy
+import mmap
+import weakref
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from trainer.chain import shards
+from trainer.engine.spool import is_spooled
+from trainer.engine.storages import Packing, Unpacking, is_plain
 
 T = TypeVar("T")
+
+
+class PinnedBuffer:
+    """One block of page-locked memory that each copy from a GPU uses in turn.
+
+    torch's allocator for pinned memory would round every tensor up to a power of two, and keep them all.
+    """
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self._memory: mmap.mmap | None = None
+        self._unpin: weakref.finalize | None = None
+
+    def take(self, nbytes: int) -> mmap.mmap:
+        """At least ``nbytes``. The copy that had them before must no longer be in use."""
+        if self._memory is not None and nbytes <= self.nbytes:
+            return self._memory
+        if self._unpin is not None:
+            self._unpin()
+        self._memory, self.nbytes = None, 0
+        # A shared mapping, because forking a loader's workers would make a private one's pages move.
+        memory = mmap.mmap(-1, nbytes, mmap.MAP_SHARED)
+        whole = torch.frombuffer(memory, dtype=torch.uint8)
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(whole.data_ptr(), nbytes, 0))
+        self._unpin = weakref.finalize(self, _unpin, whole)
+        self._unpin.atexit = False
+        self._memory, self.nbytes = memory, nbytes
+        return memory
+
+
+def _unpin(whole: Tensor) -> None:
+    torch.cuda.cudart().cudaHostUnregister(whole.data_ptr())
 
 
 def _tensors(state: Any) -> list[Tensor]:
@@ -17,40 +53,43 @@ def _tensors(state: Any) -> list[Tensor]:
     return [value for value in found.values() if isinstance(value, Tensor)]
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    """Whether its storage, type and strides say all there is to say of it."""
-    special = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg() or tensor.is_meta
-    return type(tensor) is Tensor and tensor.layout == torch.strided and not special and not vars(tensor)
+def _is_packed(tensor: Tensor) -> bool:
+    return is_plain(tensor) and tensor.numel() > 0 and not is_spooled(tensor)
 
 
-def _place(tensor: Tensor) -> tuple[torch.device, int]:
-    return tensor.device, tensor.untyped_storage().data_ptr()
+def _gpus(tensors: list[Tensor]) -> set[torch.device]:
+    return {tensor.device for tensor in tensors if tensor.is_cuda}
 
 
 def size_of(state: Any) -> int:
     parts = [shards.local(tensor) for tensor in _tensors(state)]
-    storages = {_place(part): part.untyped_storage().nbytes() for part in parts if _is_plain(part)}
-    others = (part.numel() * part.element_size() for part in parts if not _is_plain(part))
-    return sum(storages.values()) + sum(others)
+    others = (part.numel() * part.element_size() for part in parts if not is_plain(part))
+    return Packing(filter(_is_packed, parts)).nbytes + sum(others)
 
 
-def snapshot(state: T) -> T:
+def snapshot(state: T, pinned: PinnedBuffer | None = None) -> T:
     """Tensors that share memory, as tied weights do, share it in the copy too."""
-    storages: dict[tuple[torch.device, int], torch.UntypedStorage] = {}
+    tensors = _tensors(state)
     copies: dict[int, Any] = {}
-    for tensor in _tensors(state):
+    for tensor in tensors:
         if shards.is_distributed(tensor):
             copies[id(tensor)] = tensor.detach().to("cpu", copy=True)
-        elif _is_plain(tensor) and tensor.numel():
-            if (place := _place(tensor)) not in storages:
-                source = tensor.untyped_storage()
-                room = torch.empty(
-                    source.nbytes(), dtype=torch.uint8, device="cpu", pin_memory=tensor.is_cuda
-                )
-                storages[place] = room.untyped_storage().copy_(source, non_blocking=tensor.is_cuda)
-            own = torch.empty(0, dtype=tensor.dtype, device="cpu")
-            own.set_(storages[place], tensor.storage_offset(), tensor.shape, tensor.stride())
-            copies[id(tensor)] = own.requires_grad_(tensor.requires_grad)
-    for device in {device for device, _ in storages if device.type == "cuda"}:
-        torch.cuda.synchronize(device)
+        elif is_plain(tensor) and is_spooled(tensor):
+            # Nothing writes to it.
+            copies[id(tensor)] = tensor
+    if packable := list(filter(_is_packed, tensors)):
+        copies |= _packed_copies(packable, pinned)
     return copy.deepcopy(state, copies)
+
+
+def _packed_copies(tensors: list[Tensor], pinned: PinnedBuffer | None) -> dict[int, Tensor]:
+    packing, gpus = Packing(tensors), _gpus(tensors)
+    if pinned is not None and gpus:
+        block = Unpacking(pinned.take(packing.nbytes))
+    else:
+        block = Unpacking(mmap.mmap(-1, packing.nbytes, mmap.MAP_PRIVATE))
+    for start, source in packing.storages.items():
+        block.storage(start, source.nbytes()).copy_(source, non_blocking=source.is_cuda)
+    for gpu in gpus:
+        torch.cuda.synchronize(gpu)
+    return {id(tensor): block.tensor(packing.add(tensor)) for tensor in tensors}

@@ -30,6 +30,8 @@ class Writer:
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
         self._told = False
+        self._pinned = snapshot.PinnedBuffer()
+        self._pinned_is_free = True
 
     @property
     def defers(self) -> bool:
@@ -39,7 +41,7 @@ class Writer:
     def deferring(self) -> Iterator[None]:
         """Gathers tasks, and starts them at its end. The first that fails cancels the rest."""
         self.finish()
-        self._tasks = []
+        self._tasks, self._pinned_is_free = [], True
         try:
             yield
             tasks = self._tasks
@@ -70,9 +72,12 @@ class Writer:
             self.run(task)
 
     def _copy(self, state: T) -> T | None:
+        pinned, self._pinned_is_free = self._pinned if self._pinned_is_free else None, False
         try:
-            if snapshot.size_of(state) + _THREAD_BYTES <= self.room():
-                return snapshot.snapshot(state)
+            # The host counts the pinned buffer as used, although the copy goes into it.
+            room = self.room() + (0 if pinned is None else pinned.nbytes)
+            if snapshot.size_of(state) + _THREAD_BYTES <= room:
+                return snapshot.snapshot(state, pinned)
             reason = "host memory has no room for a copy"
         except Exception as error:
             # Some things that torch saves it cannot copy, such as a tensor inside a graph.
