@@ -165,7 +165,7 @@ def test_a_newer_format_is_refused(project):
 
 
 @pytest.mark.parametrize(
-    "released", sorted(Path(__file__).parent.glob("released/*/")), ids=lambda path: path.name
+    "released", sorted(Path(__file__).parent.glob("released/format-*/")), ids=lambda path: path.name
 )
 def test_released_runs_still_resume(project, released):
     """Each folder holds a run that a release stopped at step 4, and the history of that run to its end."""
