@@ -1,1 +1,1 @@
-"""Built-in tasks, models and data. They know nothing of the trainer or its blocks."""
+"""The built-in tasks, models and datamodules. They are plain Lightning code, and import no block."""

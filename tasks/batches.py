@@ -1,4 +1,4 @@
-"""What the tasks agree on with data and models."""
+"""The conventions that tasks, models and data share: ignored targets, and how a model is called."""
 
 import inspect
 from collections.abc import Mapping
@@ -7,11 +7,14 @@ from typing import Any
 from torch import Tensor, nn
 
 IGNORED = -100
-"""A target that does not count."""
+"""The target value that the loss and the metrics ignore, as in ``cross_entropy``'s ``ignore_index``."""
 
 
 def check_purpose(model: nn.Module, task: str) -> None:
-    """The built-in models say which task they serve. Under the other, some would train without an error."""
+    """Raises ValueError if the model's ``made_for`` attribute names a task other than ``task``.
+
+    Some models would train under the wrong task without an error.
+    """
     purpose = getattr(model, "made_for", task)
     if purpose != task:
         raise ValueError(
@@ -21,14 +24,32 @@ def check_purpose(model: nn.Module, task: str) -> None:
 
 
 def call_options(model: nn.Module) -> dict[str, Any]:
-    """A transformers model keeps a cache unless told not to, and recomputed layers would fill it twice."""
+    """Returns the keyword arguments to add to every call of ``model``.
+
+    They turn off a transformers model's key-value cache, which activation checkpointing would fill twice.
+    """
     parameters = inspect.signature(type(model).forward).parameters
-    return {"use_cache": False} if "use_cache" in parameters and hasattr(model, "config") else {}
+    if "use_cache" in parameters and hasattr(model, "config"):
+        return {"use_cache": False}
+    return {}
 
 
 def logits_of(model: nn.Module, inputs: Any, options: dict[str, Any]) -> Tensor:
-    """A mapping is passed as keywords. The model returns logits, or something that holds them."""
+    """Calls a model.
+
+    Args:
+        model: Returns logits, or a mapping, object or tuple that holds them.
+        inputs: The model's first argument, or a mapping of keyword arguments.
+        options: More keyword arguments, from ``call_options``.
+
+    Returns:
+        The logits.
+    """
     output = model(**{**options, **inputs}) if isinstance(inputs, Mapping) else model(inputs, **options)
     if isinstance(output, Mapping):
         return output["logits"]
-    return output.logits if hasattr(output, "logits") else output[0] if isinstance(output, tuple) else output
+    if hasattr(output, "logits"):
+        return output.logits
+    if isinstance(output, tuple):
+        return output[0]
+    return output

@@ -5,4 +5,4 @@ layers: 4
 width: 128
 heads: 4
 dropout: 0.0
-rotary: true  # false leaves GPT-2's learned positions alone
+rotary: true  # false uses only GPT-2's learned position embeddings

@@ -1,4 +1,4 @@
-# Pretrained weights want a lower rate than the default, such as optimizer.lr=5e-5.
+# Pretrained weights need a lower learning rate than the default, such as optimizer.lr=5e-5.
 _target_: trainer.tasks.models.huggingface.classifier
 name_or_path: ???  # such as distilbert/distilbert-base-uncased, or a folder
 pretrained: true  # false takes only the architecture

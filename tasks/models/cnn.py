@@ -6,26 +6,39 @@ import torch
 from pydantic import Field, PositiveInt, validate_call
 from torch import Tensor, nn
 
-_LARGEST_MAP = 7
+_MAX_FEATURE_MAP_SIZE = 7
 
 
 class Layer(nn.Module):
+    """A 3x3 convolution, 2x2 max pooling if ``halve`` is set, batch norm and ReLU."""
+
     def __init__(self, inputs: int, outputs: int, halve: bool) -> None:
         super().__init__()
         self.conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
-        # Pooling first leaves the norm and the activation a quarter of the work.
+        # Pooling comes first, so that batch norm and ReLU process a quarter as many values.
         self.pool = nn.MaxPool2d(2, ceil_mode=True) if halve else nn.Identity()
         self.norm = nn.BatchNorm2d(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        # Pooling and convolutions are much faster on a CPU with the channels last.
+        # Pooling and convolutions are much faster on a CPU in channels-last memory format.
         x = self.conv(x).contiguous(memory_format=torch.channels_last)
         return self.norm(self.pool(x)).relu()
 
 
 class CNN(nn.Module):
-    """A 3x3 convolution for each of ``widths``, then two linear layers. Convolutions halve the image
-    for as long as it is larger than 7 pixels."""
+    """Maps images of shape (batch, channels, height, width) to logits of shape (batch, num_classes).
+
+    Convolutions are followed by two linear layers. After each convolution, max pooling halves the feature
+    map if it is still larger than 7 pixels.
+
+    Args:
+        num_classes: The number of logits.
+        channels: The images' number of channels.
+        image_size: The side of a square image, or (height, width).
+        widths: The output channels of each 3x3 convolution.
+        hidden: The size of the hidden linear layer.
+        dropout: The dropout probability before the last layer.
+    """
 
     made_for = "classification"
 
@@ -43,7 +56,7 @@ class CNN(nn.Module):
         rows, columns = (image_size, image_size) if isinstance(image_size, int) else image_size
         self.blocks = nn.ModuleList()
         for inputs, outputs in zip((channels, *widths), widths, strict=False):
-            halve = max(rows, columns) > _LARGEST_MAP
+            halve = max(rows, columns) > _MAX_FEATURE_MAP_SIZE
             self.blocks.append(Layer(inputs, outputs, halve))
             if halve:
                 rows, columns = -(-rows // 2), -(-columns // 2)

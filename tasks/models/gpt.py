@@ -1,4 +1,4 @@
-"""A GPT-2-style decoder with rotary positions, and a classifier on the same layers."""
+"""A GPT-2-style decoder with rotary position embeddings, and a classifier on the same layers."""
 
 import math
 from typing import Annotated
@@ -8,16 +8,26 @@ from pydantic import Field, PositiveInt, validate_call
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..padding import move_padding
+
 _ROTARY_BASE = 1000.0
 
 
-def _scale(width: int) -> float:
-    # Well above GPT-2's 0.02 in a narrow model. LAMB moves a tensor in proportion to its size.
+def _init_std(width: int) -> float:
+    # In a narrow model this is well above GPT-2's 0.02. LAMB's step is proportional to a tensor's norm, so
+    # small initial weights would learn slowly.
     return 0.7 / math.sqrt(width)
 
 
 def rotate(x: Tensor) -> Tensor:
-    """Turns pairs of features by angles that grow with the position (RoFormer, Su et al., 2021)."""
+    """Applies rotary position embeddings (RoFormer, Su et al., 2021).
+
+    Args:
+        x: Queries or keys, of shape (..., tokens, head size).
+
+    Returns:
+        ``x`` with each pair of features rotated by an angle that is proportional to the token's position.
+    """
     length, size = x.shape[-2:]
     pairs = torch.arange(size // 2, device=x.device)
     angles = torch.arange(length, device=x.device)[:, None] * _ROTARY_BASE ** (-2 * pairs / size)
@@ -26,6 +36,8 @@ def rotate(x: Tensor) -> Tensor:
 
 
 class Attention(nn.Module):
+    """Causal multi-head self-attention."""
+
     def __init__(self, width: int, heads: int, dropout: float, rotary: bool) -> None:
         super().__init__()
         self.heads, self.dropout, self.rotary = heads, dropout, rotary
@@ -42,6 +54,8 @@ class Attention(nn.Module):
 
 
 class Layer(nn.Module):
+    """A pre-norm transformer layer. ``depth`` is the model's number of layers."""
+
     def __init__(self, width: int, heads: int, dropout: float, depth: int, rotary: bool) -> None:
         super().__init__()
         self.attention_norm = nn.LayerNorm(width)
@@ -50,11 +64,12 @@ class Layer(nn.Module):
         up, down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
         self.mlp = nn.Sequential(up, nn.GELU(), down)
         self.dropout = nn.Dropout(dropout)
-        # What writes to the residual stream starts smaller, so that its variance does not grow with depth.
-        for reader, writer in ((self.attention.qkv, self.attention.out), (up, down)):
-            for linear, std in ((reader, _scale(width)), (writer, _scale(width) / math.sqrt(2 * depth))):
-                nn.init.normal_(linear.weight, std=std)
-                nn.init.zeros_(linear.bias)
+        # Output projections start smaller, so that the residual stream's variance does not grow with depth.
+        output_std = _init_std(width) / math.sqrt(2 * depth)
+        for linear in (self.attention.qkv, self.attention.out, up, down):
+            is_output = linear in (self.attention.out, down)
+            nn.init.normal_(linear.weight, std=output_std if is_output else _init_std(width))
+            nn.init.zeros_(linear.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.dropout(self.attention(self.attention_norm(x)))
@@ -62,7 +77,19 @@ class Layer(nn.Module):
 
 
 class GPT(nn.Module):
-    """Maps token ids of shape (batch, time) to logits. The output layer shares the embedding's weights."""
+    """Maps token ids of shape (batch, tokens) to logits of shape (batch, tokens, vocab_size).
+
+    The output layer's weights are tied to the token embedding.
+
+    Args:
+        vocab_size: The size of the vocabulary.
+        context: The maximum sequence length.
+        layers: The number of transformer layers.
+        width: The hidden size.
+        heads: The number of attention heads.
+        dropout: The dropout probability for embeddings, attention weights and residual branches.
+        rotary: Whether to use rotary position embeddings as well as the learned ones.
+    """
 
     made_for = "language_model"
 
@@ -82,8 +109,8 @@ class GPT(nn.Module):
             raise ValueError(f"model.width={width} is not a multiple of model.heads={heads}. Change one.")
         if rotary and width // heads % 2:
             raise ValueError(
-                f"model.width={width} over model.heads={heads} is odd, and rotary positions turn features in "
-                "pairs. Change one, or set model.rotary=false."
+                f"model.width={width} divided by model.heads={heads} is odd, but rotary position embeddings "
+                "need an even head size. Change one, or set model.rotary=false."
             )
         self.tokens = nn.Embedding(vocab_size, width)
         self.positions = nn.Embedding(context, width)
@@ -92,13 +119,14 @@ class GPT(nn.Module):
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, vocab_size, bias=False)
         self.head.weight = self.tokens.weight
-        nn.init.normal_(self.tokens.weight, std=_scale(width))
-        nn.init.normal_(self.positions.weight, std=_scale(width) / (6 if rotary else 1))
+        nn.init.normal_(self.tokens.weight, std=_init_std(width))
+        nn.init.normal_(self.positions.weight, std=_init_std(width) / (6 if rotary else 1))
 
     def features(self, tokens: Tensor) -> Tensor:
+        """Returns the last hidden states, of shape (batch, tokens, width), for token ids."""
         length, context = tokens.shape[1], self.positions.num_embeddings
         if length > context:
-            raise ValueError(f"A batch has {length} tokens a row, but model.context={context}. Raise it.")
+            raise ValueError(f"A batch has {length} tokens per row, but model.context={context}. Raise it.")
         x = self.dropout(self.tokens(tokens) + self.positions(torch.arange(length, device=tokens.device)))
         for block in self.blocks:
             x = block(x)
@@ -109,7 +137,20 @@ class GPT(nn.Module):
 
 
 class GPTClassifier(GPT):
-    """Classifies the mean of a row's features. Padding is on the right, where no real token sees it."""
+    """Maps ``input_ids`` and ``attention_mask`` to logits of shape (batch, num_classes).
+
+    A linear layer classifies the mean of the hidden states of each row's tokens, without its padding.
+
+    Args:
+        vocab_size: The size of the vocabulary.
+        context: The maximum sequence length.
+        num_classes: The number of logits.
+        layers: The number of transformer layers.
+        width: The hidden size.
+        heads: The number of attention heads.
+        dropout: The dropout probability for embeddings, attention weights and residual branches.
+        rotary: Whether to use rotary position embeddings as well as the learned ones.
+    """
 
     made_for = "classification"
 
@@ -126,13 +167,15 @@ class GPTClassifier(GPT):
         rotary: bool = True,
     ) -> None:
         super().__init__(vocab_size, context, layers, width, heads, dropout, rotary)
-        # A name of its own, so that a language model's weights load into everything else.
+        # The new layer has another name, so that a language model's checkpoint can initialize the rest.
         del self.head
         self.classifier = nn.Linear(width, num_classes)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        x = self.features(input_ids)
         if attention_mask is None:
-            return self.classifier(x.mean(1))
-        shares = attention_mask / attention_mask.sum(1, keepdim=True).clamp(min=1)
-        return self.classifier((x * shares.to(x.dtype)[..., None]).sum(1))
+            return self.classifier(self.features(input_ids).mean(1))
+        # Under causal attention, no token attends to padding on its right.
+        inputs = move_padding({"input_ids": input_ids, "attention_mask": attention_mask}, "right")
+        x, mask = self.features(inputs["input_ids"]), inputs["attention_mask"]
+        weights = mask / mask.sum(1, keepdim=True).clamp(min=1)
+        return self.classifier((x * weights.to(x.dtype)[..., None]).sum(1))

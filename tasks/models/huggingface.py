@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from torch import nn
 
 from ..extras import pretrained_source, require
+from ..padding import fit_padding
 
 _KEY = "model.name_or_path"
 
@@ -21,10 +22,21 @@ def causal_lm(
     vocab_size: PositiveInt | None = None,
     context: PositiveInt | None = None,
 ) -> nn.Module:
-    """``vocab_size`` and ``context`` are the data's, and are only checked against the model's."""
+    """Loads a causal language model with ``AutoModelForCausalLM``.
+
+    Args:
+        name_or_path: A name on the Hugging Face hub, or a folder that ``save_pretrained`` wrote.
+        pretrained: Whether to load the weights. If not, only the architecture is used.
+        config: Values that replace those in the model's ``config.json``.
+        vocab_size: The data's vocabulary size, which is checked against the model's.
+        context: The data's maximum sequence length, which is checked against the model's.
+
+    Returns:
+        The model, in fp32 and in training mode.
+    """
     model = _load("AutoModelForCausalLM", name_or_path, pretrained, _config(name_or_path, config))
-    _check_fit(model, name_or_path, vocab_size, context)
-    if _sees_ahead(model):
+    _check_data_fits(model, name_or_path, vocab_size, context)
+    if _attends_to_later_tokens(model):
         raise ValueError(
             f"{_KEY}: {name_or_path} lets each token see the later ones, so it would copy the next token and "
             "not predict it. Name a causal model, such as distilbert/distilgpt2."
@@ -43,7 +55,21 @@ def classifier(
     context: PositiveInt | None = None,
     pad_token_id: NonNegativeInt | None = None,
 ) -> nn.Module:
-    """The labels go into the model's config, so an export names them. A head of another size is made anew."""
+    """Loads a text classifier with ``AutoModelForSequenceClassification``.
+
+    Args:
+        name_or_path: A name on the Hugging Face hub, or a folder that ``save_pretrained`` wrote.
+        labels: The names of the classes. They go into the model's config, so an export has them. A
+            pretrained head of another size is replaced.
+        pretrained: Whether to load the weights. If not, only the architecture is used.
+        config: Values that replace those in the model's ``config.json``.
+        vocab_size: The data's vocabulary size, which is checked against the model's.
+        context: The data's maximum sequence length, which is checked against the model's.
+        pad_token_id: The token that the data pads with.
+
+    Returns:
+        The model, in fp32 and in training mode. It takes batches that are padded on either side.
+    """
     settings = _config(name_or_path, config)
     settings.id2label = dict(enumerate(labels))
     settings.label2id = {label: index for index, label in enumerate(labels)}
@@ -53,7 +79,8 @@ def classifier(
         settings.get_text_config().pad_token_id = pad_token_id
     kind = "AutoModelForSequenceClassification"
     model = _load(kind, name_or_path, pretrained, settings, ignore_mismatched_sizes=True)
-    _check_fit(model, name_or_path, vocab_size, context)
+    _check_data_fits(model, name_or_path, vocab_size, context)
+    fit_padding(model)
     model.made_for = "classification"
     return model.train()
 
@@ -64,7 +91,8 @@ def _config(name: str, changes: dict[str, Any] | None) -> Any:
         config, unknown = auto.from_pretrained(
             source, trust_remote_code=False, return_unused_kwargs=True, **changes or {}
         )
-    for key in unknown.keys() & (changes or {}).keys():
+    if misspelled := unknown.keys() & (changes or {}).keys():
+        key = min(misspelled)
         near = difflib.get_close_matches(key, list(config.to_dict()), n=3, cutoff=0.4)
         hint = f"Did you mean {' or '.join(near)}?" if near else "Its config.json lists them."
         raise ValueError(f"model.config.{key}: {name} has no such setting. {hint}")
@@ -84,11 +112,11 @@ def _load(kind: str, name: str, pretrained: bool, config: Any, **options: Any) -
             )
         except (RuntimeError, SafetensorError) as error:
             raise ValueError(error) from error
-    # Only a head, and the pooling under it, may start from nothing.
-    fresh = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
-    if lost := sorted(
-        key for key in fresh if key.startswith(f"{model.base_model_prefix}.") and "pooler" not in key
-    ):
+    # Only the head and the pooler may be randomly initialized.
+    not_loaded = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+    prefix = f"{model.base_model_prefix}."
+    lost = sorted(key for key in not_loaded if key.startswith(prefix) and "pooler" not in key)
+    if lost:
         raise ValueError(
             f"{_KEY}: {name} has no weights that fit {len(lost)} of the model's tensors, such as {lost[0]}. "
             "Check model.config, or set model.pretrained=false to start from random weights."
@@ -96,12 +124,12 @@ def _load(kind: str, name: str, pretrained: bool, config: Any, **options: Any) -
     return model
 
 
-def _check_fit(model: Any, name: str, vocab_size: int | None, context: int | None) -> None:
+def _check_data_fits(model: Any, name: str, vocab_size: int | None, context: int | None) -> None:
     known = model.get_input_embeddings().weight.shape[0]
     if vocab_size and vocab_size > known:
         raise ValueError(
-            f"model.vocab_size: the data has {vocab_size} kinds of token, but {name} knows {known}. "
-            "Set data.tokenizer to the model's own."
+            f"model.vocab_size: the data's vocabulary has {vocab_size} tokens, but that of {name} has "
+            f"{known}. Set data.tokenizer to the model's own."
         )
     longest = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
     positions = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
@@ -115,8 +143,8 @@ def _check_fit(model: Any, name: str, vocab_size: int | None, context: int | Non
         )
 
 
-def _sees_ahead(model: Any) -> bool:
-    """transformers also offers encoders such as BERT as causal models, with only a warning."""
+def _attends_to_later_tokens(model: Any) -> bool:
+    """Whether the model is bidirectional. transformers loads BERT as a causal model with only a warning."""
     last = model.get_input_embeddings().weight.shape[0] - 1
     tokens = torch.tensor([[last // 2, last // 3], [last // 2, last]])
     with torch.no_grad():

@@ -5,10 +5,12 @@ from typing import Annotated
 from pydantic import Field, PositiveInt, validate_call
 from torch import Tensor, nn
 
-_LARGEST_SMALL_IMAGE = 64
+_MAX_SIZE_FOR_SMALL_STEM = 64
 
 
 class Block(nn.Module):
+    """The basic residual block: two 3x3 convolutions and a shortcut."""
+
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
@@ -26,7 +28,16 @@ class Block(nn.Module):
 
 
 class ResNet(nn.Module):
-    """``depths`` counts the blocks of each stage. A stage halves the image and doubles the width."""
+    """Maps images of shape (batch, channels, height, width) to logits of shape (batch, num_classes).
+
+    Args:
+        num_classes: The number of logits.
+        channels: The images' number of channels.
+        image_size: The side of a square image, or (height, width). Up to 64, the stem does not downsample.
+        depths: The number of blocks in each stage. Each stage after the first halves the feature map and
+            doubles the channels.
+        width: The channels of the first stage.
+    """
 
     made_for = "classification"
 
@@ -40,8 +51,8 @@ class ResNet(nn.Module):
         width: PositiveInt = 64,
     ) -> None:
         super().__init__()
-        # The paper's stem shrinks an image four times, which would leave little of a small one.
-        large = (image_size if isinstance(image_size, int) else min(image_size)) > _LARGEST_SMALL_IMAGE
+        # The paper's stem downsamples by a factor of four, which is too much for a small image.
+        large = (image_size if isinstance(image_size, int) else min(image_size)) > _MAX_SIZE_FOR_SMALL_STEM
         size, stride = (7, 2) if large else (3, 1)
         self.stem = nn.Sequential(
             nn.Conv2d(channels, width, size, stride, size // 2, bias=False),
@@ -52,8 +63,10 @@ class ResNet(nn.Module):
         self.blocks, inputs = nn.ModuleList(), width
         for stage, depth in enumerate(depths):
             for index in range(depth):
-                self.blocks.append(Block(inputs, width << stage, 2 if stage and not index else 1))
-                inputs = width << stage
+                outputs = width * 2**stage
+                downsample = stage > 0 and index == 0
+                self.blocks.append(Block(inputs, outputs, stride=2 if downsample else 1))
+                inputs = outputs
         self.head = nn.Linear(inputs, num_classes)
         for module in self.modules():
             if isinstance(module, nn.Conv2d):

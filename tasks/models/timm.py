@@ -1,9 +1,11 @@
 """Image models from timm, by name."""
 
 import difflib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from pydantic import PositiveInt, validate_call
 from torch import Tensor, nn
 
@@ -12,14 +14,16 @@ from ..extras import require
 
 @dataclass
 class _Normalize:
-    """A hook, and not a wrapping module, so that the weights keep timm's names."""
+    """A forward pre-hook. Unlike a wrapping module, it leaves the weights' names as timm has them."""
 
     mean: list[float]
     std: list[float]
 
     def __call__(self, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         images = args[0]
-        mean, std = (images.new_tensor(values)[:, None, None] for values in (self.mean, self.std))
+        # Filled on the device, because a copy from a Python list makes the host wait for a GPU.
+        mean = torch.stack([images.new_full((1, 1), value) for value in self.mean])
+        std = torch.stack([images.new_full((1, 1), value) for value in self.std])
         return ((images - mean) / std, *args[1:])
 
 
@@ -33,7 +37,20 @@ def classifier(
     normalize: bool = True,
     options: dict[str, Any] | None = None,
 ) -> nn.Module:
-    """With ``normalize``, the model takes pixels from 0 to 1 and scales them as its pretraining did."""
+    """Builds an image classifier with ``timm.create_model``.
+
+    Args:
+        name: The model's name in timm, such as ``resnet18.a1_in1k``.
+        num_classes: The number of logits. The head is replaced if the pretrained one has another size.
+        channels: The images' number of channels.
+        image_size: The side of a square image, or (height, width). Only fixed-size models use it.
+        pretrained: Whether to load pretrained weights.
+        normalize: Whether the model takes pixels from 0 to 1 and normalizes them as in its pretraining.
+        options: More keyword arguments for ``timm.create_model``.
+
+    Returns:
+        The model, in training mode.
+    """
     timm = require("timm", "model._target_")
     name = name.removeprefix("timm/")
     if ":" not in name and not timm.is_model(name):
@@ -54,8 +71,13 @@ def classifier(
             f"model.name: {name} could not be loaded: {cause}. Check the name, or set model.pretrained=false."
         ) from error
     if normalize:
-        statistics = (list(model.pretrained_cfg[key]) for key in ("mean", "std"))
-        mean, std = (each if len(each) == channels else [sum(each) / len(each)] for each in statistics)
+        mean = _for_channels(model.pretrained_cfg["mean"], channels)
+        std = _for_channels(model.pretrained_cfg["std"], channels)
         model.register_forward_pre_hook(_Normalize(mean, std))
     model.made_for = "classification"
     return model.train()
+
+
+def _for_channels(values: Sequence[float], channels: int) -> list[float]:
+    """The values if there is one for each channel, or else their mean."""
+    return list(values) if len(values) == channels else [sum(values) / len(values)]
