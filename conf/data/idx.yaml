@@ -10,4 +10,4 @@ labels: null  # names for the numbers from 0
 flip: false
 shift: 0  # pixels
 drop_last: false
-num_workers: 0
+num_workers: null  # null is 2 on a GPU and 0 on a CPU

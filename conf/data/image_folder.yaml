@@ -15,4 +15,4 @@ shift: 0  # pixels
 skip_broken: false
 drop_last: false
 cache_dir: null  # null is ~/.cache/chain-trainer
-num_workers: 0
+num_workers: null  # null is 2 on a GPU and 0 on a CPU

@@ -3,7 +3,7 @@ path: ???  # CSV, TSV or JSON Lines
 text_column: text  # a name, or a position from 1 in a table without a header
 label_column: label
 tokenizer: ${oc.select:model.name_or_path,null}  # a Hugging Face name or folder; null reads bytes
-context: 128  # longer texts are cut, with a warning
+context: 128  # longer texts are truncated, with a warning
 batch_size: 16
 val_fraction: 0.1
 test_fraction: 0.0
@@ -12,8 +12,8 @@ test_path: null
 split_seed: 0
 labels: null  # null finds them in the data
 case_sensitive: false
-encoding: null  # of files that are not UTF-8 and have no byte-order mark
+encoding: null  # of files that are not Unicode, such as cp1252
 separator: null  # null finds it in the header
 quoted: null  # whether " encloses fields; null finds out
 skip_broken: false
-num_workers: 0
+num_workers: null  # null is 2 on a GPU and 0 on a CPU

@@ -8,6 +8,6 @@ test_fraction: 0.0
 val_path: null  # takes the place of val_fraction
 test_path: null
 pattern: "*"  # which files of a folder to read
-encoding: null  # of files that are not UTF-8 and have no byte-order mark
+encoding: null  # of files that are not Unicode, such as cp1252
 cache_dir: null  # null is ~/.cache/chain-trainer
-num_workers: 0
+num_workers: null  # null is 2 on a GPU and 0 on a CPU

@@ -1,5 +1,5 @@
 # @package _global_
-# LAMB on a small GPT at 16 times the batch, and so a sixteenth of the steps. '~strategy.lamb' gives AdamW.
+# LAMB on a small GPT at 16 times the batch size, for a sixteenth of the steps. '~strategy.lamb' gives AdamW.
 # The data is your own text; without data.path, it is the manual that ships with Python.
 # docs/recipes.md compares the two on Tiny Shakespeare.
 defaults:

@@ -1,5 +1,5 @@
 # @package _global_
-# A smaller GPT at a higher rate, which passes nanoGPT's validation loss of 1.88 in a fraction of the time.
+# A smaller GPT at a higher learning rate, which beats nanoGPT's validation loss of 1.88 in less time.
 #   python -m trainer +experiment=shakespeare_quick data.path=input.txt
 defaults:
   - override /model: gpt

@@ -1,4 +1,4 @@
-"""Arrays that are computed once from files, kept on disk and read through a memory map."""
+"""A disk cache of arrays that are computed from files, and read through a memory map."""
 
 import hashlib
 import json
@@ -12,19 +12,21 @@ from typing import IO, Any
 import numpy as np
 from filelock import FileLock
 
-# Raise it whenever a reader starts to give other values for the same file.
-_FORMAT = 1
-_MOST_RESIDENT = 1 << 24
+# Increase this whenever a reader starts to give other values for the same file.
+_FORMAT = 2
+_MAX_RESIDENT_BYTES = 1 << 24
 
-Facts = dict[str, Any]
+Metadata = dict[str, Any]
+"""JSON values that are cached beside an array."""
 
 
 def digest(*values: Any) -> str:
+    """Returns a hash of JSON values. Other values, such as paths, count as their text."""
     return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()[:32]
 
 
-class Mapped:
-    """A file's bytes. A large one gives its pages back after each read, so memory use stays flat."""
+class MappedFile:
+    """A memory-mapped file. A large one releases its pages after each read, so memory use stays constant."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -33,49 +35,61 @@ class Mapped:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self.size else None
 
     def read(self, dtype: np.dtype, start: int, stop: int) -> np.ndarray:
+        """Returns a copy of the values from index ``start`` to ``stop``, counted in items of ``dtype``."""
         if self._map is None:
             return np.empty(0, dtype)
         values = np.frombuffer(self._map[start * dtype.itemsize : stop * dtype.itemsize], dtype)
-        if self.size > _MOST_RESIDENT and hasattr(mmap, "MADV_DONTNEED"):
+        if self.size > _MAX_RESIDENT_BYTES and hasattr(mmap, "MADV_DONTNEED"):
             self._map.madvise(mmap.MADV_DONTNEED)
         return values
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A spawned worker maps the file again, and gets no copy of it.
-        return Mapped, (self.path,)
+        # A spawned worker maps the file again instead of receiving a copy of its contents.
+        return MappedFile, (self.path,)
 
 
 def cached(
-    folder: Path | None, identity: Any, sources: Sequence[Path], write: Callable[[IO[bytes]], Facts]
-) -> tuple[Mapped, Facts]:
-    """What ``write`` wrote and returned. It runs again, in one process, when a source has changed.
+    folder: Path | None, identity: Any, sources: Sequence[Path], write: Callable[[IO[bytes]], Metadata]
+) -> tuple[MappedFile, Metadata]:
+    """Returns a cache entry. If it is missing or a source has changed, one process writes it first.
 
-    An entry replaces the older one of the same ``identity``, so edits do not fill the disk.
+    Args:
+        folder: The cache's folder. None is ``chain-trainer`` in the user's cache folder.
+        identity: JSON values that identify the entry. A new entry replaces the old one of the same identity,
+            so that editing a source does not fill the disk.
+        sources: The files that the entry is computed from.
+        write: Writes the array to the file that it is given, and returns the metadata.
+
+    Returns:
+        The array's file, and the metadata.
     """
     folder = (folder or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "chain-trainer").expanduser()
     name = digest(_FORMAT, identity)
     # Copying can keep a file's size and modification time, but not its change time.
-    stamp = digest([(path, (s := path.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for path in sources])
-    data, notes, partial = (folder / f"{name}{end}" for end in (f"-{stamp}.bin", ".json", ".partial"))
+    stats = [(path, path.stat()) for path in sources]
+    stamp = digest([(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats])
+    data = folder / f"{name}-{stamp}.bin"
+    index = folder / f"{name}.json"
+    partial = folder / f"{name}.partial"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / f"{name}.lock"):
             with suppress(OSError, ValueError, KeyError):
-                known = json.loads(notes.read_text())
+                known = json.loads(index.read_text())
                 if (known["stamp"], known["size"]) == (stamp, data.stat().st_size):
-                    return Mapped(data), known["facts"]
+                    return MappedFile(data), known["metadata"]
             for stale in folder.glob(f"{name}-*.bin"):
                 stale.unlink()
             try:
                 with partial.open("wb") as file:
-                    facts = write(file)
+                    metadata = write(file)
                     file.flush()
                     os.fsync(file.fileno())
                 partial.replace(data)
             finally:
                 partial.unlink(missing_ok=True)
-            notes.write_text(json.dumps({"stamp": stamp, "size": data.stat().st_size, "facts": facts}))
-            return Mapped(data), facts
+            index.write_text(json.dumps({"stamp": stamp, "size": data.stat().st_size, "metadata": metadata}))
+            return MappedFile(data), metadata
     except OSError as error:
         if error.filename and Path(error.filename) in sources:
             raise

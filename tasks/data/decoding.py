@@ -1,21 +1,22 @@
-"""From a file's bytes to its text. An encoding is taken from the file or from the user, never guessed."""
+"""Reads a text file in pieces. chardet recognizes Unicode, and the user names any other encoding."""
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
+from itertools import chain, filterfalse, islice
 from pathlib import Path
 
-from .files import opened
+import chardet
+
+from .files import read_blocks
 
 _CHUNK = 1 << 16
-# UTF-32's mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_SAMPLE_BLOCK = 1 << 16
+_SAMPLE_BLOCKS = 8
+# Legacy encodings cannot be told apart reliably, and a wrong guess would silently change the text.
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+# Several of these formats can be valid UTF-8.
 _SIGNATURES = {
     b"PK\x03\x04": "a zip archive, a spreadsheet or a Word document",
     b"\xd0\xcf\x11\xe0": "an Excel or Word document",
@@ -29,10 +30,11 @@ _SIGNATURES = {
 
 
 class NotText(ValueError):
-    """The file is of another kind altogether."""
+    """The file is not a text file at all."""
 
 
 def check_encoding(name: str | None) -> str | None:
+    """Returns ``name``, or raises ValueError if Python has no text encoding of that name."""
     try:
         "a".encode(name or "utf-8")
     except LookupError:
@@ -43,66 +45,53 @@ def check_encoding(name: str | None) -> str | None:
 
 
 def read_text(key: str, path: Path, fallback: str | None) -> Iterator[str]:
-    """The text in pieces, without a byte-order mark and with every line ending in a line feed."""
-    return _decode(key, path, _encoding_of(key, path, fallback))
+    """Reads a text file, which may be compressed, in constant memory.
 
+    Args:
+        key: The config key that names the file, for error messages.
+        path: The file.
+        fallback: The encoding of a file that is not Unicode, from ``data.encoding``.
 
-def _encoding_of(key: str, path: Path, fallback: str | None) -> str:
-    with opened(key, path) as file:
-        start = file.read(4096)
+    Returns:
+        The text in pieces, without a byte-order mark, and with a line feed for every line ending.
+
+    Raises:
+        NotText: At once, for a file of another kind.
+        ValueError: While iterating, at a line that cannot be decoded.
+    """
+    # ASCII says nothing about the encoding, and the first other character may come late in a large file.
+    blocks = read_blocks(key, path, _SAMPLE_BLOCK)
+    sample = next(blocks, b"") + b"".join(islice(filterfalse(bytes.isascii, blocks), _SAMPLE_BLOCKS - 1))
+    # A short file is repeated, because chardet needs ten bytes and takes a bad last byte for a truncation.
+    size = _SAMPLE_BLOCK * _SAMPLE_BLOCKS
+    found = chardet.detect(sample * 5, max_bytes=size, include_encodings=_UNICODE, no_match_encoding=None)
+    encoding = (found["encoding"] or fallback or "utf-8").lower()
     for signature, kind in _SIGNATURES.items():
-        if start.startswith(signature):
+        if sample.startswith(signature):
             raise NotText(f"{key}: {path} is {kind}, not plain text. Save its text or table as UTF-8.")
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    if b"\0" in start:
-        if fallback and b"\0" in "a".encode(fallback):
-            return fallback
-        # In UTF-16, ASCII characters have their zero bytes all on one side.
-        even, odd = start[::2].count(0), start[1::2].count(0)
-        if max(even, odd) > len(start) / 4 and min(even, odd) <= len(start) / 100:
-            encoding = "utf-16-le" if odd > even else "utf-16-be"
-            if "".join(start.decode(encoding, "ignore").split()).isprintable():
-                return encoding
-        if start.count(0) > 1 or b"\n" not in start:
-            raise NotText(f"{key}: {path} holds zero bytes, so it is not plain text. Save it as UTF-8.")
-    if fallback:
-        # A folder can mix encodings, and other text is hardly ever valid UTF-8 by chance.
-        try:
-            for _ in _decode(key, path, "utf-8"):
-                pass
-        except ValueError:
-            return fallback
-    return "utf-8"
+    # One zero byte among lines of text is damage, which is reported with its line.
+    start = sample[:4096].decode(encoding, "replace")
+    if start.count("\0") > 1 or ("\0" in start and "\n" not in start):
+        raise NotText(f"{key}: {path} contains zero bytes, so it is not plain text. Save it as UTF-8.")
+    return _decode(key, path, encoding)
 
 
 def _decode(key: str, path: Path, encoding: str) -> Iterator[str]:
-    decoder = codecs.getincrementaldecoder(encoding)()
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     line = 1
-    with opened(key, path) as file:
-        while True:
-            raw, state = file.read(_CHUNK), decoder.getstate()
-            try:
-                text = newlines.decode(decoder.decode(raw, final=not raw), final=not raw)
-            except UnicodeError:
-                decoder.setstate(state)
-                decoder.errors = "replace"
-                before = newlines.decode(decoder.decode(raw, final=True), final=True).partition("\ufffd")[0]
-                line += before.count("\n")
-                raise ValueError(
-                    f"{key}: {path}, line {line}, is not valid {encoding}, after "
-                    f"{before.rpartition(chr(10))[2][-30:]!r}. Save the file as UTF-8, or name its encoding: "
-                    "data.encoding=cp1252 is what Windows and Excel use for Western languages."
-                ) from None
-            if "\0" in text:
-                line += text.count("\n", 0, text.index("\0"))
-                raise ValueError(
-                    f"{key}: {path}, line {line}, holds a zero byte, which is not text. Remove it."
-                )
-            line += text.count("\n")
-            if text:
-                yield text
-            if not raw:
-                return
+    for block in chain(read_blocks(key, path, _CHUNK), [b""]):
+        try:
+            text = decoder.decode(block, final=not block)
+        except UnicodeDecodeError as error:
+            valid = error.object[: error.start].decode(encoding, "replace")
+            lines = re.split(r"\r\n?|\n", valid)
+            raise ValueError(
+                f"{key}: {path}, line {line + len(lines) - 1}, is not valid {encoding}, after "
+                f"{lines[-1][-30:]!r}. Save the file as UTF-8, or name its encoding: "
+                "data.encoding=cp1252 is what Windows and Excel use for Western languages."
+            ) from None
+        line += text.partition("\0")[0].count("\n")
+        if "\0" in text:
+            raise ValueError(f"{key}: {path}, line {line}, holds a zero byte, which is not text. Remove it.")
+        if text:
+            yield text

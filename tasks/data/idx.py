@@ -11,14 +11,14 @@ from pydantic import NonNegativeInt, PositiveInt, validate_call
 from torch.utils.data import DataLoader
 
 from ..batches import IGNORED
-from .files import PREDICT_KEY, entries, locate, opened, some
+from .files import PREDICT_KEY, abbreviate, list_folder, locate, read_blocks
 from .labelled import NUMBERS_AS_TEXT, Labelled
 from .labels import Samples, content_digest
 from .pixels import Images, images_to_predict
 from .splits import Fraction
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_PART_WORDS = {
+_SPLIT_WORDS = {
     "train": {"train", "training"},
     "val": {"val", "valid", "validation"},
     "test": {"test", "t10k"},
@@ -30,21 +30,22 @@ def _is_idx(start: bytes) -> bool:
 
 
 def read_idx(key: str, path: Path) -> np.ndarray:
-    with opened(key, path) as file:
-        raw = file.read()
+    """Returns the array in an IDX file, which may be compressed. ``key`` names the file in error messages."""
+    raw = b"".join(read_blocks(key, path, 1 << 24))
     if not _is_idx(raw) or len(raw) < 4 + 4 * raw[3]:
-        raise ValueError(f"{key}: {path} is not an IDX file: it starts with {raw[:16]!r}. Fetch it again.")
+        raise ValueError(f"{key}: {path} is not an IDX file: it starts with {raw[:16]!r}. Download it again.")
     dtype, shape = np.dtype(_TYPES[raw[2]]), np.frombuffer(raw, ">u4", raw[3], 4).tolist()
     start, size = 4 + 4 * len(shape), math.prod(shape) * dtype.itemsize
     if not size or len(raw) - start != size:
         raise ValueError(
             f"{key}: {path} declares the shape {shape}, which is {size} bytes, and holds {len(raw) - start}. "
-            "It is empty, cut short or damaged. Fetch it again."
+            "It is empty, cut short or damaged. Download it again."
         )
     return np.frombuffer(raw, dtype, offset=start).reshape(shape)
 
 
 def _read_images(key: str, path: Path) -> np.ndarray:
+    """The images of an IDX file, in the shape (count, channels, height, width)."""
     images = read_idx(key, path)
     if images.ndim == 3:
         images = images[:, None]
@@ -59,41 +60,46 @@ def _read_images(key: str, path: Path) -> np.ndarray:
 
 
 def _find(key: str, folder: Path, words: set[str], also: set[str] | None = None) -> Path | None:
-    """The one file with all of ``words``, and one of ``also``, in its name."""
+    """The one IDX file in ``folder`` whose name has all of ``words`` and any of ``also``."""
     found: dict[frozenset[str], Path] = {}
-    for entry in entries(folder):
+    for entry in list_folder(folder):
         own = _words(entry)
         if words <= own and (also is None or also & own):
             # Some archives unpack each file into a folder of the same name.
-            for file in entries(entry) if entry.is_dir() else [entry]:
-                if file.is_file() and _words(file) == own and _starts_as_idx(key, file):
+            for file in list_folder(entry) if entry.is_dir() else [entry]:
+                if file.is_file() and _words(file) == own and _is_idx_file(key, file):
                     found.setdefault(frozenset(own), file)
     if len(found) > 1:
-        names = some([file.name for file in found.values()])
+        names = abbreviate([file.name for file in found.values()])
         raise ValueError(f"{key}: {folder} holds several data sets: {names}. Name one file of images.")
     return next(iter(found.values()), None)
 
 
 def _words(path: Path) -> set[str]:
-    return {
-        word
-        for word in re.split(r"[-_. ]+", path.name.casefold())
-        if not re.fullmatch(r"idx\d?|gz|ubyte", word)
-    }
+    """The words of a file's name, without those that only give its format."""
+    words = re.split(r"[-_. ]+", path.name.casefold())
+    return {word for word in words if not re.fullmatch(r"idx\d?|ubyte|gz|bz2|xz|zst", word)}
 
 
-def _starts_as_idx(key: str, path: Path) -> bool:
-    """A file that is named like one counts too, so that damage to it is reported."""
+def _is_idx_file(key: str, path: Path) -> bool:
+    """Whether the file is an IDX file, or is named like one, so that a damaged one is reported."""
     if re.search(r"(ubyte|idx\d?)(\.gz)?$", path.name.casefold()):
         return True
-    with opened(key, path) as file:
-        return _is_idx(file.read(4))
+    return _is_idx(next(read_blocks(key, path, 4), b""))
 
 
 class Idx(Labelled):
-    """A folder with ``train-images`` and ``train-labels`` files, and perhaps ``t10k`` or ``test`` ones.
+    """A datamodule of images in IDX files. A batch is ``(images, targets)``, with pixels from 0 to 1.
 
-    A path may also be one file of images, with its labels beside it. ``labels`` names the numbers from 0.
+    Args:
+        path: A folder with ``train-images`` and ``train-labels`` files, and optionally ``t10k`` or ``test``
+            ones. It may also be one file of images, with its labels beside it.
+        labels: The names of the classes 0, 1, 2 and so on. By default the numbers are the names.
+        flip: Whether to flip half the training images horizontally.
+        shift: The most pixels by which a training image is shifted at random.
+        drop_last: Whether to drop an epoch's last batch if it is incomplete.
+
+    The other arguments are described in ``Splits`` and ``Labelled``.
     """
 
     @validate_call(config=NUMBERS_AS_TEXT)
@@ -110,7 +116,7 @@ class Idx(Labelled):
         flip: bool = False,
         shift: NonNegativeInt = 0,
         drop_last: bool = False,
-        num_workers: NonNegativeInt = 0,
+        num_workers: NonNegativeInt | None = None,
     ) -> None:
         paths, fractions = (path, val_path, test_path), (val_fraction, test_fraction)
         super().__init__(paths, fractions, batch_size, num_workers, labels, split_seed, case_sensitive=True)
@@ -122,38 +128,43 @@ class Idx(Labelled):
     def parts_in(self, path: Path) -> dict[str, Path]:
         if not path.is_dir():
             return {"train": path}
-        found = {part: _find("data.path", path, {"images"}, words) for part, words in _PART_WORDS.items()}
+        found = {part: _find("data.path", path, {"images"}, words) for part, words in _SPLIT_WORDS.items()}
         return {"train": path} | {part: file for part, file in found.items() if file}
 
     def read(self, key: str, path: Path) -> Samples:
         if path.is_dir():
             part = {"data.val_path": "val", "data.test_path": "test"}.get(key, "train")
-            found = _find(key, path, {"images"}, _PART_WORDS[part])
-            if not found and (only := _find(key, path, {"images"})):
-                found = None if any(_words(only) & words for words in _PART_WORDS.values()) else only
+            found = _find(key, path, {"images"}, _SPLIT_WORDS[part])
+            # A folder's only file of images serves any split, unless its name says that it is another one.
+            only = None if found else _find(key, path, {"images"})
+            if only and not any(_words(only) & words for words in _SPLIT_WORDS.values()):
+                found = only
             if not found:
+                names = [entry.name for entry in list_folder(path)]
                 raise FileNotFoundError(
                     f"{key}: {path} has no file like {part}-images-idx3-ubyte.gz. It holds "
-                    f"{some([entry.name for entry in entries(path)]) or 'nothing'}. Name another folder."
+                    f"{abbreviate(names) or 'nothing'}. Name another folder."
                 )
             path = found
-        images = self._fitting(key, path, _read_images(key, path))
+        images = self._images(key, path)
         folder = path.parent.parent if _words(path.parent) == _words(path) else path.parent
-        if not (partner := _find(key, folder, _words(path) - {"images"} | {"labels"})):
+        if not (label_file := _find(key, folder, _words(path) - {"images"} | {"labels"})):
             raise FileNotFoundError(
                 f"{key}: {path} has no labels beside it. Add a file of the same name, "
                 "but with labels in place of images."
             )
-        numbers = read_idx(key, partner)
+        numbers = read_idx(key, label_file)
         if numbers.shape != (len(images),) or numbers.dtype.kind == "f":
             raise ValueError(
-                f"{key}: {partner} holds {numbers.dtype.name} of shape {list(numbers.shape)}, but "
+                f"{key}: {label_file} holds {numbers.dtype.name} of shape {list(numbers.shape)}, but "
                 f"{path.name} needs {len(images)} whole numbers. Use two files that belong together."
             )
         digests = [content_digest(image) for image in images]
-        return Samples(key, images, self._named(partner, numbers), digests, lambda i: f"{path}, image {i}")
+        return Samples(
+            key, images, self._label_names(label_file, numbers), digests, lambda i: f"{path}, image {i}"
+        )
 
-    def _named(self, path: Path, numbers: np.ndarray) -> list[str]:
+    def _label_names(self, path: Path, numbers: np.ndarray) -> list[str]:
         if not (self.numbers_are_indices and self.labels):
             return [str(number) for number in numbers.tolist()]
         if numbers.min() < 0 or numbers.max() >= len(self.labels):
@@ -163,11 +174,12 @@ class Idx(Labelled):
             )
         return [self.labels[number] for number in numbers.tolist()]
 
-    def _fitting(self, key: str, path: Path, images: np.ndarray) -> np.ndarray:
-        self._adopt(f"{key}: {path}", images.shape[1], list(images.shape[2:]))
+    def _images(self, key: str, path: Path) -> np.ndarray:
+        images = _read_images(key, path)
+        self._set_image_shape(f"{key}: {path}", images.shape[1], list(images.shape[2:]))
         return images
 
-    def _adopt(self, source: str, channels: int, image_size: list[int]) -> None:
+    def _set_image_shape(self, source: str, channels: int, image_size: list[int]) -> None:
         if self.channels is not None and (self.channels, self.image_size) != (channels, image_size):
             raise ValueError(
                 f"{source} has images of {image_size} with {channels} channel(s), but the others are "
@@ -176,16 +188,16 @@ class Idx(Labelled):
         self.channels, self.image_size = channels, image_size
 
     def dataset(self, inputs: Any, indices: Sequence[int], targets: Sequence[int], training: bool) -> Images:
-        return Images(inputs, indices, targets, self.flip and training, self.shift * training)
+        return Images(inputs, indices, targets, self.flip and training, self.shift if training else 0)
 
     def predict_files(self, path: Path) -> tuple[list[str], DataLoader]:
-        """``path`` is an IDX file of images, an ordinary image, or a folder of ordinary images."""
+        """Returns the names of the images in an IDX file, an image file or a folder, and a loader of them."""
         if self.channels is None:
             self.setup("fit")
         assert self.channels and self.image_size
         path = locate(PREDICT_KEY, path)
-        if path.is_file() and _starts_as_idx(PREDICT_KEY, path):
-            pixels = self._fitting(PREDICT_KEY, path, _read_images(PREDICT_KEY, path))
+        if path.is_file() and _is_idx_file(PREDICT_KEY, path):
+            pixels = self._images(PREDICT_KEY, path)
             names = [f"{path.name}[{index}]" for index in range(len(pixels))]
             return names, self.loader(Images(pixels, range(len(names)), [IGNORED] * len(names)))
         names, images = images_to_predict(path, (self.channels, self.image_size[0], self.image_size[1]))
@@ -203,4 +215,6 @@ class Idx(Labelled):
         super().load_state_dict(state_dict)
         self.numbers_are_indices = state_dict.get("numbers_are_indices", self.numbers_are_indices)
         if state_dict.get("channels"):
-            self._adopt("data.path: the saved run", state_dict["channels"], list(state_dict["image_size"]))
+            self._set_image_shape(
+                "data.path: the saved run", state_dict["channels"], list(state_dict["image_size"])
+            )

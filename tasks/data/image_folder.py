@@ -9,16 +9,16 @@ from pydantic import AfterValidator, NonNegativeInt, PositiveInt, validate_call
 from torch.utils.data import DataLoader
 
 from ..extras import require
-from .cache import Facts, cached
-from .files import entries, some, walk
+from .cache import Metadata, cached
+from .files import abbreviate, list_folder, walk
 from .labelled import NUMBERS_AS_TEXT, Labelled
 from .labels import Samples, content_digest
-from .pixels import BrokenImage, Images, Shape, Stored, images_to_predict, read_image
+from .pixels import BrokenImage, Images, MappedImages, Shape, images_to_predict, read_image
 from .splits import Fraction
 
 log = logging.getLogger(__name__)
 
-_PART_NAMES = {
+_SPLIT_NAMES = {
     "train": ("train", "training"),
     "val": ("val", "valid", "validation", "dev"),
     "test": ("test", "testing"),
@@ -32,9 +32,21 @@ def _grey_or_colour(channels: int) -> int:
 
 
 class ImageFolder(Labelled):
-    """``path/LABEL/``, or ``path/train/LABEL/`` with ``val`` and ``test`` beside it.
+    """A datamodule of image files. A batch is ``(images, targets)``, with pixels from 0 to 1.
 
-    Every image is decoded once, before training, so a broken one cannot stop a run half way.
+    Every image is decoded once, before training, so that a broken one cannot stop a run halfway.
+
+    Args:
+        path: A folder that has ``LABEL/...``, or ``train/LABEL/...`` with ``val`` and ``test`` beside it.
+        image_size: The size that images are resized to: the side of a square, or (height, width).
+        channels: 1 for greyscale, or 3 for RGB.
+        flip: Whether to flip half the training images horizontally.
+        shift: The most pixels by which a training image is shifted at random.
+        skip_broken: Whether to skip images that cannot be decoded, with a warning.
+        drop_last: Whether to drop an epoch's last batch if it is incomplete.
+        cache_dir: Where the decoded images are cached. None is ``chain-trainer`` in the user's cache folder.
+
+    The other arguments are described in ``Splits`` and ``Labelled``.
     """
 
     @validate_call(config=NUMBERS_AS_TEXT)
@@ -56,7 +68,7 @@ class ImageFolder(Labelled):
         skip_broken: bool = False,
         drop_last: bool = False,
         cache_dir: Path | None = None,
-        num_workers: NonNegativeInt = 0,
+        num_workers: NonNegativeInt | None = None,
     ) -> None:
         paths, fractions = (path, val_path, test_path), (val_fraction, test_fraction)
         super().__init__(paths, fractions, batch_size, num_workers, labels, split_seed, case_sensitive)
@@ -68,30 +80,33 @@ class ImageFolder(Labelled):
 
     @property
     def shape(self) -> Shape:
+        """The shape of an image: (channels, height, width)."""
         return self.channels, self.image_size[0], self.image_size[1]
 
     def parts_in(self, path: Path) -> dict[str, Path]:
-        folders = [entry for entry in entries(path) if entry.is_dir()] if path.is_dir() else []
+        folders = [entry for entry in list_folder(path) if entry.is_dir()] if path.is_dir() else []
         named = {
             part: [folder for folder in folders if folder.name.casefold() in names]
-            for part, names in _PART_NAMES.items()
+            for part, names in _SPLIT_NAMES.items()
         }
-        # A label can be "train" too, beside "bus" and "car".
-        if not any(
-            sum(entry.is_dir() for entry in entries(folder)) > 1 or any(named["val"] + named["test"])
-            for folder in named["train"]
-        ):
+        # "train" can also be a label, beside "bus" and "car". A split has siblings or label folders.
+        has_siblings = bool(named["val"] or named["test"])
+        has_labels = any(
+            sum(entry.is_dir() for entry in list_folder(folder)) > 1 for folder in named["train"]
+        )
+        if not named["train"] or not (has_siblings or has_labels):
             return {"train": path}
         for part, same in named.items():
             if len(same) > 1:
-                raise ValueError(f"data.path: {some(same)} could each be the {part} part. Rename one.")
+                raise ValueError(f"data.path: {abbreviate(same)} could each be the {part} split. Rename one.")
         parts = {part: same[0] for part, same in named.items() if same}
         if others := [folder.name for folder in folders if folder not in parts.values()]:
             log.warning(
-                f"data.path: {path} is divided into {some(list(parts))}, so {some(others)} is not read."
+                f"data.path: {path} is divided into {abbreviate(list(parts))}, "
+                f"so {abbreviate(others)} is not read."
             )
         for part, folder in list(parts.items()):
-            if part != "train" and not any(entry.is_dir() for entry in entries(folder)):
+            if part != "train" and not any(entry.is_dir() for entry in list_folder(folder)):
                 log.warning(f"data.path: {folder} has no folder for each label, so it is not read.")
                 del parts[part]
         return parts
@@ -101,57 +116,64 @@ class ImageFolder(Labelled):
             raise ValueError(f"{key}: {path} is a file. Name a folder that has a folder for each label.")
         files = list(walk(key, path))
 
-        def write(output: IO[bytes]) -> Facts:
-            facts: Facts = {"images": [], "digests": [], "stray": [], "loose": [], "broken": []}
+        def write(output: IO[bytes]) -> Metadata:
+            metadata: Metadata = {
+                "images": [],
+                "digests": [],
+                "not_images": [],
+                "unlabelled": [],
+                "broken": [],
+            }
             for file in files:
                 name = file.relative_to(path).as_posix()
                 try:
                     image = read_image(key, file, self.shape)
                 except BrokenImage as error:
-                    facts["broken"].append(str(error))
+                    metadata["broken"].append(str(error))
                     continue
                 if image is None or file.parent == path:
-                    facts["stray" if image is None else "loose"].append(name)
+                    metadata["not_images" if image is None else "unlabelled"].append(name)
                     continue
                 output.write(image.tobytes())
-                facts["images"].append(name)
-                facts["digests"].append(content_digest(image).hex())
-            return facts
+                metadata["images"].append(name)
+                metadata["digests"].append(content_digest(image).hex())
+            return metadata
 
-        mapped, facts = cached(self.cache_dir, ("images", path.resolve(), self.shape), files, write)
-        names = facts["images"]
+        mapped, metadata = cached(self.cache_dir, ("images", path.resolve(), self.shape), files, write)
+        names = metadata["images"]
         labels = [name.partition("/")[0] for name in names]
-        self._report(key, path, facts, set(labels))
-        digests = [bytes.fromhex(digest) for digest in facts["digests"]]
+        self._report(key, path, metadata, set(labels))
+        digests = [bytes.fromhex(digest) for digest in metadata["digests"]]
         return Samples(
-            key, Stored(mapped, self.shape), labels, digests, lambda index: str(path / names[index])
+            key, MappedImages(mapped, self.shape), labels, digests, lambda index: str(path / names[index])
         )
 
-    def _report(self, key: str, path: Path, facts: Facts, labels: set[str]) -> None:
-        if facts["broken"] and not self.skip_broken:
+    def _report(self, key: str, path: Path, metadata: Metadata, labels: set[str]) -> None:
+        if metadata["broken"] and not self.skip_broken:
             raise ValueError(
-                f"{key}: {len(facts['broken'])} image(s) cannot be read: {some(facts['broken'])}. "
-                "Replace or remove them, or set data.skip_broken=true."
+                f"{key}: {len(metadata['broken'])} image(s) cannot be read: "
+                f"{abbreviate(metadata['broken'])}. Replace or remove them, or set data.skip_broken=true."
             )
         if not labels:
             raise ValueError(
                 f"{key}: {path} has no folder with images in it. Put each image in a folder that is named "
                 f"after its label, such as {path / 'cat' / '1.jpg'}."
             )
-        empty = [entry.name for entry in entries(path) if entry.is_dir() and entry.name not in labels]
+        empty = [entry.name for entry in list_folder(path) if entry.is_dir() and entry.name not in labels]
         for names, what in (
-            (facts["broken"], "broken image(s)"),
-            (facts["stray"], "file(s) that are not images"),
-            (facts["loose"], "image(s) that are in no label's folder"),
+            (metadata["broken"], "broken image(s)"),
+            (metadata["not_images"], "file(s) that are not images"),
+            (metadata["unlabelled"], "image(s) that are in no label's folder"),
             (empty, "folder(s) without images"),
         ):
             if names:
-                log.warning(f"{key}: in {path}, skipped {len(names)} {what}: {some(names)}.")
+                log.warning(f"{key}: in {path}, skipped {len(names)} {what}: {abbreviate(names)}.")
 
     def dataset(self, inputs: Any, indices: Sequence[int], targets: Sequence[int], training: bool) -> Images:
-        return Images(inputs, indices, targets, self.flip and training, self.shift * training)
+        return Images(inputs, indices, targets, self.flip and training, self.shift if training else 0)
 
     def predict_files(self, path: Path) -> tuple[list[str], DataLoader]:
+        """Returns the names of the images in an image file or a folder, and a loader of them."""
         names, images = images_to_predict(path, self.shape)
         return names, self.loader(images)
 

@@ -9,8 +9,8 @@ from pydantic import ConfigDict
 from torch.utils.data import Dataset
 
 from .cache import digest
-from .files import locate, some
-from .labels import Samples, content_digest, find_names, split, tidy, to_targets
+from .files import abbreviate, locate
+from .labels import Samples, content_digest, find_names, normalize_label, split, to_targets
 from .splits import KEYS, Splits
 
 log = logging.getLogger(__name__)
@@ -19,36 +19,57 @@ NUMBERS_AS_TEXT = ConfigDict(coerce_numbers_to_str=True)
 
 
 class Labelled(Splits):
-    """A subclass reads a path into ``Samples``, and makes a dataset of some of them."""
+    """A datamodule for classification. A subclass implements ``read`` and ``dataset``.
+
+    Args:
+        labels: The class names, in order. None finds them in the training data.
+        split_seed: Chooses the held-out samples.
+        case_sensitive: Whether labels that differ only in letter case or a final full stop are two classes.
+
+    The other arguments are described in ``Splits``.
+    """
 
     def __init__(
         self,
         paths: tuple[Path, Path | None, Path | None],
         fractions: tuple[float, float],
         batch_size: int,
-        num_workers: int,
+        num_workers: int | None,
         labels: list[str] | None,
         split_seed: int,
         case_sensitive: bool,
     ) -> None:
         super().__init__(paths, fractions, batch_size, num_workers)
-        if labels is not None and len({tidy(label) for label in labels}) < max(2, len(labels)):
+        if labels is not None and len({normalize_label(label) for label in labels}) < max(2, len(labels)):
             raise ValueError(f"data.labels: {labels} should be two or more different names.")
         self.labels, self.split_seed, self.case_sensitive = labels, split_seed, case_sensitive
         self._fingerprint = ""
 
     def read(self, key: str, path: Path) -> Samples:
+        """Returns the samples in the file or folder ``path``, which the config key ``key`` names."""
         raise NotImplementedError
 
     def dataset(self, inputs: Any, indices: Sequence[int], targets: Sequence[int], training: bool) -> Dataset:
+        """Makes the dataset of one split.
+
+        Args:
+            inputs: The ``inputs`` of the samples that ``read`` returned.
+            indices: Which of them are in the split.
+            targets: The class index for each of ``indices``.
+            training: Whether this is the training split, which may be augmented.
+
+        Returns:
+            A map-style dataset of ``(input, target)`` pairs.
+        """
         raise NotImplementedError
 
     def parts_in(self, path: Path) -> dict[str, Path]:
-        """The parts that ``data.path`` itself holds."""
+        """Returns the path of each split that ``data.path`` itself contains, by the split's name."""
         return {"train": path}
 
     @property
     def num_classes(self) -> int | None:
+        """The number of classes, or None until they are known."""
         return None if self.labels is None else len(self.labels)
 
     def setup(self, stage: str) -> None:
@@ -56,36 +77,37 @@ class Labelled(Splits):
         if wanted is None or wanted in self.parts or "train" in self.parts:
             return
         if wanted != "train" and wanted in self.paths and self.labels is not None:
-            self.parts[wanted] = self._whole(self.read(*self._given(wanted)))
+            self.parts[wanted] = self._dataset_of_all(self.read(*self._key_and_path(wanted)))
             return
         sources = {
-            part: (KEYS["train"], path) for part, path in self.parts_in(self._given("train")[1]).items()
+            part: (KEYS["train"], path)
+            for part, path in self.parts_in(self._key_and_path("train")[1]).items()
         }
-        sources |= {part: self._given(part) for part in self.paths if part != "train"}
+        sources |= {part: self._key_and_path(part) for part in self.paths if part != "train"}
         train = self.read(*sources.pop("train"))
         if self.labels is None:
             self.labels = find_names(train, self.case_sensitive)
         parts, known = {}, set(train.digests)
         for part, (key, path) in sources.items():
             samples = self.read(key, path)
-            parts[part] = self._whole(samples)
+            parts[part] = self._dataset_of_all(samples)
             if shared := [index for index, each in enumerate(samples.digests) if each in known]:
                 log.warning(
                     f"{key}: {len(shared)} of the {len(samples.digests)} {part} samples are in the training "
-                    f"data too, which flatters the result. The first is {samples.place(shared[0])}."
+                    f"data too, which inflates the metrics. The first is {samples.place(shared[0])}."
                 )
         fractions = {part: share for part, share in self.fractions.items() if share and part not in sources}
         self.parts |= parts | self._split(train, fractions)
         sizes = ", ".join(f"{len(self.parts[part]):,} {part}" for part in KEYS if part in self.parts)
-        log.info(f"Samples: {sizes}. Labels: {some(self.labels, 12)}.")
+        log.info(f"Samples: {sizes}. Labels: {abbreviate(self.labels, 12)}.")
 
-    def _given(self, part: str) -> tuple[str, Path]:
+    def _key_and_path(self, part: str) -> tuple[str, Path]:
         return KEYS[part], locate(KEYS[part], self.paths[part])
 
     def _targets(self, samples: Samples) -> list[int]:
         return to_targets(samples, self.labels or (), self.case_sensitive)
 
-    def _whole(self, samples: Samples) -> Dataset:
+    def _dataset_of_all(self, samples: Samples) -> Dataset:
         return self.dataset(
             samples.inputs, range(len(samples.labels)), self._targets(samples), training=False
         )
@@ -97,8 +119,8 @@ class Labelled(Splits):
             if not parts[part]:
                 raise ValueError(
                     f"data.{part}_fraction: {fractions[part]} of the {len(set(samples.digests))} different "
-                    f"samples in {self.paths['train']} is none, once each label has one to train on. "
-                    "Check the labels, raise the fraction, or set it to 0."
+                    f"samples in {self.paths['train']} leaves none to hold out, because each label keeps "
+                    "one to train on. Check the labels, raise the fraction, or set it to 0."
                 )
         contents = content_digest(b"".join(samples.digests[index] for index in parts["train"])).hex()
         self._fingerprint = digest(contents, [targets[index] for index in parts["train"]])
@@ -110,6 +132,7 @@ class Labelled(Splits):
         }
 
     def fingerprint(self) -> str:
+        """Returns a hash of the training samples and their targets, so that a resume notices changed data."""
         return self._fingerprint
 
     def state_dict(self) -> dict[str, Any]:
@@ -119,11 +142,11 @@ class Labelled(Splits):
         saved = state_dict.get("labels")
         if saved is None:
             return
-        if self.labels not in (None, saved):
-            changes = [f"{label} is new" for label in self.labels or () if label not in saved]
-            changes += [f"{label} is gone" for label in saved if label not in (self.labels or ())]
+        if self.labels is not None and self.labels != saved:
+            changes = [f"{label} is new" for label in self.labels if label not in saved]
+            changes += [f"{label} is gone" for label in saved if label not in self.labels]
             raise ValueError(
-                f"data.labels: the run was trained on {some(saved, 12)}, but now "
-                f"{some(changes) or 'their order differs'}. Restore the labels, or start a new run."
+                f"data.labels: the run was trained on {abbreviate(saved, 12)}, but now "
+                f"{abbreviate(changes) or 'their order differs'}. Restore the labels, or start a new run."
             )
         self.labels = list(saved)

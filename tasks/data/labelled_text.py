@@ -13,20 +13,24 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ..batches import IGNORED
+from .columns import Columns, Row
+from .csv_header import check_separator
 from .decoding import check_encoding
-from .files import PREDICT_KEY, locate, some
+from .files import PREDICT_KEY, abbreviate, locate
 from .labelled import NUMBERS_AS_TEXT, Labelled
 from .labels import Samples, content_digest
 from .splits import Fraction
-from .tables import Row, Table, check_separator
+from .tables import read_table
 from .vocabulary import Tokenized, load_vocabulary
 
 log = logging.getLogger(__name__)
 
-_ROWS_AT_ONCE = 1024
+_ROWS_PER_CALL = 1024
 
 
 class Sequences(Dataset):
+    """A dataset of ``(token ids, target)`` pairs: the ``rows`` at ``indices``, and their ``targets``."""
+
     def __init__(self, rows: list[np.ndarray], indices: Sequence[int], targets: Sequence[int]) -> None:
         self.rows, self.targets = [rows[index] for index in indices], np.asarray(targets)
 
@@ -38,18 +42,39 @@ class Sequences(Dataset):
 
 
 def padded(samples: list[tuple[np.ndarray, int]], pad: int) -> tuple[dict[str, Tensor], Tensor]:
-    """Pads on the right, to the batch's longest row."""
+    """Collates samples, padding them on the right. A model that needs left padding moves it itself.
+
+    Args:
+        samples: ``(token ids, target)`` pairs.
+        pad: The padding token.
+
+    Returns:
+        ``input_ids`` and ``attention_mask``, as long as the longest sample, and the targets.
+    """
     lengths = torch.tensor([len(row) for row, _ in samples])
     mask = torch.arange(int(lengths.max())) < lengths[:, None]
     tokens = torch.full(mask.shape, pad)
     tokens[mask] = torch.from_numpy(np.concatenate([row for row, _ in samples]).astype(np.int64))
-    return {"input_ids": tokens, "attention_mask": mask.long()}, torch.tensor(
-        [target for _, target in samples]
-    )
+    targets = torch.tensor([target for _, target in samples])
+    return {"input_ids": tokens, "attention_mask": mask.long()}, targets
 
 
 class LabelledText(Tokenized, Labelled):
-    """Batches are ({"input_ids", "attention_mask"}, targets). The table is held in memory."""
+    """A datamodule of labelled texts. A batch is ``({"input_ids": ..., "attention_mask": ...}, targets)``.
+
+    Args:
+        path: A CSV, TSV, JSON Lines or JSON file. It is held in memory.
+        text_column: The text column's name, or its position from 1 in a table without a header.
+        label_column: The same for the label column.
+        tokenizer: A Hugging Face name or folder. None uses the bytes of UTF-8 as tokens.
+        context: The maximum sequence length. Longer texts are truncated, with a warning.
+        encoding: The encoding of a file that is not Unicode.
+        separator: The character between fields. None finds it.
+        quoted: Whether double quotes enclose fields. None is yes, unless a TSV file is then invalid.
+        skip_broken: Whether to skip rows that have no text or no label, with a warning.
+
+    The other arguments are described in ``Splits`` and ``Labelled``.
+    """
 
     @validate_call(config=NUMBERS_AS_TEXT)
     def __init__(
@@ -71,7 +96,7 @@ class LabelledText(Tokenized, Labelled):
         separator: str | None = None,
         quoted: bool | None = None,
         skip_broken: bool = False,
-        num_workers: NonNegativeInt = 0,
+        num_workers: NonNegativeInt | None = None,
     ) -> None:
         paths, fractions = (path, val_path, test_path), (val_fraction, test_fraction)
         super().__init__(paths, fractions, batch_size, num_workers, labels, split_seed, case_sensitive)
@@ -84,33 +109,36 @@ class LabelledText(Tokenized, Labelled):
         self.collate = partial(padded, pad=self.vocabulary.pad)
 
     def _rows(self, key: str, path: Path, columns: dict[str, str | int]) -> list[Row]:
-        rows = Table(key, path, columns, self.encoding, self.separator, self.quoted).rows()
-        whole = [row for row in rows if all(row[1])]
+        rows = read_table(Columns(key, path, columns), self.encoding, self.separator, self.quoted)
+        complete = [row for row in rows if all(row[1])]
         if broken := [row for row in rows if not all(row[1])]:
-            (line, values), lines = broken[0], some([line for line, _ in broken])
-            if not self.skip_broken or not whole:
+            lines = abbreviate([line for line, _ in broken])
+            if not self.skip_broken or not complete:
+                line, values = broken[0]
+                missing = "label" if values[0] else "text"
+                others = f" ({len(broken)} rows are incomplete: lines {lines})" if len(broken) > 1 else ""
                 raise ValueError(
-                    f"{key}: {path}, line {line}, has no {'label' if values[0] else 'text'}"
-                    f"{f' ({len(broken)} rows lack something: lines {lines})' * (len(broken) > 1)}. "
+                    f"{key}: {path}, line {line}, has no {missing}{others}. "
                     "Fill it in, or set data.skip_broken=true to leave such rows out."
                 )
             log.warning(
                 f"{key}: skipped {len(broken)} row(s) of {path} without a text or a label: line {lines}."
             )
-        return whole
+        return complete
 
     def _tokens(self, key: str, path: Path, rows: list[Row]) -> list[np.ndarray]:
-        tokens, cut = [], 0
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            texts = [values[0] for _, values in rows[start : start + _ROWS_AT_ONCE]]
+        tokens, truncated = [], 0
+        for start in range(0, len(rows), _ROWS_PER_CALL):
+            texts = [values[0] for _, values in rows[start : start + _ROWS_PER_CALL]]
             for text, own in zip(texts, self.vocabulary.rows(texts, self.context + 1), strict=True):
                 if len(own) > self.context:
-                    own, cut = self.vocabulary.rows([text], self.context)[0], cut + 1
+                    own = self.vocabulary.rows([text], self.context)[0]
+                    truncated += 1
                 # A tokenizer can drop every character of a text, and a model needs one token at least.
                 tokens.append(np.array(own or [self.vocabulary.pad], self.vocabulary.dtype))
-        if cut:
+        if truncated:
             log.warning(
-                f"{key}: {cut} of the {len(rows)} texts in {path} are cut to their first {self.context} "
+                f"{key}: {truncated} of the {len(rows)} texts in {path} are truncated to {self.context} "
                 "tokens. data.context sets the length."
             )
         return tokens
@@ -134,7 +162,7 @@ class LabelledText(Tokenized, Labelled):
         return Sequences(inputs, indices, targets)
 
     def predict_files(self, path: Path) -> tuple[list[str], DataLoader]:
-        """``path`` is a table with the text column, or a plain text file with one input on each line."""
+        """Returns the texts of a table, or the lines of a plain text file, and a loader of them."""
         path = locate(PREDICT_KEY, path)
         rows = self._rows(PREDICT_KEY, path, {"data.text_column": self.columns["data.text_column"]})
         dataset = Sequences(self._tokens(PREDICT_KEY, path, rows), range(len(rows)), [IGNORED] * len(rows))

@@ -1,5 +1,7 @@
-"""What all built-in datamodules share: three parts, and their loaders."""
+"""The base of the built-in datamodules: training, validation and test splits, and their loaders."""
 
+import multiprocessing
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,17 +10,23 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 from pydantic import Field
+from pytorch_lightning.utilities import suggested_max_num_workers
 from torch.utils.data import DataLoader, Sampler
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 KEYS = {"train": "data.path", "val": "data.val_path", "test": "data.test_path"}
 
-_MOST_LISTED = 1 << 16
+_MAX_LISTED_INDICES = 1 << 16
+_GPU_WORKERS = 2
+_MIN_SHARED_MEMORY = 1 << 30
 
 
 class Shuffled(Sampler[int]):
-    """A random order in constant memory: a Feistel network permutes the indices. torch's lists them all."""
+    """Yields the indices below ``size`` in a random order, in constant memory.
+
+    torch's ``RandomSampler`` lists all indices first. Here a Feistel network permutes them on demand.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -30,8 +38,8 @@ class Shuffled(Sampler[int]):
         keys = torch.randint(1 << 62, (6,)).numpy().astype(np.uint64)
         half = ((self.size - 1).bit_length() + 1) // 2
         bits, mask, total = np.uint64(half), np.uint64((1 << half) - 1), 1 << 2 * half
-        for start in range(0, total, _MOST_LISTED):
-            indices = np.arange(start, min(total, start + _MOST_LISTED), dtype=np.uint64)
+        for start in range(0, total, _MAX_LISTED_INDICES):
+            indices = np.arange(start, min(total, start + _MAX_LISTED_INDICES), dtype=np.uint64)
             left, right = indices >> bits, indices & mask
             for key in keys:
                 mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
@@ -42,7 +50,15 @@ class Shuffled(Sampler[int]):
 
 
 class Splits(pl.LightningDataModule):
-    """A held-out part comes from its own path if it has one, or else is a fraction of the training data."""
+    """A datamodule whose ``setup`` puts datasets into ``parts``, under "train", "val" and "test".
+
+    Args:
+        paths: A subclass's ``path``, ``val_path`` and ``test_path``.
+        fractions: Its ``val_fraction`` and ``test_fraction``: the fraction of the training data to hold out
+            for a split that has no path.
+        batch_size: The batch size of each rank.
+        num_workers: Each loader's worker processes. None is up to 2 on a CUDA device, and 0 elsewhere.
+    """
 
     collate: Callable[[list[Any]], Any] | None = None
     drop_last = False
@@ -52,7 +68,7 @@ class Splits(pl.LightningDataModule):
         paths: tuple[Path | None, Path | None, Path | None],
         fractions: tuple[float, float],
         batch_size: int,
-        num_workers: int,
+        num_workers: int | None,
     ) -> None:
         super().__init__()
         self.paths = {part: path for part, path in zip(KEYS, paths, strict=True) if path is not None}
@@ -63,15 +79,18 @@ class Splits(pl.LightningDataModule):
         self.parts: dict[str, Any] = {}
 
     def loader(self, dataset: Any, **options: Any) -> DataLoader:
-        # Only from pinned memory does a copy to the GPU leave the host free.
-        options["pin_memory"] = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
-        return DataLoader(
-            dataset, self.batch_size, num_workers=self.num_workers, collate_fn=self.collate, **options
-        )
+        """Returns a ``DataLoader`` over ``dataset``, and passes ``options`` on to it."""
+        strategy = None if self.trainer is None else self.trainer.strategy
+        on_gpu = strategy is not None and strategy.root_device.type == "cuda"
+        # A copy to the GPU is asynchronous only from pinned memory.
+        options |= {"pin_memory": on_gpu, "num_workers": self.num_workers or 0}
+        if self.num_workers is None and on_gpu:
+            options |= _default_workers(dataset, getattr(strategy, "exact_resume", False))
+        return DataLoader(dataset, self.batch_size, collate_fn=self.collate, **options)
 
     def train_dataloader(self) -> DataLoader:
         size = len(self.parts["train"])
-        order = {"sampler": Shuffled(size)} if size > _MOST_LISTED else {"shuffle": True}
+        order = {"sampler": Shuffled(size)} if size > _MAX_LISTED_INDICES else {"shuffle": True}
         return self.loader(self.parts["train"], drop_last=self.drop_last, **order)
 
     def val_dataloader(self) -> list[DataLoader]:
@@ -79,3 +98,20 @@ class Splits(pl.LightningDataModule):
 
     def test_dataloader(self) -> list[DataLoader]:
         return [self.loader(self.parts["test"])] if "test" in self.parts else []
+
+
+def _default_workers(dataset: Any, seeds_each_batch: bool) -> dict[str, Any]:
+    """Loader options that overlap loading with the GPU's work, and change no result.
+
+    ``seeds_each_batch`` is true under exact resume, where random numbers do not depend on the workers.
+    """
+    if getattr(dataset, "is_augmented", False) and not seeds_each_batch:
+        return {}
+    # A daemon process, such as a pool's worker, cannot start workers.
+    if multiprocessing.current_process().daemon:
+        return {}
+    # Workers hand batches over in shared memory, of which a container has only 64 MB by default.
+    if Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").total < _MIN_SHARED_MEMORY:
+        return {}
+    workers = min(_GPU_WORKERS, suggested_max_num_workers(1))
+    return {"num_workers": workers, "persistent_workers": seeds_each_batch}

@@ -1,4 +1,4 @@
-"""Text, cut into windows for next-token prediction."""
+"""A datamodule that cuts text into fixed-length sequences for language modelling."""
 
 import logging
 from pathlib import Path
@@ -22,16 +22,22 @@ log = logging.getLogger(__name__)
 
 
 class Windows(Dataset):
-    """Consecutive runs of ``context`` tokens, each with the run that lies one token later.
+    """A dataset of ``(inputs, targets)`` pairs, where the targets are the inputs shifted by one token.
 
-    The last is padded, so every token but the first is a target exactly once.
+    The windows do not overlap and the last is padded, so every token but the first is a target exactly once.
+
+    Args:
+        corpus: The tokens.
+        start: The index of the first token to use.
+        stop: The index after the last.
+        context: The length of a window.
     """
 
     def __init__(self, corpus: Corpus, start: int, stop: int, context: int) -> None:
         self.corpus, self.start, self.stop, self.context = corpus, start, stop, context
 
     def __len__(self) -> int:
-        return -(-max(0, self.stop - self.start - 1) // self.context)
+        return len(range(self.start, self.stop - 1, self.context))
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         start = self.start + range(len(self))[index] * self.context
@@ -42,9 +48,20 @@ class Windows(Dataset):
 
 
 class Text(Tokenized, Splits):
-    """A text file, a folder of them, or else the manual that ships with Python.
+    """A datamodule of running text. A batch is ``(inputs, targets)``, each of shape (batch, context).
 
-    Fractions are held out from the end: windows drawn at random would have their neighbours in training.
+    Fractions are held out from the end of the text, because windows that were chosen at random would have
+    their neighbours in the training data.
+
+    Args:
+        path: A text file, or a folder of them. None is the manual that ships with Python.
+        context: The sequence length.
+        tokenizer: A Hugging Face name or folder. None uses the bytes of UTF-8 as tokens.
+        pattern: A glob that chooses among a folder's files.
+        encoding: The encoding of files that are not Unicode.
+        cache_dir: Where the tokens are cached. None is ``chain-trainer`` in the user's cache folder.
+
+    The other arguments are described in ``Splits``.
     """
 
     @validate_call
@@ -54,7 +71,7 @@ class Text(Tokenized, Splits):
         context: PositiveInt = 64,
         batch_size: PositiveInt = 12,
         val_fraction: Fraction = 0.1,
-        num_workers: NonNegativeInt = 0,
+        num_workers: NonNegativeInt | None = None,
         tokenizer: str | None = None,
         val_path: Path | None = None,
         test_path: Path | None = None,
@@ -72,17 +89,18 @@ class Text(Tokenized, Splits):
         wanted = {"fit": "train", "validate": "val", "test": "test"}.get(stage)
         if wanted is None or wanted in self.parts or "train" in self.parts:
             return
-        alone = wanted != "train" and wanted in self.paths
+        # Evaluating on a split that has its own path needs no training data.
+        only_wanted = wanted != "train" and wanted in self.paths
         files = {
             part: text_files(KEYS[part], path, self.pattern)
             for part, path in self.paths.items()
-            if part == wanted or not alone
+            if part == wanted or not only_wanted
         }
         parts = {}
         for part in files.keys() - {"train"}:
             corpus = self._read(part, files[part])
             parts[part] = self._windows(corpus, 0, corpus.length, KEYS[part], "Use more text.")
-        if not alone:
+        if not only_wanted:
             parts |= self._split(self._training_corpus(files))
         self.parts |= parts
 
@@ -111,7 +129,8 @@ class Text(Tokenized, Splits):
             if self.fractions[part] and part not in self.paths:
                 start = stop - round(corpus.length * self.fractions[part])
                 fix = f"Use more text, or change data.{part}_fraction."
-                parts[part], stop = self._windows(corpus, start, stop, "data.path", fix), start
+                parts[part] = self._windows(corpus, start, stop, "data.path", fix)
+                stop = start
         if stop <= self.context:
             raise ValueError(
                 f"data.path: {corpus.name} leaves {max(stop, 0)} tokens to train on, too few for a window of "
@@ -125,6 +144,7 @@ class Text(Tokenized, Splits):
         return Windows(corpus, start, stop, self.context)
 
     def fingerprint(self) -> str:
+        """Returns a hash of the training tokens, so that a resume notices changed data."""
         train = self.parts["train"]
         return digest(train.corpus.digest, train.stop, self.context)
 

@@ -1,4 +1,4 @@
-"""Text to tokens and back: by byte, or with a Hugging Face tokenizer."""
+"""Tokenizers: the bytes of UTF-8, or one from Hugging Face."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,14 +10,25 @@ import numpy as np
 from ..extras import pretrained_source, require
 from .cache import digest
 
-# Where to cut, best first: some tokens take in a line end, but none a space after a word.
+# Where to cut a long text without changing its tokens, best first. Some tokens span a line ending, but
+# none spans the space after a word.
 _CUTS = [re.compile(pattern, re.DOTALL) for pattern in (r".*\S(?= )", r".*\n(?=\S)", r".*")]
-_LEAD = 64
-_PIECES_AT_ONCE = 4
+_PREFIX_LENGTH = 64
+_PIECES_PER_CALL = 4
 
 
 class Vocabulary:
-    """The 256 bytes of UTF-8."""
+    """The byte-level tokenizer, whose 256 tokens are the bytes of UTF-8, and the base of the others.
+
+    Attributes:
+        name: What messages call it.
+        identity: Changes if a token id gets another meaning.
+        rules: Changes if a text would be tokenized differently.
+        size: The vocabulary size.
+        pad: The padding token.
+        dtype: The smallest type that holds a token id.
+        tokenizer: The Hugging Face tokenizer, if there is one.
+    """
 
     name = identity = rules = "bytes"
     size, pad = 256, 0
@@ -25,27 +36,32 @@ class Vocabulary:
     tokenizer: Any = None
 
     def encode(self, text: str) -> list[int]:
+        """Returns the token ids of ``text``, without special tokens."""
         return list(text.encode())
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """Returns the text of ``tokens``."""
         return bytes(tokens).decode(errors="replace")
 
     def stream(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
-        """The tokens of a text that comes in pieces."""
+        """Yields the token ids of one text that arrives in ``pieces``."""
         return (np.frombuffer(piece.encode(), np.uint8) for piece in pieces)
 
     def separator(self, last_token: int) -> list[int]:
-        """What goes between two files."""
-        return [] if [last_token] == (newline := self.encode("\n")) else newline
+        """Returns the tokens to put between a file that ends with ``last_token`` and the next file."""
+        newline = self.encode("\n")
+        return [] if [last_token] == newline else newline
 
     def rows(self, texts: list[str], most: int) -> list[list[int]]:
-        """Each text as a classifier takes it, cut to ``most`` tokens."""
+        """Returns the token ids of each text, with any special tokens, truncated to ``most`` tokens."""
         return [list(text.encode()[:most]) for text in texts]
 
     def state(self) -> dict[str, Any]:
+        """Returns what a checkpoint records of the tokenizer."""
         return {"tokenizer": self.name, "vocabulary": self.identity, "vocab_size": self.size}
 
     def check(self, state: dict[str, Any]) -> None:
+        """Raises ValueError if a checkpoint's ``state`` was written with another vocabulary."""
         if state.get("vocabulary", self.identity) != self.identity:
             raise ValueError(
                 f"data.tokenizer: the run was trained with {state['tokenizer']}, and {self.name} now gives "
@@ -54,12 +70,14 @@ class Vocabulary:
 
 
 class Pretrained(Vocabulary):
+    """The Hugging Face tokenizer that ``name`` gives as a hub name or a folder."""
+
     def __init__(self, name: str) -> None:
         transformers = require("transformers", "data.tokenizer")
         with pretrained_source("data.tokenizer", name) as source:
             tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         vocabulary = tokenizer.get_vocab()
-        # Given only a model's config, transformers makes up a tokenizer that knows no word.
+        # Given only a model's config, transformers returns a tokenizer that has only special tokens.
         if not set(vocabulary) - set(tokenizer.all_special_tokens):
             raise ValueError(f"data.tokenizer: {name} holds no tokenizer. Name the one that the model uses.")
         if tokenizer.pad_token is None:
@@ -83,11 +101,11 @@ class Pretrained(Vocabulary):
 
     def stream(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
         parts = _cut_between_words(pieces)
-        while group := list(islice(parts, _PIECES_AT_ONCE)):
-            leads = self._encode([lead for lead, _ in group])
-            joined = self._encode([lead + text for lead, text in group])
-            for (_, text), lead, tokens in zip(group, leads, joined, strict=True):
-                own = tokens[len(lead) :] if tokens[: len(lead)] == lead else self.encode(text)
+        while group := list(islice(parts, _PIECES_PER_CALL)):
+            prefixes = self._encode([prefix for prefix, _ in group])
+            joined = self._encode([prefix + text for prefix, text in group])
+            for (_, text), prefix, tokens in zip(group, prefixes, joined, strict=True):
+                own = tokens[len(prefix) :] if tokens[: len(prefix)] == prefix else self.encode(text)
                 yield np.array(own, self.dtype)
 
     def separator(self, last_token: int) -> list[int]:
@@ -99,24 +117,25 @@ class Pretrained(Vocabulary):
 
 
 def _cut_between_words(pieces: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Each part, with the text just before it: some tokenizers treat the start of a text specially."""
-    lead = rest = ""
+    """Yields each part after its preceding text, because some tokenizers mark the start of a text."""
+    prefix = rest = ""
     for piece in pieces:
         if rest:
             cut = next(found.end() for pattern in _CUTS if (found := pattern.match(rest, len(rest) // 2)))
-            yield lead, rest[:cut]
-            lead, rest = rest[:cut][-_LEAD:], rest[cut:]
+            yield prefix, rest[:cut]
+            prefix, rest = rest[:cut][-_PREFIX_LENGTH:], rest[cut:]
         rest += piece
     if rest:
-        yield lead, rest
+        yield prefix, rest
 
 
 def load_vocabulary(name: str | None) -> Vocabulary:
+    """Returns the tokenizer that ``data.tokenizer`` names. None and "bytes" name the byte-level one."""
     return Vocabulary() if name is None or name.casefold() in ("byte", "bytes") else Pretrained(name)
 
 
 class Tokenized:
-    """What a datamodule of text tells models and commands about its vocabulary."""
+    """A mixin that gives models and commands access to a text datamodule's ``vocabulary``."""
 
     vocabulary: Vocabulary
 
