@@ -5,6 +5,7 @@ import copy
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
+from pytorch_lightning.plugins.environments import LightningEnvironment
 from torch import nn
 
 from trainer import ChainStrategy
@@ -47,7 +48,9 @@ def trainer_for(blocks, **options):
         "max_epochs": 1,
     }
     devices = dist.get_world_size() if dist.is_initialized() else 1
-    return pl.Trainer(accelerator="cpu", devices=devices, strategy=ChainStrategy(blocks), **quiet | options)
+    # Otherwise Lightning probes for MPI, which raises where mpi4py is installed without its library.
+    strategy = ChainStrategy(blocks, cluster_environment=LightningEnvironment())
+    return pl.Trainer(accelerator="cpu", devices=devices, strategy=strategy, **quiet | options)
 
 
 def fit(task, batches, blocks=(), validation=None, ckpt_path=None, **options):
