@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: install train test lint gpu
+.PHONY: install train test lint gpu wheels slurm
 
 install: $(VENV)/.installed
 
@@ -15,15 +15,23 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 train: install
 	$(BIN)/python -m trainer $(ARGS)
 
+# `make gpu` runs tests/gpu.
 test: install
-	$(BIN)/python -m pytest --quiet --numprocesses auto --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest --quiet --numprocesses auto --dist worksteal --ignore tests/gpu $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Installs nothing, so that it works offline. A failed test does not cost a rented GPU its figures.
+# Needs no network, and changes no environment. Without a GPU it runs at toy size. See docs/gpu.md.
 gpu:
-	$(GPU_PYTHON) -m pytest --quiet tests/gpu tests/blocks/test_offload.py; tested=$$?; \
-	$(GPU_PYTHON) -m benchmarks.peers --device auto $(ARGS) && exit $$tested
+	$(GPU_PYTHON) -m tests.gpu $(ARGS)
+
+# Gathers into wheels/ what `make gpu` needs on a machine without a network, such as with WHEELS_PYTHON=3.12.
+wheels: install
+	$(BIN)/python -m tests.gpu.wheels --python='$(WHEELS_PYTHON)' --machine='$(WHEELS_MACHINE)'
+
+# Starts a real two-node SLURM on loopback. Needs root and Debian's packages: see docs/cluster.md.
+slurm: install
+	$(BIN)/python -m tests.slurm.daemons $(BIN)/python -m pytest --verbose tests/slurm/cases.py $(ARGS)

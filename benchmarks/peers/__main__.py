@@ -89,16 +89,18 @@ def main(argv: Sequence[str]) -> None:
         sizes = replace(
             sizes, rounds=options.rounds, command_rounds=options.rounds, long_rounds=options.rounds
         )
-    machine, figures = describe(device), []
-    print(machine + "; TOY SIZE, so the figures mean nothing" * toy, flush=True)
+    machine, figures, judge = describe(device), [], not toy and device == "cpu"
+    if toy:
+        machine += "; TOY SIZE, so the figures mean nothing"
+    print(machine, flush=True)
     for row in options.rows or (ROWS if options.device == "cpu" else DEVICE_ROWS):
         with tempfile.TemporaryDirectory(prefix="peers-") as scratch:
             setting = Setting(
                 sizes, device, Path(scratch), options.shakespeare and options.shakespeare.resolve()
             )
             for figure in getattr(import_module(f"benchmarks.peers.{ROWS[row]}"), row)(setting):
-                print(figure.line(judge=not toy and device == "cpu"), flush=True)
-                figures.append({"row": row, **asdict(figure)})
+                print(figure.line(judge), flush=True)
+                figures.append({"row": row, **asdict(figure), "summary": figure.summary(judge)})
         if device == "cuda":
             torch.cuda.empty_cache()
         if options.json:

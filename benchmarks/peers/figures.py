@@ -40,9 +40,11 @@ class Figure:
         return statistics.median(self.ratios)
 
     def line(self, judge: bool = True) -> str:
-        start = f"{self.work:<30} {self.peer:<42}"
+        return f"{self.work:<30} {self.peer:<42} {self.summary(judge)}"
+
+    def summary(self, judge: bool) -> str:
         if self.skipped:
-            return f"{start} skipped: {self.skipped}"
+            return f"skipped: {self.skipped}"
         ratios = self.ratios
         spread = f"[{min(ratios):.2f}, {max(ratios):.2f}]" if len(ratios) > 1 else "(once)"
         amounts = " against ".join(
@@ -52,7 +54,7 @@ class Figure:
         if judge and self.at_most is not None:
             met = self.ratio <= self.at_most and not self.failed
             verdict = f"{'met' if met else 'MISSED'} (at most {self.at_most:.2f}) {self.failed}"
-        return f"{start} {self.ratio:5.2f} {spread:<14} {amounts:<30} {verdict}".rstrip()
+        return f"{self.ratio:5.2f} {spread:<14} {amounts:<30} {verdict}".rstrip()
 
 
 def _amount(value: float, unit: str) -> str:

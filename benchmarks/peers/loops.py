@@ -8,6 +8,7 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import WeightAveraging
+from pytorch_lightning.plugins.environments import LightningEnvironment
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim.swa_utils import get_ema_multi_avg_fn
@@ -85,6 +86,8 @@ def _fit(module: _Module, setting: Setting, gpt: Gpt, *callbacks: pl.Callback, *
         max_steps=_ENDLESS,
         callbacks=[*callbacks, PassBaton()],
         enable_checkpointing=False,
+        # Otherwise Lightning probes for MPI, which raises where mpi4py is installed without its library.
+        plugins=[LightningEnvironment()],
         **options,
     ).fit(module, _loader(setting, gpt))
 

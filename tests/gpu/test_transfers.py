@@ -1,5 +1,7 @@
 """The device's memory, and what passes between it and the host."""
 
+import warnings
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +15,9 @@ from tasks.models.gpt import GPT
 from tests.blocks.harness import Task, assert_same, sgd
 from tests.blocks.memory import Peak, residual_stack
 from tests.blocks.test_dispatch import Dispatched
-from tests.gpu.device import DEVICE, ON_GPU, flat, trainer_on
+from tests.device.training import flat, trainer_on
+from tests.device.waits import assert_the_host_runs_ahead, events_of_a_step
+from tests.gpu.device import DEVICE, ON_GPU, needs_a_gpu
 from trainer import ChainStrategy
 from trainer.blocks import Recompute
 
@@ -43,11 +47,12 @@ def measured(blocks):
 
 
 @pytest.mark.parametrize("offload", [None, "host" if ON_GPU else "disk"])
-def test_a_budget_bounds_what_the_allocator_reports_and_changes_no_bit(offload):
+def test_a_budget_bounds_what_the_allocator_reports_and_changes_no_bit(offload, record_property):
     plain = measured([])
     budgeted = measured([Recompute(budget=f"{plain.peak // 2}B", offload=offload)])
     assert 0 < budgeted.peak <= plain.peak // 2
-    assert_same(flat(budgeted), flat(plain))
+    assert_same(flat(budgeted.parameters()), flat(plain.parameters()))
+    record_property("peak", f"{budgeted.peak} bytes against {plain.peak}")
 
 
 @pytest.mark.parametrize("build", [updates.our_lamb, updates.our_lars, updates.our_ema, updates.our_dgc])
@@ -62,6 +67,33 @@ def test_an_update_never_waits_for_the_device(build):
     finally:
         watch("default")
     assert counted.calls.total() > 0 == counted.reads
+
+
+@contextmanager
+def on_each_cuda_wait(callback):
+    def show(message, *_):
+        if "called a synchronizing CUDA operation" in str(message):
+            callback("a wait")
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = show
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@needs_a_gpu
+def test_a_step_waits_at_most_once_and_never_after_its_update(tmp_path, record_property):
+    noticed = []
+    with on_each_cuda_wait(noticed.append):
+        torch.ones(1, device=DEVICE).item()
+    assert noticed, "torch reports no waits, so this check could not fail"
+    events = events_of_a_step([DEVICE], on_each_cuda_wait, tmp_path)
+    assert_the_host_runs_ahead(events)
+    record_property("a step", ", then ".join(events))
 
 
 @pytest.fixture
@@ -81,7 +113,8 @@ def test_batches_reach_a_gpu_from_pinned_memory(text):
         def configure_optimizers(self):
             return sgd()(self)
 
-    trainer_on([DEVICE], [], max_steps=2).fit(Watching(GPT(256, 8, layers=1, width=8)), datamodule=text)
+    trainer = trainer_on([DEVICE], [], max_steps=2, limit_val_batches=0)
+    trainer.fit(Watching(GPT(256, 8, layers=1, width=8)), datamodule=text)
     assert pinned == [ON_GPU] * 4
 
 
