@@ -1,9 +1,10 @@
 """What both kinds of worker share: starting the servers, taking turns, and gathering the model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -109,11 +110,28 @@ class Worker(Runtime):
         self.derived.average_(differing([t for t in rest if t is not None and is_inexact(t)], self.ranks))
         survey.refit()
         for block, runtime in self.followers:
-            states = self.ranks.collect(self.server.followers[block.name].state_dict())
+            states = list(self.from_each_server(self.server.followers[block.name].state_dict()))
             runtime.load_state_dict(merged(states, self.homes))
         if saving:
             self.gather_optimizer()
         self.ranks.combine([0])
+
+    def from_each_server(self, own: Any, to_all: bool = True) -> Iterator[Any]:
+        """Each rank's value in turn, on all ranks or only on rank 0.
+
+        A gather would pad every share to the largest, which one big table makes as large as the model.
+        """
+        rank, group = self.ranks.rank, self.ranks.host_group
+        for source in range(self.ranks.size):
+            box = [own]
+            if to_all:
+                dist.broadcast_object_list(box, src=source, group=group)
+            elif source != 0 and rank == source:
+                dist.send_object_list(box, dst=0, group=group)
+            elif source != 0 and rank == 0:
+                dist.recv_object_list(box, src=source, group=group)
+            if to_all or rank == 0:
+                yield box[0]
 
     def flush(self) -> None:
         """Pushes what is left to push."""

@@ -93,7 +93,7 @@ class GradientWorker(Worker):
         self.tables.fetched = None
 
     def gather_optimizer(self) -> None:
-        for states in self.ranks.collect_on_first(self.server.optimizer_state()):
+        for states in self.from_each_server(self.server.optimizer_state(), to_all=False):
             for name, state in states.items():
                 self.optimizer.state[self.site.weights[name]] = {
                     key: value.clone() if isinstance(value, Tensor) else value for key, value in state.items()
