@@ -58,6 +58,15 @@ class TwoVectors(nn.Module):
         return weight / (self.second.clone() @ weight @ self.first.clone())
 
 
+class WithHelper(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.helper = TwoVectors()
+
+    def forward(self, x):
+        return F.linear(x, self.helper(self.weight), self.bias)
+
+
 def own(**options):
     return parametrize.register_parametrization(nn.Linear(8, 8), "weight", TwoVectors(**options))
 
@@ -68,6 +77,7 @@ SPECTRAL = {
     "over weight norm": lambda: parametrizations.spectral_norm(parametrizations.weight_norm(nn.Linear(8, 8))),
     "one vector": OneVector,
     "two vectors": own,
+    "in a helper": WithHelper,
     "frozen parameters": lambda: own(as_parameters=True),
 }
 
@@ -128,6 +138,19 @@ def test_vectors_stay_live_if_they_are_excluded_or_their_weight_is():
     task, _ = train(spectral_model(kinds), [Ema(decay=0.9, exclude=["*._u", "*._v", "1.weight_orig"])])
     for name in ("0.parametrizations.weight.0._u", "1.weight_u", "1.weight_v"):
         assert_same(task.evaluated[-1][name], task.history[-1][name])
+
+
+def test_a_unit_vector_that_is_no_singular_vector_stays_live():
+    torch.manual_seed(0)
+    layer = nn.Linear(8, 8)
+    layer.register_buffer("weakest", torch.zeros(8))
+    layer.register_forward_pre_hook(
+        lambda module, _: setattr(
+            module, "weakest", torch.linalg.svd(module.weight.detach()).U[:, -1].clone()
+        )
+    )
+    task, _ = train(layer, [Ema(decay=0.9)])
+    assert_same(task.evaluated[-1]["weakest"], task.history[-1]["weakest"])
 
 
 class Pruning(Task):

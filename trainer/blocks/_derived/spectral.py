@@ -123,7 +123,12 @@ def _sources(root: nn.Module, owner: nn.Module, read: Reader) -> list[Source]:
     for module in root.modules():
         if isinstance(module, ParametrizationList) and owner in (steps := list(module)):
             return [partial(_input_of, module, steps.index(owner), read)]
-    return [partial(read, param) for param in owner.parameters() if param.ndim > 1]
+    weights = [param for param in owner.parameters() if param.ndim > 1]
+    if not weights:
+        # A helper that only iterates is handed its parent's weight.
+        parents = (module for module in root.modules() if owner in module.children())
+        weights = [param for parent in parents for param in parent.parameters() if param.ndim > 1]
+    return [partial(read, weight) for weight in weights]
 
 
 def _pairings(

@@ -32,7 +32,7 @@ class Reader:
     def __call__(self, tensor: Any) -> Tensor:
         tensor = self._updated.get(tensor, tensor).detach()
         if shards.is_distributed(tensor):
-            tensor = shards.gathered(tensor).to(tensor.device)
+            tensor = shards.unsharded(tensor)
         if tensor.is_floating_point():
             return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
         return tensor
