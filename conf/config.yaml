@@ -31,6 +31,7 @@ trainer:
   max_time: null
   val_check_interval: auto
   log_every_n_steps: 10
+  matmul_precision: highest  # high lets a GPU use TF32
 
 checkpoint:
   every_n_steps: null

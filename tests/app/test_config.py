@@ -114,4 +114,4 @@ def test_lightnings_spellings_become_blocks(project):
 
 def test_every_trainer_argument_is_known():
     arguments = inspect.signature(pl.Trainer.__init__).parameters.keys() - {"self"}
-    assert arguments == TrainerSettings.model_fields.keys() | MANAGED_TRAINER_ARGUMENTS.keys()
+    assert arguments == TrainerSettings().model_dump().keys() | MANAGED_TRAINER_ARGUMENTS.keys()

@@ -30,7 +30,7 @@ def test_values_mean_what_people_mean(tmp_path, typed, meant):
     assert value == meant and type(value) is type(meant)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends_make_no_difference(tmp_path, encoding, end):
     text = end.join(["a: &base {x: é}", "b:", "  <<: *base", "  y: 2", ""])
@@ -52,7 +52,7 @@ def test_encodings_and_line_ends_make_no_difference(tmp_path, encoding, end):
         ("a: 1\nmatch: [*.bias]", "line 2.*quotes"),
         ('path: "C:\\users"', "line 1.*single quotes"),
         ("a: 1\nb: é".encode("latin-1"), "line 2.*UTF-8"),
-        ("a: 1".encode("utf-16-le"), "line 1.*UTF-8"),
+        ("a: \x00", "line 1.*UTF-8"),
         ("a: 1\na: 2", "line 2.*twice"),
         ("10: 1\n10: 2", "line 2.*twice"),
         ("a: !!python/name:os.getcwd", "line 1.*tags"),

@@ -12,6 +12,7 @@ from torch import nn
 
 from trainer.app import targets
 from trainer.app.data_setup import DataSetup, setup_of
+from trainer.app.matmul import set_matmul_precision
 from trainer.app.optimizing import optimizer_section, scheduler_section
 from trainer.app.run_folder import write_json
 from trainer.app.settings import Config, Settings
@@ -51,6 +52,7 @@ def build_task(
     around_model: AbstractContextManager[Any] | None = None,
 ) -> tuple[pl.LightningModule, Any]:
     """With a ``checkpoint``, sizes come from the data's saved state, if it has one, and not its files."""
+    set_matmul_precision(settings)
     pl.seed_everything(settings.seed, verbose=False)
     data = _expect("data", targets.build("data", settings.data), pl.LightningDataModule)
     DataSetup(data, settings.seed, ranks, local_rank)

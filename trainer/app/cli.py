@@ -3,13 +3,11 @@
 import io
 import logging
 import os
-import secrets
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field
-from datetime import datetime
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -24,17 +22,23 @@ import trainer
 from trainer.app import overrides as typed
 from trainer.app.help import help_text
 from trainer.app.importing import import_engine
+from trainer.app.limits import limited_interpolation
 from trainer.app.loader import Hydra, get_args_parser, start_hydra
 from trainer.app.meeting import find_place, meet
 from trainer.app.optuna_study import sweeper_overrides
 from trainer.app.outcome import Outcome
 from trainer.app.output import start_logging
-from trainer.app.recipe import RUN_FOLDER, Recipe
+from trainer.app.recipe import RUN_FOLDER, Recipe, value_at
 from trainer.app.report import report
 from trainer.app.resuming import AUTO, Source, primary_config
 from trainer.app.run_folder import RunFolder, runs_under, unwritable
-from trainer.app.settings import COMMANDS, COMMANDS_ON_A_RUN, cluster_settings, validate
+from trainer.app.run_name import new_run_name
+from trainer.app.saved_paths import anchor_new_paths
+from trainer.app.saved_run import SavedRun
+from trainer.app.settings import COMMANDS, COMMANDS_ON_A_RUN, Config, cluster_settings, validate
+from trainer.app.start_folder import working_in
 from trainer.app.sweep import Sweep
+from trainer.app.trust import check_saved_calls
 from trainer.app.yaml_files import read_config
 from trainer.chain import Refused
 from trainer.chain.problems import suggest
@@ -76,8 +80,10 @@ class _Refusal(BaseException):
 class _Task:
     """Hydra's task function. A launcher may send it to another process."""
 
-    saved: Recipe | None
+    saved: SavedRun | None
     run_name: str
+    primary: Config
+    """The saved config as Hydra composed from it."""
     sweep: Sweep | None = None
     home: str = field(default_factory=os.getcwd)
     offered: Path | None = None
@@ -90,22 +96,38 @@ class _Task:
         with read_write(context.runtime):
             context.runtime.output_dir = RUN_FOLDER
         try:
-            recipe = self.recipe(composed, context)
-            if self.sweep is not None:
-                return self.sweep.run(recipe, self.offered, context.job.num)
-            self.exit_code = self._run(recipe, RunFolder(self.offered)).exit_code
+            with self._prepared(composed, context) as recipe:
+                if self.sweep is not None:
+                    return self.sweep.run(recipe, self.offered, context.job.num)
+                self.exit_code = self._run(recipe, RunFolder(self.offered)).exit_code
         except Refused as refusal:
             raise _Refusal(str(refusal)) from None
         return None
 
-    def recipe(self, composed: DictConfig, context: Any) -> Recipe:
-        saved = self.saved or Recipe({})
+    @contextmanager
+    def _prepared(self, composed: DictConfig, context: Any) -> Iterator[Recipe]:
+        """The job's recipe, with the current directory and the import path that it needs."""
         choices = {key: value for key, value in context.runtime.choices.items() if "hydra/" not in key}
-        home = saved.working_folder or self.home
-        # Users' targets resolve from the working folder, or else from the one that the run began in.
-        sys.path[:0] = [folder for folder in dict.fromkeys((self.home, home)) if folder not in sys.path]
         overrides: Any = OmegaConf.to_container(context.overrides.task)
-        return Recipe.of(composed, {**saved.choices, **choices}, home, overrides)
+        if self.home not in sys.path:
+            sys.path.insert(0, self.home)
+        if self.saved is None:
+            yield replace(Recipe.of(composed, choices, self.home, overrides), code_folder=self.home)
+            return
+        saved = self.saved
+        if saved.paths_from is not None:
+            log.warning(f"Relative paths in the saved config start from {saved.paths_from}.")
+            anchor_new_paths(composed, self.primary, overrides, saved.paths_from)
+        recipe = Recipe.of(composed, saved.recipe.choices | choices, saved.paths_from or self.home, overrides)
+        trust = _is_true(value_at(recipe.config, ("checkpoint", "trust")))
+        recipe.code_folder = saved.allow_imports(self.home, trust)
+        with working_in(saved.paths_from):
+            if not trust:
+                if self.sweep is None:
+                    validate(recipe.config)
+                import_engine()
+                check_saved_calls(recipe.config, OmegaConf.to_container(composed), saved.origin())
+            yield recipe
 
     def _run(self, recipe: Recipe, folder: RunFolder) -> Outcome:
         settings = validate(recipe.config)
@@ -140,7 +162,8 @@ class Command:
         self.sweeping = arguments.multirun or "hydra.mode=MULTIRUN" in arguments.overrides
         self.groups = self.hydra.config_loader.list_groups("")
         self.overrides = typed.tidy(arguments.overrides, self.sweeping)
-        self.saved: Recipe | None = None
+        self.saved: SavedRun | None = None
+        self.primary: Config = {}
         self.run_name = ""
 
     def given(self, key: str) -> str | None:
@@ -162,7 +185,8 @@ class Command:
         if arguments.hydra_help:
             hydra.hydra_help(self.name, get_args_parser(), arguments)
         elif arguments.cfg:
-            hydra.show_cfg(self.name, self.overrides, arguments.cfg, arguments.package, arguments.resolve)
+            with limited_interpolation("The config"):
+                hydra.show_cfg(self.name, self.overrides, arguments.cfg, arguments.package, arguments.resolve)
         elif arguments.info:
             hydra.show_info(arguments.info, self.name, self.overrides)
         elif arguments.shell_completion:
@@ -174,10 +198,7 @@ class Command:
     def _choose_primary_config(self, command: str) -> None:
         key = "run" if command != "train" and self.given("run") else "resume"
         named = self.given(key)
-        # A requeued SLURM job must find its folder again.
-        slurm = named == AUTO and os.environ.get("SLURM_JOB_ID")
-        name = f"slurm-{slurm}" if slurm else f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(3)}"
-        self.run_name = name
+        name = self.run_name = new_run_name(self.arguments, self.overrides, resumes_itself=named == AUTO)
         OmegaConf.register_new_resolver("run_name", lambda: name, replace=True)
         folder = None
         if named is not None and (key, named) != ("resume", AUTO):
@@ -187,7 +208,10 @@ class Command:
             if self.name == ROOT_CONFIG:
                 self.overrides = typed.with_right_pluses(self.overrides, self.groups, listed)
             return
-        config, self.overrides = primary_config(self.saved, self.overrides, self.groups)
+        config, self.overrides = primary_config(
+            self.saved.recipe, self.overrides, self.groups, self.saved.in_place
+        )
+        self.primary = config
         if command in COMMANDS_ON_A_RUN:
             # What a cluster trained can be used on a laptop.
             config["trainer"] |= {"accelerator": "auto", "devices": 1, "num_nodes": 1}
@@ -206,14 +230,14 @@ class Command:
         place = find_place(cluster, nodes=1) if key == "resume" else None
         if place is not None and place.index:
             saved = meet(place, cluster.timeout).hear("saved")
-            self.saved = saved and Recipe(**saved)
+            self.saved = saved and SavedRun(**{**saved, "recipe": Recipe(**saved["recipe"])})
             return None
         source = Source.named(named, key)
-        self.saved = source.recipe(trust=self.given("checkpoint.trust") in ("True", "yes", "on"))
+        self.saved = SavedRun.open(source, _is_true(self.given("checkpoint.trust")))
         return source.folder
 
     def _start(self) -> int:
-        task = _Task(self.saved, self.run_name)
+        task = _Task(self.saved, self.run_name, self.primary)
         config = self.hydra.config_loader.load_configuration(self.name, self.overrides, RunMode.MULTIRUN)
         self.sweeping |= config.hydra.mode == RunMode.MULTIRUN
         overrides = [*self.overrides, f"hydra.mode={'MULTIRUN' if self.sweeping else 'RUN'}"]
@@ -236,6 +260,10 @@ class Command:
             raise Refused(
                 "A sweep starts its own processes. Run -m without torchrun, and set trainer.devices."
             )
+        if config.hydra.sweeper._target_.endswith(".BasicSweeper"):
+            listed = [f"{key}={value}" for key, value in (config.hydra.sweeper.params or {}).items()]
+            swept = {typed.key_of(line): typed.parse(line) for line in (*listed, *overrides)}
+            typed.check_grid_size(list(swept.values()))
         root, resuming = Path(os.path.abspath(config.hydra.sweep.dir)), config.get("resume") is not None
         if not resuming and runs_under(root):
             raise Refused(
@@ -263,6 +291,10 @@ class Command:
                 with suppress(OSError):
                     root.rmdir()
         return task.sweep.exit_code
+
+
+def _is_true(value: Any) -> bool:
+    return str(value).lower() in ("true", "yes", "on", "1")
 
 
 def _config_folders(arguments: Namespace) -> list[Path]:

@@ -39,17 +39,25 @@ def coerced(key: str, value: Any, target: Callable[..., Any], parameter: inspect
     raise Refused(f"{key}={value!r}: it should be {wanted}.")
 
 
-def _kinds(target: Callable[..., Any], parameter: inspect.Parameter) -> tuple[set[type], bool]:
+def _kinds(target: Callable[..., Any], parameter: inspect.Parameter) -> tuple[set[Any], bool]:
     """The argument's types, if they are all plain, and whether an annotation states them."""
+    stated = stated_types(target, parameter)
+    if stated is None:
+        return {type(parameter.default)} & set(_PLAIN), False
+    # torch's learning rates may be tensors, which no config holds.
+    usable = [kind for kind in stated if kind is not type(None) and getattr(kind, "__name__", "") != "Tensor"]
+    kinds = {str if isinstance(kind, type) and issubclass(kind, PurePath) else kind for kind in usable}
+    return (kinds if kinds <= set(_PLAIN) else set()), True
+
+
+def stated_types(target: Callable[..., Any], parameter: inspect.Parameter) -> list[Any] | None:
+    """The alternatives in the argument's annotation. None if it has none that can be read."""
     annotation = parameter.annotation
     if isinstance(annotation, str):
         with suppress(Exception):
             function = getattr(target, "__init__" if isinstance(target, type) else "__wrapped__", target)
             annotation = typing.get_type_hints(function)[parameter.name]
-    if annotation is parameter.empty or isinstance(annotation, str):
-        return {type(parameter.default)} & set(_PLAIN), False
-    kinds = set(_members(annotation))
-    return (kinds if kinds <= set(_PLAIN) else set()), True
+    return None if annotation is parameter.empty or isinstance(annotation, str) else _members(annotation)
 
 
 def _members(annotation: Any) -> list[Any]:
@@ -58,11 +66,4 @@ def _members(annotation: Any) -> list[Any]:
         return _members(inside[0])
     if origin in (typing.Union, types.UnionType):
         return [member for option in inside for member in _members(option)]
-    if isinstance(annotation, type) and issubclass(annotation, PurePath):
-        return [str]
-    # torch's rates may be tensors, which no config holds.
-    return (
-        []
-        if annotation is type(None) or getattr(annotation, "__name__", "") == "Tensor"
-        else [origin or annotation]
-    )
+    return [origin or annotation]

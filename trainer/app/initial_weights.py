@@ -4,7 +4,6 @@ import logging
 import pickle
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -12,11 +11,14 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from trainer.app.resuming import Source
+from trainer.app.run_folder import read_json
 from trainer.chain import Refused
 from trainer.engine.checkpoint_io import find_damage, peek
 from trainer.engine.stored import read_whole
 
 log = logging.getLogger("trainer")
+
+_INDEX = "model.safetensors.index.json"
 
 
 def load_initial_weights(task: nn.Module, name: str) -> None:
@@ -27,8 +29,7 @@ def load_initial_weights(task: nn.Module, name: str) -> None:
     if not usable:
         raise Refused(
             f"init_from: no tensor in {name} fits the model by name and shape. It holds {_some(found)}; the "
-            "model "
-            f"has {_some(own)}. Choose the model that the file was saved from."
+            f"model has {_some(own)}. Choose the model that the file was saved from."
         )
     task.load_state_dict(usable, strict=False)
     # A file holds a tied weight once.
@@ -57,39 +58,48 @@ def _read(name: str) -> dict[str, Tensor]:
     path = Path(name).expanduser()
     if (path / "model.safetensors").is_file():
         path /= "model.safetensors"
+    elif (path / _INDEX).is_file():
+        return _read_shards(path / _INDEX)
     elif not path.is_file():
-        path = Source.named(name, "init_from").checkpoint()
-    contents: Any
+        return _read_checkpoint(Source.named(name, "init_from").checkpoint())
     try:
-        if _is_safetensors(path):
-            contents = load_file(path)
-        elif damage := find_damage(path):
+        return load_file(path)
+    except (SafetensorError, OSError):
+        return _read_checkpoint(path)
+
+
+def _read_shards(index: Path) -> dict[str, Tensor]:
+    """The index says which files belong to the model: the folder may hold others."""
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict):
+        raise Refused(f"init_from: {index} is damaged: it has no weight_map. Copy the folder again.")
+    state = {}
+    for name in sorted(set(map(str, files.values()))):
+        try:
+            state.update(load_file(index.parent / name))
+        except (SafetensorError, OSError) as error:
             raise Refused(
-                f"init_from: {path} cannot be used: {damage}. Name a checkpoint or a safetensors file."
-            )
-        else:
-            contents = (
-                read_whole(peek(path), lambda keys: keys[0] == "state_dict") if path.is_dir() else peek(path)
-            )
-    except (Refused, SafetensorError, pickle.UnpicklingError, RuntimeError, OSError) as error:
-        if isinstance(error.__cause__, pickle.UnpicklingError):
-            raise Refused(
-                f"init_from: {path} holds Python objects, and loading those could run code. Save the weights "
-                "alone, "
-                "as safetensors."
+                f"init_from: {index} lists {name}, which cannot be read: {error}. Copy the folder again."
             ) from error
-        raise (
-            error if isinstance(error, Refused) else Refused(f"init_from: {path} is damaged: {error}.")
-        ) from None
+    return state
+
+
+def _read_checkpoint(path: Path) -> dict[str, Tensor]:
+    if damage := find_damage(path):
+        raise Refused(f"init_from: {path} cannot be used: {damage}. Name a checkpoint or a safetensors file.")
+    try:
+        contents = peek(path)
+    except Refused as refusal:
+        if not isinstance(refusal.__cause__, pickle.UnpicklingError):
+            raise
+        raise Refused(
+            f"init_from: {path} holds Python objects, and loading those could run code. Save the weights "
+            "alone, as safetensors."
+        ) from refusal
+    if path.is_dir():
+        contents = read_whole(contents, lambda keys: keys[0] == "state_dict")
     state = contents.get("state_dict", contents) if isinstance(contents, dict) else {}
     return {str(key): value for key, value in state.items() if torch.is_tensor(value)}
-
-
-def _is_safetensors(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(9)[8:] == b"{"
 
 
 def _renamed(state: dict[str, Tensor], task: nn.Module) -> dict[str, Tensor]:

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Override, OverrideType
 from hydra.errors import ConfigCompositionException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
 
+from trainer.app.limits import MAX_VALUES, SizeLimit, limited_interpolation
 from trainer.app.settings import unknown_keys
 from trainer.app.yaml_files import YamlFolder, doubt_about, plain_scalar
 from trainer.blocks import CHOICES
@@ -62,7 +65,9 @@ class _Loader(ConfigLoaderImpl):
         self, config_name: str | None, overrides: list[str], *args: Any, **kwargs: Any
     ) -> Any:
         try:
-            config = super().load_configuration(config_name, overrides, *args, **kwargs)
+            with limited_interpolation("The config"):
+                config = super().load_configuration(config_name, overrides, *args, **kwargs)
+                _try_resolving(config.hydra)
         except MissingConfigException as error:
             raise Refused(self._missing(error)) from error
         except ConfigCompositionException as error:
@@ -72,14 +77,17 @@ class _Loader(ConfigLoaderImpl):
             raise Refused(
                 "A config file's defaults list has an entry after an override. Put overrides last."
             ) from error
-        with open_dict(config):
+        with open_dict(config), limited_interpolation("The config"):
             _fill_blocks(config)
             _fill_limits(config)
-        Problems([*self._problems, *unknown_keys(OmegaConf.to_container(config))]).refuse()  # type: ignore
+        tree: Any = OmegaConf.to_container(config)
+        SizeLimit("The config").add(tree)
+        Problems([*self._problems, *unknown_keys(tree)]).refuse()
         return config
 
     def _parse_overrides_and_create_caching_repo(self, config_name: str | None, overrides: list[str]) -> Any:
         parsed, repo = super()._parse_overrides_and_create_caching_repo(config_name, overrides)
+        _limit_loading(repo)
         self._overrides = []
         for override in parsed:
             names_group = repo.group_exists(override.key_or_group) and not isinstance(override.value(), dict)
@@ -141,6 +149,28 @@ class _Loader(ConfigLoaderImpl):
     def _uncomposed(self, error: ConfigCompositionException) -> str:
         cause = str(error.__cause__).splitlines()[0] if error.__cause__ else ""
         return " ".join(f"{error} {cause}".split())
+
+
+def _limit_loading(repo: Any) -> None:
+    """A few files that each include the next one many times would make a config of any size."""
+    load, limit = repo.load_config, SizeLimit("The config with all its defaults lists", 10 * MAX_VALUES)
+
+    def load_and_count(config_path: str) -> Any:
+        result = load(config_path=config_path)
+        # Including a file takes as long as merging some hundred values, however small it is.
+        limit.values += 100
+        limit.add(result and OmegaConf.to_container(result.config))
+        return result
+
+    repo.load_config = load_and_count
+
+
+def _try_resolving(node: Any) -> None:
+    """Hydra resolves its own keys later, where no limit applies. Some have no value until then."""
+    for key in node if isinstance(node, DictConfig) else range(len(node)):
+        with suppress(OmegaConfBaseException):
+            if OmegaConf.is_config(child := node[key]):
+                _try_resolving(child)
 
 
 def _misplaced(overrides: list[Override], config: DictConfig) -> Iterator[str]:

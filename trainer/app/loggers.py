@@ -18,7 +18,8 @@ def build_loggers(config: Any, versions: dict[str, Any], step: int, is_first: bo
     """By config key. ``versions`` holds what the run's checkpoint noted for each key."""
     loggers = {}
     for key, section in targets.sections_in("logger", config).items():
-        version = versions.get(key)
+        # The checkpoint may be somebody else's, and a mapping here could name a _target_.
+        version = versions.get(key) if isinstance(versions.get(key), str | int) else None
         logger = targets.build(key, section if version is None else _continuing(key, section, version, step))
         if not isinstance(logger, Logger):
             raise Refused(f"{key}._target_ gave a {type(logger).__name__}, which is not a Lightning logger.")

@@ -1,15 +1,16 @@
 """Overrides as people type them, put into the form that Hydra reads."""
 
 import itertools
+import math
 import os
 import re
 from collections.abc import Sequence
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import ChoiceSweep, Override, RangeSweep
 from hydra.errors import HydraException
 
-from trainer.app.yaml_files import MOST_BYTES, MOST_DEPTH
+from trainer.app.limits import MAX_DEPTH, MAX_FILE_BYTES, MAX_JOBS
 from trainer.chain import Refused
 
 _PATH_KEYS = (
@@ -21,8 +22,8 @@ _USERS_PATH_KEY = re.compile(r"(data|model|task)\.(\w+[._])*(path|dir|file|folde
 
 
 def parse(line: str) -> Override:
-    if len(line) > MOST_BYTES >> 4 or _depth(line) > MOST_DEPTH:
-        raise Refused(f"The override {line[:40]}... is too long, or nests deeper than {MOST_DEPTH} levels.")
+    if len(line) > MAX_FILE_BYTES >> 4 or _depth(line) > MAX_DEPTH:
+        raise Refused(f"The override {line[:40]}... is too long, or nests deeper than {MAX_DEPTH} levels.")
     try:
         return OverridesParser.create().parse_overrides([line])[0]
     except HydraException as error:
@@ -43,6 +44,10 @@ def expanded(text: str) -> str:
     if text.startswith("~/"):
         return os.path.expanduser(text)
     return re.sub(r"^\$(\w+)(?=/)", lambda match: os.environ.get(match[1], match[0]), text)
+
+
+def names_a_path(key: str) -> bool:
+    return re.search(r"[._](path|dir|dirpath|file|folder|root)$", key) is not None
 
 
 def key_of(line: str) -> str:
@@ -111,12 +116,26 @@ def _gathered(choices: list[Override]) -> list[str]:
     """One override whose alternatives are all combinations of the given ones."""
     if len(choices) < 2:
         return [str(choice.input_line) for choice in choices]
+    check_grid_size(choices)
     combinations: list[list[str]] = [[]]
     for choice in choices:
         options = choice.sweep_iterator() if choice.is_sweep_override() else [choice.value()]
         listed = [list(map(str, option)) if isinstance(option, list) else [str(option)] for option in options]
         combinations = [list(dict.fromkeys([*before, *names])) for before in combinations for names in listed]
     return ["+strategy=" + ",".join(f"[{','.join(names)}]" for names in combinations)]
+
+
+def check_grid_size(overrides: Sequence[Override]) -> None:
+    """Hydra lists every combination before it starts the first."""
+    jobs = 1
+    for override in overrides:
+        sweep = override.value()
+        if isinstance(sweep, RangeSweep):
+            jobs *= max(1, math.ceil((sweep.stop - sweep.start) / (sweep.step or 1e-9)))
+        elif isinstance(sweep, ChoiceSweep):
+            jobs *= len(sweep.list)
+        if jobs > MAX_JOBS:
+            raise Refused(f"{override.key_or_group}: the sweep has more than {MAX_JOBS} jobs. Split it.")
 
 
 def escaped(text: str) -> str:

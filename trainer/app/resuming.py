@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from trainer.app.limits import MAX_VALUES, SizeLimit
 from trainer.app.loader import leaves
 from trainer.app.overrides import key_of
 from trainer.app.recipe import Recipe
 from trainer.app.run_folder import RunFolder
-from trainer.app.settings import Config
+from trainer.app.settings import COMMANDS_ON_A_RUN, Config
 from trainer.chain import Refused
 from trainer.chain.problems import Problems, suggest
 
@@ -24,6 +25,8 @@ _FIXED = {
     "init_from": "the run has its own weights by now",
     "seed": "the order of the data follows from it",
 }
+# Keys that the configs of earlier releases lack, with the value that those runs had.
+_ADDED_KEYS = {"trainer.matmul_precision": "highest"}
 
 
 @dataclass(frozen=True)
@@ -87,14 +90,18 @@ def read_record(checkpoint: Path, trust: bool) -> dict[str, Any]:
         raise Refused(
             f"resume: {checkpoint} holds weights only, so a run cannot go on from it. Use a last.ckpt."
         )
-    return {**contents.get("run", {}), "step": contents["global_step"], "epoch": contents["epoch"]}
+    record = dict(contents.get("run", {}))
+    SizeLimit(f"The config in {checkpoint}", 2 * MAX_VALUES).add(record)
+    if "recipe" in record:
+        record["recipe"] = asdict(Recipe.from_saved(record["recipe"], checkpoint))
+    return {**record, "step": contents["global_step"], "epoch": contents["epoch"]}
 
 
 def primary_config(
-    recipe: Recipe, overrides: Sequence[str], groups: Sequence[str]
+    recipe: Recipe, overrides: Sequence[str], groups: Sequence[str], in_place: bool
 ) -> tuple[Config, list[str]]:
     """The saved config as Hydra's primary one, and the overrides adapted to its lack of a defaults list."""
-    config, adapted = recipe.reopened(), []
+    config, adapted = _without_users_keys(recipe, in_place).reopened(), []
     for line in overrides:
         key, value = key_of(line), line.partition("=")[2]
         if key not in groups or key == "strategy" or line.startswith("~") or value.startswith("{"):
@@ -102,22 +109,35 @@ def primary_config(
         elif recipe.choices.get(key) != value:
             config.pop(key, None)
             adapted.append(f"+{key}={value}")
-    data = config.get("data")
-    path = data.get("path") if isinstance(data, dict) else None
-    if isinstance(path, str) and not os.path.exists(path):
-        as_it_was = os.path.join(recipe.working_folder, path)
-        config["data"]["path"] = as_it_was if os.path.exists(as_it_was) else path
     return config, adapted
+
+
+def _without_users_keys(recipe: Recipe, in_place: bool) -> Recipe:
+    """What to do, what to trust and which host to call is for the user to say, not for a saved config."""
+    config = {key: value for key, value in recipe.config.items() if key not in COMMANDS_ON_A_RUN}
+    config |= {"command": "train", "run": None, "resume": None}
+    reset: dict[str, Config] = {"checkpoint": {"trust": False}}
+    if not in_place:
+        reset["cluster"] = dict.fromkeys(("address", "port", "node_rank"))
+    paths = [["command"], ["run"], ["resume"]]
+    for name, values in reset.items():
+        section = config.get(name)
+        config[name] = (section if isinstance(section, dict) else {}) | values
+        paths += [[name], *([name, key] for key in values)]
+    references = [(path, text) for path, text in recipe.references if path not in paths]
+    return replace(recipe, config=config, references=references)
 
 
 def differences(before: Config, now: Config) -> dict[str, tuple[Any, Any]]:
     """By dotted key. A block that came or went counts once."""
-    old, new = (dict(leaves({**config, "resume": None})) for config in (before, now))
+    old, new = (_ADDED_KEYS | dict(leaves({**config, "resume": None})) for config in (before, now))
     found = {key: (old.get(key), new.get(key)) for key in {**old, **new} if old.get(key) != new.get(key)}
     for name in before["strategy"].keys() ^ now["strategy"].keys():
         found = {key: pair for key, pair in found.items() if not f"{key}.".startswith(f"strategy.{name}.")}
         found[f"strategy.{name}"] = ("off", "on") if name in now["strategy"] else ("on", "off")
     found.pop("strategy", None)
+    # Trust is given to one command, and is not a setting of the run.
+    found.pop("checkpoint.trust", None)
     return found
 
 

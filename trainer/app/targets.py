@@ -22,12 +22,22 @@ _HYDRA_KEYS = ("_target_", "_partial_", "_convert_", "_recursive_", "_args_")
 
 
 def locate(key: str, name: Any) -> Callable[..., Any]:
+    found = find(key, name)
+    if not callable(found):
+        raise Refused(f"{key}._target_={name}: that is not a class or a function. Name one.")
+    return found
+
+
+def find(key: str, name: Any, load: Callable[[str], Any] = import_module) -> Any:
+    """The object with this dotted name. ``load`` imports the modules on the way."""
     found: Any = None
     path = ""
     for part in str(name).split("."):
         parent, path = path, f"{path}.{part}".lstrip(".")
         try:
-            found = getattr(found, part) if parent and hasattr(found, part) else import_module(path)
+            found = getattr(found, part) if parent and hasattr(found, part) else load(path)
+        except Refused:
+            raise
         except (ModuleNotFoundError, ValueError) as error:
             missing = getattr(error, "name", path)
             if missing not in (path, parent):
@@ -37,8 +47,6 @@ def locate(key: str, name: Any) -> Callable[..., Any]:
             names = [name for name in dir(found) if name[0] != "_"]
             hint = suggest(part, names, "It has") if parent else "Names resolve from the working folder."
             raise Refused(f"{key}._target_={name}: there is no {path}. {hint}") from error
-    if not callable(found):
-        raise Refused(f"{key}._target_={name}: that is not a class or a function. Name one.")
     return found
 
 

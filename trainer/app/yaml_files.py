@@ -1,7 +1,8 @@
-"""Config files as people save and type them: the clean reading, or the file, the line and the fix."""
+"""Reads config files. A value that is unclear is refused with its file, its line and the fix."""
 
-import codecs
 import itertools
+import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,10 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainer.app import limits
 from trainer.chain import Refused
 
-MOST_BYTES = 1 << 20
-MOST_VALUES = 20_000
-MOST_DEPTH = 32
-
+_TAG = "tag:yaml.org,2002:"
 WORDS = {
     **dict.fromkeys(("true", "yes", "on"), True),
     **dict.fromkeys(("false", "no", "off"), False),
@@ -32,6 +31,7 @@ _DOUBTFUL = {
     r"[−–—][.\d].*|[.\d]+e[−–—]\d+": "write the minus sign as a plain hyphen",
     r"[“”‘’].*[“”‘’]": "use straight quotes",
 }
+# PyYAML raises one type for all of these. If its wording changes, only the advice is lost.
 _SCANNER_FIXES = {
     "\\t": "Use spaces in place of tabs.",
     "alias": "Put a value that starts with * in quotes.",
@@ -55,118 +55,113 @@ def doubt_about(text: str) -> str | None:
     return next((fix for form, fix in _DOUBTFUL.items() if re.fullmatch(form, text)), None)
 
 
+def read_text(path: Path, max_bytes: int = limits.MAX_FILE_BYTES) -> str:
+    # Opening a named pipe would wait for a writer.
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        data = file.read(max_bytes + 1) or b""
+    if len(data) > max_bytes:
+        raise Refused(f"{path} is larger than the limit of {max_bytes >> 20} MiB. Keep data out of it.")
+    # YAML and JSON tell UTF-8, UTF-16 and UTF-32 apart by the same rule.
+    return data.decode(json.detect_encoding(data))
+
+
 def read_config(path: Path) -> tuple[str, Any]:
     """The file's text and its contents."""
-    text = _decode(path)
     try:
-        depth = 0
-        for event in yaml.parse(text, yaml.SafeLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MOST_DEPTH:
-                raise Refused(f"{path} nests deeper than {MOST_DEPTH} levels. Flatten it.")
-        root = yaml.compose(text, yaml.SafeLoader)
+        text = read_text(path)
+        limits.check_yaml(text, path, limits.MAX_FILE_VALUES)
+        value = yaml.load(text, _Loader)
+    except OSError as error:
+        raise Refused(f"{path} cannot be read: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise Refused(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from error
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise Refused(f"{path}, line {line}: it holds a control character. Save it as UTF-8 text.") from error
+    except _Unclear as error:
+        raise Refused(f"{path}, line {error.line}: {error}.") from None
     except yaml.MarkedYAMLError as error:
         cause = ", ".join(filter(None, (error.context, error.problem)))
         fix = next((fix for sign, fix in _SCANNER_FIXES.items() if sign in cause), "Fix the YAML there.")
         mark = error.context_mark if "simple key" in cause else error.problem_mark
         raise Refused(f"{path}, line {mark.line + 1 if mark else 1}: {cause}. {fix}") from error
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise Refused(f"{path}, line {line}: it holds a control character. Save it as UTF-8 text.") from error
-    reader = _Reader(path)
-    value = None if root is None else reader.value(root, 0)
-    if root is not None and not isinstance(value, dict | list | None):
-        raise reader.refusal(root, "this is not `key: value`. Put a colon and a space after the key")
     return text, {} if value is None else value
 
 
-def _decode(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise Refused(f"{path} cannot be read: {error.strerror}.") from error
-    if len(data) > MOST_BYTES:
-        raise Refused(
-            f"{path} is larger than {MOST_BYTES >> 20} MiB, the limit for a config. Keep data out of it."
-        )
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        text = data.decode(
-            "utf-32" if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)) else encoding
-        )
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise Refused(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from error
-    return re.sub(r"\r\n?", "\n", text)
+class _Unclear(Exception):
+    def __init__(self, node: yaml.Node, message: str) -> None:
+        super().__init__(message)
+        self.line = node.start_mark.line + 1
 
 
-class _Reader:
-    def __init__(self, path: Path) -> None:
-        self.path, self.count = path, 0
+class _Loader(yaml.SafeLoader):
+    """Reads unquoted values with ``plain_scalar``, in place of YAML 1.1's rules."""
 
-    def refusal(self, node: yaml.Node, what: str) -> Refused:
-        return Refused(f"{self.path}, line {node.start_mark.line + 1}: {what}.")
+    yaml_constructors = {}  # noqa: RUF012
 
-    def value(self, node: yaml.Node, depth: int) -> Any:
-        self.count += 1
-        if self.count > MOST_VALUES or depth > MOST_DEPTH:
-            raise Refused(
-                f"{self.path} holds more than {MOST_VALUES} values or {MOST_DEPTH} levels, with its aliases "
-                "written out. Keep data out of it."
-            )
-        if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag.replace("python/tuple", ""):
-            raise self.refusal(node, "tags are not read. Write a plain value, or use _target_")
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        if kind is yaml.ScalarNode and implicit[0] and value != "<<":
+            return f"{_TAG}plain"
+        return super().resolve(kind, value, implicit)
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """Checks the keys as they are written, before ``<<`` adds any."""
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key_node, value_node in node.value:
+            key = _key(key_node)
+            # As a value, `name:tag` is ordinary text, unless it stands where a key would.
+            if value_node.start_mark.line > key_node.start_mark.line:
+                _check_space(value_node)
+            if key in seen and key != "<<":
+                raise _Unclear(key_node, f"{key} is set twice. Keep one")
+            seen.add(key)
+        return node
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        value = super().construct_document(node)
+        if not isinstance(value, dict | list | None):
+            raise _Unclear(node, "this is not `key: value`. Put a colon and a space after the key")
+        return value
+
+    def construct_value(self, node: Any) -> Any:
+        if not node.tag.startswith(_TAG) or "python/" in node.tag.replace("python/tuple", ""):
+            raise _Unclear(node, "tags are not read. Write a plain value, or use _target_")
         if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, depth)
+            self.flatten_mapping(node)
+            return {_key(key): self.construct_object(value) for key, value in node.value}
         if isinstance(node, yaml.SequenceNode):
-            return [self.value(item, depth + 1) for item in node.value]
-        assert isinstance(node, yaml.ScalarNode)
-        if node.style or self._source(node).startswith("!!str"):
+            return self.construct_sequence(node)
+        if node.style or node.tag == f"{_TAG}str":
             return node.value
         if fix := doubt_about(node.value):
-            raise self.refusal(node, f"{node.value} would be read as text: {fix}, or quote it")
+            raise _Unclear(node, f"{node.value} would be read as text: {fix}, or quote it")
         return plain_scalar(node.value)
 
-    def _source(self, node: yaml.Node) -> str:
-        return (node.start_mark.buffer or "")[node.start_mark.pointer : node.end_mark.pointer]
 
-    def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[Any, Any]:
-        merged: dict[Any, Any] = {}
-        own: dict[Any, Any] = {}
-        for key_node, value_node in node.value:
-            if not isinstance(key_node, yaml.ScalarNode):
-                raise self.refusal(key_node, "a key must be a name. Put an interpolation in quotes")
-            key, value = key_node.value, self.value(value_node, depth + 1)
-            if not key_node.style and type(plain_scalar(key)) in (int, float):
-                key = plain_scalar(key)
-            for part in (key_node, value_node):
-                # As a value, `name:tag` is ordinary text, unless it stands where a key would.
-                placed = part is key_node or part.start_mark.line > key_node.start_mark.line
-                if placed and _lacks_space(part):
-                    raise self.refusal(part, f"{part.value} needs a plain space after its colon")
-            if key_node.tag.endswith(":merge"):
-                for base in reversed(value if isinstance(value, list) else [value]):
-                    if not isinstance(base, dict):
-                        raise self.refusal(key_node, "<< takes a mapping")
-                    merged.update(base)
-            elif key in own:
-                raise self.refusal(key_node, f"{key} is set twice. Keep one")
-            elif isinstance(key, str) and key[:1] == "\u00a0":
-                raise self.refusal(key_node, "the line is indented with non-breaking spaces. Use plain ones")
-            else:
-                own[key] = value
-        return merged | own
+_Loader.add_constructor(None, _Loader.construct_value)  # type: ignore[arg-type]
 
 
-def _lacks_space(node: yaml.Node) -> bool:
-    return isinstance(node, yaml.ScalarNode) and not node.style and bool(re.match(r"\w+:(?!//)", node.value))
+def _key(node: yaml.Node) -> Any:
+    """A key is text or a number: ``on`` and ``null`` stay text."""
+    if not isinstance(node, yaml.ScalarNode):
+        raise _Unclear(node, "a key must be a name. Put an interpolation in quotes")
+    _check_space(node)
+    if node.value.startswith("\u00a0"):
+        raise _Unclear(node, "the line is indented with non-breaking spaces. Use plain ones")
+    number = None if node.style else plain_scalar(node.value)
+    return number if type(number) in (int, float) else node.value
+
+
+def _check_space(node: yaml.Node) -> None:
+    if isinstance(node, yaml.ScalarNode) and not node.style and re.match(r"\w+:(?!//)", node.value):
+        raise _Unclear(node, f"{node.value} needs a plain space after its colon")
 
 
 def _header(text: str, config_path: str) -> str:
     """Hydra would stop looking for ``# @package`` at any other comment, and misplace the file's values."""
     comments = itertools.takewhile(
-        lambda line: line.strip()[:1] in ("", "#") or line == "---", text.split("\n")
+        lambda line: line.strip()[:1] in ("", "#") or line == "---", text.splitlines()
     )
     lines = [line for line in comments if re.match(r"\s*#\s*@package\s", line)]
     return "\n".join(lines) or ("# @package _global_" if config_path.startswith("experiment/") else "")

@@ -1,0 +1,80 @@
+"""Relative paths of a saved run that is used from another folder.
+
+Which values are paths cannot be known: a key may be the user's own, and a name may be a folder or a model on
+a hub. So the saved values stay as they are and the job works in the run's working folder. Only the paths
+that the user gives now are made absolute.
+"""
+
+import glob
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from trainer.app import overrides as typed
+from trainer.app.recipe import strings_in, value_at
+from trainer.app.settings import Config
+
+_ALWAYS_PATHS = ("resume", "run", "init_from", "predict.input", "predict.output")
+_SECTIONS_WITH_TARGETS = (
+    "data",
+    "model",
+    "task",
+    "optimizer",
+    "scheduler",
+    "logger",
+    "callbacks",
+    "strategy",
+)
+
+
+def first_with_files(config: Config, folders: Sequence[str]) -> str | None:
+    """The first of ``folders`` in which a relative path of the data, the model or the task exists."""
+    inputs = [config.get(section) for section in ("data", "model", "task")]
+    # Names such as . and * exist in every folder.
+    names = {text for _, text in strings_in(inputs) if text.strip("./*") and not os.path.isabs(text)}
+    return next((folder for folder in folders if any(_exists(name, folder) for name in names)), None)
+
+
+def anchor_new_paths(composed: DictConfig, saved: Config, overrides: Sequence[str], folder: str) -> None:
+    """Makes the relative paths absolute that did not come from ``saved``, whose paths start in ``folder``."""
+    typed_keys = tuple(f"{typed.key_of(line)}." for line in overrides)
+    for path, text in strings_in(OmegaConf.to_container(composed)):
+        key, before = ".".join(map(str, path)), value_at(saved, path)
+        if text == before and not f"{key}.".startswith(typed_keys):
+            continue
+        # A reference to another key follows that key.
+        if "${" in text and not text.startswith("${oc.env:"):
+            continue
+        value = value_at(composed, path)
+        if not isinstance(value, str) or not value or "://" in value or os.path.isabs(typed.expanded(value)):
+            continue
+        if _is_path(key, value, before, folder):
+            # A glob must not take characters in the folder's name for its own.
+            is_glob = not os.path.lexists(value) and _exists(value, ".")
+            here = glob.escape(os.getcwd()) if is_glob else os.getcwd()
+            value_at(composed, path[:-1])[path[-1]] = typed.escaped(os.path.join(here, value))
+
+
+def _is_path(key: str, value: str, before: Any, folder: str) -> bool:
+    if key in _ALWAYS_PATHS:
+        return (key, value) != ("resume", "auto")
+    if not key.startswith((*_SECTIONS_WITH_TARGETS, "trainer.profiler.")) or key.endswith("._target_"):
+        return False
+    if typed.names_a_path(key) and not key.endswith("name_or_path"):
+        return True
+    if key.endswith(".pattern"):
+        # It selects among the files of another key's folder.
+        return False
+    if not (_exists(value, ".") or _exists(value, folder)):
+        return False
+    # In data.split=test, a word stays a word although a folder has the same name.
+    was_word = isinstance(before, str) and before.isidentifier() and not _exists(before, folder)
+    return not (value.isidentifier() and was_word)
+
+
+def _exists(name: str, folder: str) -> bool:
+    if "\0" in name or len(name) > 4096:
+        return False
+    return os.path.lexists(os.path.join(folder, name)) or any(glob.iglob(name, root_dir=folder))
