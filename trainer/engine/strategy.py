@@ -389,7 +389,7 @@ class ChainStrategy(ProcessStrategy):
                 if "optimizer_states" in checkpoint:
                     checkpoint["optimizer_states"] = [self.optimizer_state(each) for each in self.optimizers]
             if self.drift is not None:
-                self.drift.add_to(checkpoint)
+                self.drift.add_to(checkpoint, str(filepath))
             super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def _retake_weights(self, checkpoint: dict[str, Any]) -> None:
