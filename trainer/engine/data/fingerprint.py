@@ -19,9 +19,10 @@ _MOST_MAPPED_VALUES = 1 << 10
 _MOST_ITEMS = 1 << 12
 
 
-def digest(value: Any) -> str:
+def digest(value: Any, most: int = _MOST_VALUES) -> str:
+    """Covers at most ``most`` values of each array in ``value``."""
     hasher = hashlib.blake2b(digest_size=12)
-    _feed(hasher, value, depth=8, most=_MOST_VALUES)
+    _feed(hasher, value, depth=8, most=most)
     return hasher.hexdigest()
 
 

@@ -1,6 +1,5 @@
 """Reads a stream in batches, in one lane for each worker, from any point of a pass."""
 
-import copy
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,9 +12,14 @@ from torch.utils.data import DataLoader, Dataset
 from trainer.chain import randomness
 from trainer.engine.data import fingerprint
 from trainer.engine.data.resumable import Feed, StandIn, is_ordinary, is_stateful, unchanged, worker_options
+from trainer.engine.data.stream_state import StreamState, signature
 
 Anchor = tuple[int, Any]
 """A number of batches that a lane has given, and the stream's state after them."""
+START: Anchor = (0, None)
+
+# Every batch of a stream with a state_dict is digested, so that must be cheap. A prime avoids even strides.
+_DIGESTED_VALUES = 4093
 
 
 @dataclass
@@ -25,8 +29,12 @@ class Note:
     lane: int
     number: int
     state: Any = None
-    untouched: bool = False
-    """At the end: whether the pass left the stream as it found it."""
+    digest: str | None = None
+    """Of the batch, if the stream has a ``state_dict``."""
+    before: str | None = None
+    """In the first note of a pass: the stream's signature at its start."""
+    after: str | None = None
+    """At the end: the stream's signature."""
 
 
 Item = tuple[list[Any], Note]
@@ -39,7 +47,14 @@ class Lanes:
         self.stream = loader.dataset if ordinary else loader
         self.workers = loader.num_workers if ordinary else 0
         self.persistent = bool(self.workers and loader.persistent_workers)
-        self._source = _Source(self.stream, loader if ordinary else None)
+        self.keeps_stream = self.persistent or not self.workers
+        """Whether one pass finds the stream as the one before left it. New workers take new copies."""
+        batch_size = loader.batch_size if ordinary else None
+        self.window = max(4, -(-64 // (batch_size or 4)))
+        """How many batches must agree before a state is trusted: enough that chance cannot make them."""
+        self.state = StreamState(self.stream)
+        self._source = _Source(self.state, loader if ordinary else None)
+        self._options = worker_options(loader) if ordinary else {}
         self._feed = Feed()
         self._pool: DataLoader | None = None
 
@@ -59,20 +74,25 @@ class Lanes:
                 sampler=self._feed,
                 collate_fn=unchanged,
                 generator=torch.Generator().manual_seed(worker_seed),
-                **worker_options(self.loader),
+                **self._options,
             )
         )
         self._pool = pool if self.persistent else None
         return _in_turn(iter(pool), anchors)
+
+    def enter_trial(self) -> None:
+        """In a forked process, which can use neither CUDA nor its parent's workers and fork server."""
+        self._options |= {"pin_memory": False, "multiprocessing_context": "fork"}
 
     def close(self) -> None:
         self._pool = None
 
 
 class _Source(StandIn, Dataset):
-    def __init__(self, stream: Any, loader: DataLoader | None) -> None:
+    def __init__(self, state: StreamState, loader: DataLoader | None) -> None:
         vars(self).update(
-            wrapped=stream,
+            wrapped=state.stream,
+            _state=state,
             _batching=(None, False) if loader is None else (loader.batch_size, loader.drop_last),
             _collate=unchanged if loader is None else loader.collate_fn,
         )
@@ -84,9 +104,10 @@ class _Source(StandIn, Dataset):
 
     def read(self, seed: int, lane: int, number: int, state: Any) -> Iterator[Item]:
         stream, (size, drop_last) = self.wrapped, self._batching
+        self._state.forget_load()
         if state is not None:
-            set_stream_state(stream, state)
-        before = None if is_stateful(stream) else signature(stream)
+            self._state.load(state)
+        before = signature(stream) if number == 0 else None
         samples = None
         for number in count(number):  # noqa: B020
             randomness.reseed(randomness.derive(seed, lane, number))
@@ -95,35 +116,18 @@ class _Source(StandIn, Dataset):
             if len(chunk) < (size or 1):
                 break
             batch = self._collate(chunk if size else chunk[0])
-            yield [batch], Note(lane, number, stream_state(stream))
+            yield [batch], Note(lane, number, self._state.take(), self._digest(batch), before)
+            before = None
+        self._state.forget_load()
         if chunk and not drop_last:
             # The stream has run to its end, where it may have rewound itself: its state is no anchor.
-            yield [self._collate(chunk)], Note(lane, number)
-            number += 1
-        yield [], Note(lane, number, untouched=before is not None and before == signature(stream))
+            batch = self._collate(chunk)
+            yield [batch], Note(lane, number, None, self._digest(batch), before)
+            number, before = number + 1, None
+        yield [], Note(lane, number, before=before, after=signature(stream))
 
-
-def stream_state(stream: Any) -> Any:
-    if not is_stateful(stream):
-        return None
-    return {"own": copy.deepcopy(stream.state_dict()), "generators": _generator_states(stream)}
-
-
-def set_stream_state(stream: Any, state: Any) -> None:
-    for generator, saved in zip(randomness.generators_in(stream), state["generators"], strict=False):
-        randomness.set_state(generator, saved)
-    stream.load_state_dict(copy.deepcopy(state["own"]))
-
-
-def _generator_states(stream: Any) -> list[Any]:
-    return [randomness.get_state(generator) for generator in randomness.generators_in(stream)]
-
-
-def signature(stream: Any) -> str | None:
-    """Changes with whatever the stream remembers. None if that cannot be seen."""
-    if any(isinstance(value, Iterator) for value in randomness.reachable(stream)):
-        return None
-    return fingerprint.digest([getattr(stream, "__dict__", None), _generator_states(stream)])
+    def _digest(self, batch: Any) -> str | None:
+        return fingerprint.digest(batch, _DIGESTED_VALUES) if is_stateful(self.wrapped) else None
 
 
 def _in_turn(items: Iterator[Item | None], anchors: list[Anchor]) -> Iterator[Item]:

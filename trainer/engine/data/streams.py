@@ -6,8 +6,9 @@ from itertools import islice
 from typing import Any
 
 from trainer.chain import Refused, randomness
-from trainer.engine.data import fingerprint
-from trainer.engine.data.lanes import Anchor, Item, Lanes, set_stream_state, signature, stream_state
+from trainer.engine.data import fingerprint, passes
+from trainer.engine.data.lanes import START, Anchor, Item, Lanes
+from trainer.engine.data.passes import NEW_LANE, Pass
 from trainer.engine.data.resumable import (
     ALLOW_CHANGED_DATA,
     LoaderContext,
@@ -16,20 +17,17 @@ from trainer.engine.data.resumable import (
     is_ordinary,
     is_stateful,
 )
+from trainer.engine.data.routes import Route, Routes
+from trainer.engine.data.stream_state import signature
 
 log = logging.getLogger("trainer")
 
 # An endless stream cannot be counted to its end.
 _MOST_COUNTED = 1000
 
-Pass = dict[str, Any]
-"""How far one pass over the stream has come: its epoch, its cycle, and an entry for each lane."""
-
-_NEW_LANE: dict[str, Any] = {"given": 0, "anchors": [], "ended": False, "untouched": False}
-
 
 class StreamLoader(ResumableLoader):
-    """Continues from the stream's latest ``state_dict`` if it has one, and otherwise reads it again.
+    """Continues from the stream's ``state_dict`` where that is shown to work, and otherwise reads it again.
 
     What a pass leaves behind for the next, such as an epoch counter, comes back by reading that pass's end.
     """
@@ -54,12 +52,14 @@ class StreamLoader(ResumableLoader):
     def _read(self, start: Position | None) -> Iterator[tuple[Any, Position]]:
         earlier = self._lasting_passes()
         if start is None:
-            lanes = [_NEW_LANE] * max(1, self.lanes.workers)
+            lanes = [NEW_LANE] * max(1, self.lanes.workers)
             record: Pass = {"epoch": self.epoch, "cycle": self.cycle, "first": None, "lanes": lanes}
+            items = self._open(record, [START] * len(lanes))
         else:
             record = dict(start["pass"])
+            items = self._return_by_state(record) if self.stateful else self._replay(record, going_on=True)
         self.passes = [*earlier, record]
-        batches = self._follow(self._reopen(record, going_on=True), record)
+        batches = self._follow(items, record)
         found = self._next_on_all_ranks(batches)
         while found is not None:
             batch, mark = found[0], {"passes": earlier, "pass": dict(record)}
@@ -83,10 +83,7 @@ class StreamLoader(ResumableLoader):
         """The batches of ``items``, with ``record`` kept up to date."""
         for found, note in items:
             record["lanes"] = lanes = list(record["lanes"])
-            lane = lanes[note.lane] = dict(lanes[note.lane])
-            lane.update(given=note.number + len(found), ended=not found, untouched=note.untouched)
-            if note.state is not None:
-                lane["anchors"] = [*lane["anchors"][-1:], (lane["given"], note.state)]
+            lanes[note.lane] = passes.advanced(lanes[note.lane], note, bool(found), self.lanes.window)
             if found:
                 if record["first"] is None and not self.stateful:
                     record["first"] = fingerprint.digest(found)
@@ -98,12 +95,11 @@ class StreamLoader(ResumableLoader):
         worker_seed = self.seed_for("workers", self.ranks.rank) if self.lanes.persistent else seed
         return self.lanes.open(seed, worker_seed, anchors)
 
-    def _reopen(self, record: Pass, going_on: bool) -> Iterator[Item]:
-        """The pass from where ``record`` has it, reached from the nearest anchors."""
+    def _replay(self, record: Pass, going_on: bool) -> Iterator[Item]:
+        """The rest of a pass over a stream without a ``state_dict``, after reading up to there again."""
         lanes = record["lanes"]
-        anchors = [_anchor(lane, going_on) for lane in lanes]
-        items = self._open(record, anchors)
-        behind = sum(lane["given"] + lane["ended"] - at for lane, (at, _) in zip(lanes, anchors, strict=True))
+        anchors = [START] * len(lanes)
+        items, behind = self._open(record, anchors), passes.items_behind(record, anchors)
         expected = record["first"] if going_on else None
         for found, note in islice(items, None if all(lane["ended"] for lane in lanes) else behind):
             if going_on and not found and note.number < lanes[note.lane]["given"]:
@@ -114,19 +110,54 @@ class StreamLoader(ResumableLoader):
                 expected = None
         return items
 
+    def _routes(self, earlier: list[Pass], record: Pass, going_on: bool) -> Routes:
+        def opener(record: Pass, anchors: list[Anchor]) -> Iterator[Item]:
+            self._tell_epoch(record["epoch"])
+            return self._open(record, anchors)
+
+        # The other ranks wait meanwhile.
+        seconds = self.ranks.timeout.total_seconds() / 4
+        return Routes(self.lanes, opener, earlier, record, going_on, seconds)
+
+    def _return_by_state(self, record: Pass) -> Iterator[Item]:
+        """The rest of a pass over a stream with a ``state_dict``."""
+        routes, name = self._routes(self.passes, record, going_on=True), type(self.stream).__name__
+        route = routes.shortcut() or routes.whole_replay()
+        if all(anchor is START for anchor in route.anchors) and self.ranks.rank == 0:
+            log.info(f"{name} is read again up to the saved position, as its state_dict was not enough.")
+        arrival = routes.follow(route)
+        if arrival.same_batches and (routes.has_digests or arrival.same_state or not routes.states_expire):
+            return arrival.rest
+        log.warning(
+            f"{name} does not repeat the batches before the checkpoint, from its state_dict or from its "
+            "start. The run goes on from its state_dict, so this resume may not be exact."
+        )
+        return self._open(record, routes.latest)
+
+    def _return_to_epoch_end(self) -> None:
+        """Leaves a stream with a ``state_dict`` as the last of its passes did."""
+        routes = self._routes(self.passes[:-1], self.passes[-1], going_on=False)
+        if (route := routes.shortcut()) is not None:
+            routes.follow(route)
+        elif not routes.has_digests and routes.states_expire:
+            # An older checkpoint has only its last pass, which may not be enough for a replay.
+            routes.follow(Route([], routes.latest))
+        elif not all(lane["untouched"] for record in self.passes for lane in record["lanes"]):
+            routes.follow(routes.whole_replay())
+
     def _lasting_passes(self) -> list[Pass]:
-        """Those of the passes so far that it takes to bring a new stream to this one's state."""
-        if not self.passes or (self.lanes.workers and not self.lanes.persistent):
+        """Those of the passes so far that it may take to bring a new stream to this one's state."""
+        if not self.passes or not self.lanes.keeps_stream:
             return []
-        lanes = self.passes[-1]["lanes"]
-        if all(lane["untouched"] for lane in lanes):
-            return self.passes[:-1]
-        return self.passes[-1:] if _anchored(lanes, going_on=False) else self.passes
+        if self.stateful:
+            return [*self.passes[:-3], *map(passes.without_states, self.passes[-3:-2]), *self.passes[-2:]]
+        untouched = all(lane["untouched"] for lane in self.passes[-1]["lanes"])
+        return self.passes[:-1] if untouched else self.passes
 
     def _between_epochs(self) -> Position:
         return {
             "passes": [dict(record) for record in self._lasting_passes()],
-            "state": stream_state(self.stream),
+            "state": self.lanes.state.take(),
             "signature": self._signature(),
         }
 
@@ -135,22 +166,30 @@ class StreamLoader(ResumableLoader):
 
     def _restore(self, start: Position) -> None:
         self.passes = list(start["passes"])
-        # A data module's load_state_dict may have brought the stream here already.
-        there = start.get("signature") is not None and start["signature"] == self._signature()
-        if not there and (start["over"] or not _anchored(start["pass"]["lanes"], going_on=True)):
-            with randomness.preserved():
+        with randomness.preserved():
+            if self.stateful:
+                self._restore_stateful(start)
+            # A data module's load_state_dict may have brought the stream here already.
+            elif start.get("signature") is None or start["signature"] != self._signature():
                 for record in self.passes:
                     self._tell_epoch(record["epoch"])
-                    self._reopen(record, going_on=False)
-            self._tell_epoch(self.epoch)
+                    self._replay(record, going_on=False)
+        self._tell_epoch(self.epoch)
+
+    def _restore_stateful(self, start: Position) -> None:
+        own = self.lanes.state
+        if not start["over"]:
+            for _, state in start["pass"]["lanes"][0]["anchors"][-1:]:
+                own.drop_pending(state)
+            return
+        if start["state"]:
+            own.drop_pending(start["state"])
+        if self.passes:
+            self._return_to_epoch_end()
         # A hook may have changed the stream after its last batch.
-        state = start.get("state")
-        if (
-            state
-            and self.stateful
-            and fingerprint.digest(state) != fingerprint.digest(stream_state(self.stream))
-        ):
-            set_stream_state(self.stream, state)
+        if start["state"] and own.differs_from(start["state"]):
+            own.load(start["state"])
+        own.forget_load()
 
     def _tell_epoch(self, epoch: int | None) -> None:
         sampler: Any = getattr(self.loader, "sampler", None)
@@ -171,7 +210,7 @@ class StreamLoader(ResumableLoader):
         items = Lanes(self.loader).open(
             seed := self.seed_for("stream", self.ranks.rank, record["epoch"], record["cycle"]),
             seed,
-            [(0, None)] * len(record["lanes"]),
+            [START] * len(record["lanes"]),
         )
         if fingerprint.digest(next((found for found, _ in items if found), None)) == first:
             self._changed("has changed since the checkpoint was written")
@@ -221,13 +260,3 @@ class StreamLoader(ResumableLoader):
 
     def close(self) -> None:
         self.lanes.close()
-
-
-def _anchor(lane: dict[str, Any], going_on: bool) -> Anchor:
-    # A state that is loaded and not read from would carry over into the next pass.
-    usable = [at for at in lane["anchors"] if going_on or lane["ended"] or at[0] < lane["given"]]
-    return tuple(usable[-1]) if usable else (0, None)
-
-
-def _anchored(lanes: list[dict[str, Any]], going_on: bool) -> bool:
-    return all(_anchor(lane, going_on)[1] is not None for lane in lanes)

@@ -1,0 +1,133 @@
+"""Taking and loading a stream's state, and removing what ``load_state_dict`` leaves behind."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from trainer.chain import randomness
+from trainer.engine.data import fingerprint
+from trainer.engine.data.resumable import is_stateful
+
+
+class StreamState:
+    """Saves and loads the state of ``stream``, together with the random generators that it holds.
+
+    Many streams keep a loaded state and start every later pass from it too, as Hugging Face's do. So a saved
+    state has an outline of the stream's attributes. An attribute that loading changed, although the run that
+    never stopped had left it alone, is a leftover, and ``forget_load`` sets it back.
+    """
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+        self._leftovers: dict[str, tuple[dict[str, Any], str, Any, Any]] = {}
+        """For each: its owner's attributes, its name, and its value before and after loading."""
+
+    def take(self) -> Any:
+        """The state, or None if the stream has no ``state_dict``."""
+        if not is_stateful(self.stream):
+            return None
+        outline = {key: _outline(owner[name]) for key, owner, name in _attributes(self.stream)}
+        for key, (owner, name, before, loaded) in self._leftovers.items():
+            if owner.get(name) is loaded:
+                outline[key] = _outline(before)
+        return {
+            "own": copy.deepcopy(self.stream.state_dict()),
+            "generators": _generator_states(self.stream),
+            "outline": outline,
+        }
+
+    def load(self, state: Any) -> None:
+        before = {key: _kept(owner[name]) for key, owner, name in _attributes(self.stream)}
+        for generator, saved in zip(randomness.generators_in(self.stream), state["generators"], strict=False):
+            randomness.set_state(generator, saved)
+        self.stream.load_state_dict(copy.deepcopy(state["own"]))
+        if "outline" not in state:
+            return
+        for key, owner, name in _attributes(self.stream):
+            old = before.get(key, _ABSENT)
+            if state["outline"].get(key, _outline(_ABSENT)) == _outline(old) != _outline(owner[name]):
+                self._leftovers[key] = owner, name, old, owner[name]
+
+    def forget_load(self) -> None:
+        """Sets back the leftovers that the stream has not cleared itself. Call it once the pass is over."""
+        for owner, name, before, loaded in self._leftovers.values():
+            if owner.get(name, _ABSENT) is loaded:
+                owner[name] = before
+                if before is _ABSENT:
+                    del owner[name]
+        self._leftovers = {}
+
+    def drop_pending(self, state: Any) -> None:
+        """Drops a state that a data module has loaded into the stream, to be applied by the next pass."""
+        for key, owner, name in _attributes(self.stream):
+            if isinstance(owner[name], Mapping) and state.get("outline", {}).get(key, _ABSENT) is None:
+                owner[name] = None
+
+    def differs_from(self, state: Any) -> bool:
+        return state_digest(state) != state_digest(self.take())
+
+
+class _Absent:
+    """Stands for an attribute that does not exist."""
+
+
+_ABSENT = _Absent()
+
+
+def state_digest(state: Any) -> str:
+    return fingerprint.digest(state and [state["own"], state["generators"]])
+
+
+def signature(stream: Any) -> str | None:
+    """Changes with whatever the stream remembers from one pass to the next. None if that cannot be seen."""
+    if is_stateful(stream):
+        # Such a stream keeps the position of its latest pass in dictionaries, and starts the next one afresh.
+        values = (owner[name] for _, owner, name in _attributes(stream))
+        held = [value for value in values if not isinstance(value, Mapping | None)]
+        plain = [value for value in held if not _has_attributes(value)]
+        return fingerprint.digest([[_without_objects(value) for value in plain], _generator_states(stream)])
+    if any(isinstance(value, Iterator) for value in randomness.reachable(stream)):
+        return None
+    return fingerprint.digest([getattr(stream, "__dict__", None), _generator_states(stream)])
+
+
+def _has_attributes(value: Any) -> bool:
+    return bool(getattr(value, "__dict__", None))
+
+
+def _without_objects(value: Any) -> Any:
+    """The attributes of the objects in a list count on their own, so the list counts only their order."""
+    if isinstance(value, list | tuple) and value and _has_attributes(value[0]):
+        return [type(item).__name__ for item in value]
+    return value
+
+
+def _attributes(stream: Any) -> list[tuple[str, dict[str, Any], str]]:
+    """Each attribute of the stream and of the objects that it holds: a stable key, its owner and its name."""
+    counts: Counter[str] = Counter()
+    found = []
+    for holder in randomness.reachable(stream):
+        owner = getattr(holder, "__dict__", None)
+        if isinstance(owner, dict):
+            kind = type(holder).__name__
+            counts[kind] += 1
+            found += [(f"{kind}.{counts[kind]}.{name}", owner, name) for name in owner]
+    return found
+
+
+def _outline(value: Any) -> Any:
+    """A number itself, and of anything else only its type and whether it is empty."""
+    if value is None or type(value) in (bool, int, float):
+        return value
+    empty = isinstance(value, dict | list | tuple | str) and not value
+    return f"empty {type(value).__name__}" if empty else type(value).__name__
+
+
+def _kept(value: Any) -> Any:
+    """Loading may fill an empty container in place."""
+    return copy.copy(value) if isinstance(value, dict | list) and not value else value
+
+
+def _generator_states(stream: Any) -> list[Any]:
+    return [randomness.get_state(generator) for generator in randomness.generators_in(stream)]

@@ -1,0 +1,74 @@
+"""Reads a stream in a forked process, so that a failed attempt leaves the real stream untouched."""
+
+import io
+import logging
+import multiprocessing
+import os
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+import torch
+
+from trainer.chain import randomness
+
+T = TypeVar("T")
+
+# Larger shared tensors hold data, which reading does not change.
+_MOST_SHARED_VALUES = 1024
+
+
+def in_forked_process(attempt: Callable[[], T], stream: Any, seconds: float) -> T | None:
+    """The result of ``attempt``, or None if it fails, crashes or takes longer than ``seconds``."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_answer, args=(attempt, sender))
+    with receiver, _shared_parts_preserved(stream):
+        with sender:
+            process.start()
+        try:
+            result = pickle.loads(receiver.recv_bytes()) if receiver.poll(seconds) else None
+            # It ends its own loader workers first.
+            process.join(5)
+            return result
+        except EOFError:
+            return None
+        finally:
+            process.kill()
+            process.join()
+
+
+def _answer(attempt: Callable[[], Any], sender: Connection) -> None:
+    # The parent's thread pool does not exist here.
+    torch.set_num_threads(1)
+    # What the stream says about an attempt does not hold for the run.
+    logging.disable()
+    try:
+        result = attempt()
+    except Exception:
+        # If the fault is the stream's own, the real read raises it again, with its traceback.
+        result = None
+    # Connection.send would pass tensors as handles, which end with this process.
+    sender.send_bytes(pickle.dumps(result))
+
+
+@contextmanager
+def _shared_parts_preserved(stream: Any) -> Iterator[None]:
+    """A forked process shares with its parent the offsets of open files, and tensors in shared memory."""
+    offsets, tensors = {}, []
+    for value in randomness.reachable(stream):
+        if isinstance(value, io.IOBase):
+            with suppress(OSError, ValueError):
+                offsets[value.fileno()] = os.lseek(value.fileno(), 0, os.SEEK_CUR)
+        elif isinstance(value, torch.Tensor) and value.numel() <= _MOST_SHARED_VALUES and value.is_shared():
+            tensors.append((value, value.clone()))
+    try:
+        yield
+    finally:
+        for descriptor, offset in offsets.items():
+            os.lseek(descriptor, offset, os.SEEK_SET)
+        for tensor, before in tensors:
+            if not tensor.equal(before):
+                tensor.detach().copy_(before)
