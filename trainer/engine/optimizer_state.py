@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
@@ -14,7 +13,7 @@ from pytorch_lightning.utilities.types import LRSchedulerConfig
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.chain import Refused
+from trainer.chain import Refused, randomness
 from trainer.chain.optimizers import rule_of
 from trainer.engine.data.fingerprint import digest
 from trainer.engine.storable import plain
@@ -88,38 +87,58 @@ def as_built(
                     config.interval,
                     config.frequency,
                     plain(config.scheduler.state_dict()),
-                    _code(config.scheduler),
+                    _behaviour(config.scheduler),
                 ]
             )
             for config in schedulers
         ],
+        "has_functions": any(_functions_in(config.scheduler) for config in schedulers),
         "rhythms": [[config.interval, config.frequency] for config in schedulers],
         "plateaus": [config.reduce_on_plateau for config in schedulers],
     }
 
 
 def same_settings(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    return all(digest(first[key]) == digest(second[key]) for key in ("groups", "schedulers"))
+    """``first`` is the checkpoint's, and ``second`` this run's."""
+    keys = ("groups", "schedulers") if _comparable(first, second) else ("groups",)
+    return all(digest(first[key]) == digest(second[key]) for key in keys)
 
 
-def _code(value: Any, depth: int = 4) -> Any:
-    """What a scheduler's state leaves out: its class, and the numbers that its functions close over."""
-    inside: list[Any]
-    if isinstance(value, int | float) or depth == 0:
-        return plain(value) if depth else None
-    if isinstance(value, functools.partial):
-        inside = [value.func, *value.args, *value.keywords.values()]
-    elif isinstance(value, FunctionType):
-        cells = inspect.getclosurevars(value).nonlocals.values()
-        inside = [*cells, *(value.__defaults__ or ()), *value.__code__.co_consts]
-        # A closure may also hold a whole module.
-        inside = [item for item in inside if isinstance(item, int | float | FunctionType)]
-    elif hasattr(value, "optimizer"):
-        lists = [item for item in vars(value).values() if isinstance(item, list | tuple)]
-        inside = [item for items in lists for item in items if callable(item) or hasattr(item, "optimizer")]
-    else:
-        inside = []
-    return [type(value).__name__, *(_code(item, depth - 1) for item in inside)]
+def _comparable(saved: dict[str, Any], built: dict[str, Any]) -> bool:
+    """Older checkpoints have another kind of digest for a scheduler with functions."""
+    return "has_functions" in saved or not built["has_functions"]
+
+
+def _parts(scheduler: Any) -> list[Any]:
+    """The functions and schedulers that a scheduler holds."""
+    lists = [item for item in vars(scheduler).values() if isinstance(item, list | tuple)]
+    return [item for items in lists for item in items if callable(item) or hasattr(item, "optimizer")]
+
+
+def _functions_in(value: Any) -> bool:
+    if hasattr(value, "optimizer"):
+        return any(map(_functions_in, _parts(value)))
+    return isinstance(value, FunctionType | functools.partial)
+
+
+def _behaviour(value: Any) -> list[Any]:
+    """What a scheduler's state leaves out: its class, and the values that its functions give."""
+    if hasattr(value, "optimizer"):
+        return [type(value).__name__, *map(_behaviour, _parts(value))]
+    if not _functions_in(value):
+        return [type(value).__name__]
+    factors = []
+    with randomness.preserved(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        randomness.reseed(0)
+        for step in _SAMPLED_STEPS:
+            try:
+                factors.append(float(value(step)))
+            except Exception:
+                # A function need not be defined past the run's end, nor for MultiplicativeLR at step 0.
+                if step:
+                    break
+    return factors
 
 
 def regroup(
@@ -166,7 +185,8 @@ def restore(
     Lightning loads the schedulers afterwards, from ``checkpoint``, which is adjusted to match.
     """
     before = checkpoint["chain"]["built"]
-    changes, rates_change = [], before["schedulers"] != built["schedulers"]
+    comparable = _comparable(before, built)
+    changes, rates_change = [], comparable and before["schedulers"] != built["schedulers"]
     fresh = [hyperparameters(optimizer) for optimizer in optimizers]
     for number, (optimizer, state) in enumerate(zip(optimizers, checkpoint["optimizer_states"], strict=True)):
         rows = state.get("param_groups", ()), fresh[number], built["groups"][number], before["groups"][number]
@@ -188,7 +208,32 @@ def restore(
     if rates_change and (schedulers or before["schedulers"]):
         changes.append("the schedule is computed anew")
         _replay(optimizers, schedulers, checkpoint, fresh)
+    elif not comparable and _replay_if_different(optimizers, schedulers, checkpoint, fresh):
+        changes.append("the schedule is computed anew")
     return list(dict.fromkeys(changes))
+
+
+def _replay_if_different(
+    optimizers: Sequence[Optimizer],
+    schedulers: Sequence[LRSchedulerConfig],
+    checkpoint: dict[str, Any],
+    fresh: list[list[dict[str, Any]]],
+) -> bool:
+    """Without a digest to compare, the schedule has changed if it does not arrive at the saved state."""
+    saved, before = checkpoint["lr_schedulers"], checkpoint["chain"]["built"]
+    groups_added = checkpoint["chain"]["members"] != before["members"]
+    if groups_added or any(before["plateaus"]):
+        # Such a schedule cannot be computed anew.
+        return False
+    loaded = [hyperparameters(optimizer) for optimizer in optimizers]
+    _replay(optimizers, schedulers, checkpoint, fresh)
+    if digest(plain(checkpoint["lr_schedulers"])) != digest(plain(saved)):
+        return True
+    # Hooks may have changed the learning rates since the schedulers' last step.
+    for optimizer, groups in zip(optimizers, loaded, strict=True):
+        for group, values in zip(optimizer.param_groups, groups, strict=True):
+            group.update(values)
+    return False
 
 
 def _adds_state(option: str, optimizer: Optimizer) -> bool:
@@ -242,5 +287,7 @@ def _steps_made(config: LRSchedulerConfig, checkpoint: dict[str, Any], position:
     return made // config.frequency
 
 
+# Every step up to 2,000, and then steps that lie 2% apart, up to about a million.
+_SAMPLED_STEPS = [*range(2000), *(round(2000 * 1.02**n) for n in range(315))]
 _SCHEDULERS_KEYS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")
 _PLATEAU_HISTORY = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
