@@ -452,9 +452,7 @@ MODULES = {
 def resume_module(name, folder):
     whole = MODULES[name].fit(callbacks=[SaveAtBoundaries(folder)])
     saves = list(whole.saves.items())
-    # These callbacks act in the run's last steps or after them, which a resume from there does not repeat.
-    end = {"early stopping": -1, "weight averaging": -1, "swa": 7}.get(name)
-    for path, (rows, seen) in saves[: end : world_size()]:
+    for path, (rows, seen) in saves[:: world_size()]:
         assert_continues(MODULES[name], whole, path, rows, seen)
     return len(saves)
 

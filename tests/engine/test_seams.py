@@ -12,8 +12,6 @@ from pytorch_lightning.loops import _EvaluationLoop, _FitLoop, _PredictionLoop, 
 from pytorch_lightning.loops.fetchers import _PrefetchDataFetcher
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.strategies.launchers.multiprocessing import _MultiProcessingLauncher
-from pytorch_lightning.trainer import call
-from pytorch_lightning.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from pytorch_lightning.trainer.connectors.data_connector import _DataConnector
 from pytorch_lightning.trainer.connectors.logger_connector.result import _Metadata, _ResultCollection
 from pytorch_lightning.utilities.combined_loader import _MaxSizeCycle
@@ -26,7 +24,10 @@ from trainer.engine.seams import trainer as seams
 ENGINE = Path(trainer.engine.__file__).parent
 
 OVERRIDES = {
-    loops.EpochLoop: (_TrainingEpochLoop, "update_lr_schedulers advance _should_check_val_fx"),
+    loops.EpochLoop: (
+        _TrainingEpochLoop,
+        "update_lr_schedulers advance on_advance_end _broadcast_sigterm_tensor _should_check_val_fx",
+    ),
     loops.EvaluationLoop: (
         _EvaluationLoop,
         "_on_evaluation_start _evaluation_step _store_dataloader_outputs on_run_end",
@@ -34,11 +35,14 @@ OVERRIDES = {
     loops.PredictionLoop: (_PredictionLoop, "_on_predict_start"),
     exact_epoch.ExactEpochLoop: (
         _TrainingEpochLoop,
-        "reset on_run_start _on_before_fetch _on_after_fetch _broadcast_sigterm_tensor _should_accumulate "
+        "reset on_run_start _on_before_fetch _on_after_fetch _should_accumulate "
         "advance update_lr_schedulers on_advance_end _should_check_val_fx",
     ),
     exact_epoch.ExactValidationLoop: (_EvaluationLoop, "setup_data reset on_run_start _on_evaluation_end"),
-    exact_loops.ExactFitLoop: (_FitLoop, "run teardown setup_data on_advance_start on_advance_end"),
+    exact_loops.ExactFitLoop: (
+        _FitLoop,
+        "run teardown setup_data on_advance_start on_advance_end on_run_end",
+    ),
     seams._Loaders: (_DataConnector, "_prepare_dataloader"),
     seams.ReturningLauncher: (_MultiProcessingLauncher, "get_extra_results update_main_process_results"),
     ProcessStrategy: (DDPStrategy, "_configure_launcher setup_distributed"),
@@ -132,10 +136,7 @@ def test_every_private_attribute_that_we_use_still_exists():
     assert private_names(paths) - ours - private_names(sources) == set()
 
 
-def test_the_variables_and_fields_that_we_read():
-    assert "precision" in _AcceleratorConnector.__init__.__code__.co_varnames
-    wanted = {"hook_name", "monitoring_callbacks", "callbacks", "callback"}
-    assert wanted <= set(call._call_callback_hooks.__code__.co_varnames)
+def test_the_fields_that_we_read():
     assert (_MaxSizeCycle([])._consumed, _PrefetchDataFetcher().batches) == ([], [])
     assert _PrefetchDataFetcher().prefetch_batches == 1
     assert set(inspect.signature(_Metadata).parameters) == {*results._META, "reduce_fx", "_sync"}

@@ -59,6 +59,21 @@ def put_into(state: State, checkpoint: State) -> None:
 
 
 @contextmanager
+def without_later_groups(trainer: pl.Trainer, counts: list[int]) -> Iterator[None]:
+    """Hides the parameter groups beyond ``counts``, so that a hook that added them can add them again."""
+    hidden = [
+        (optimizer, count, optimizer.param_groups[count:])
+        for optimizer, count in zip(trainer.optimizers, counts, strict=False)
+        if count < len(optimizer.param_groups)
+    ]
+    for optimizer, count, _ in hidden:
+        del optimizer.param_groups[count:]
+    yield
+    for optimizer, count, groups in hidden:
+        optimizer.param_groups[count:] = groups
+
+
+@contextmanager
 def unlogged(trainer: pl.Trainer) -> Iterator[None]:
     """Keeps rows that were written before the stop from being written again."""
     own = [vars(logger).get("log_metrics") for logger in trainer.loggers]

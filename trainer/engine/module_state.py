@@ -12,6 +12,7 @@ from trainer.chain.runtime import State
 from trainer.engine.data.fingerprint import digest
 
 _BOOKKEEPING = {*vars(nn.Module()), "trainer", "_trainer"}
+_TRACKING = "track_running_stats"
 
 
 class ModuleState:
@@ -19,6 +20,7 @@ class ModuleState:
         self.trainer, self.module = trainer, trainer.lightning_module
         self.frozen_at_start = self._frozen()
         self.in_eval_mode_at_start = [name for name, part in self.module.named_modules() if not part.training]
+        self.tracking_at_start = self._tracking()
         saved = self.module.state_dict().keys()
         self.unsaved_at_start = {
             name: digest(buffer) for name, buffer in self.module.named_buffers() if name not in saved
@@ -26,6 +28,11 @@ class ModuleState:
 
     def _frozen(self) -> list[str]:
         return [name for name, param in self.module.named_parameters() if not param.requires_grad]
+
+    def _tracking(self) -> dict[str, bool]:
+        """Whether each normalization layer updates its running statistics. Fine-tuning switches that."""
+        parts = self.module.named_modules()
+        return {name: vars(part)[_TRACKING] for name, part in parts if _TRACKING in vars(part)}
 
     def _generators(self) -> dict[str, Any]:
         trainer: Any = self.trainer
@@ -45,6 +52,7 @@ class ModuleState:
         return {
             "generators": {name: randomness.get_state(value) for name, value in self._generators().items()},
             "frozen": self._frozen(),
+            "tracking": dict(sorted(self._tracking().items() - self.tracking_at_start.items())),
             "frozen_at_start": self.frozen_at_start,
             "in_eval_mode_at_start": self.in_eval_mode_at_start,
             "in_eval_mode": [name for name, training in modes.items() if not training],
@@ -74,6 +82,8 @@ class ModuleState:
         for name, module in self.module.named_modules():
             if name not in switched:
                 module.training = name not in in_eval_mode
+            if name in state.get("tracking", {}):
+                setattr(module, _TRACKING, state["tracking"][name])
         for name, generator in self._generators().items():
             if name in state["generators"] and id(generator) not in taken:
                 randomness.set_state(generator, state["generators"][name])

@@ -91,10 +91,6 @@ class ExactEpochLoop(EpochLoop):
             return super()._should_check_val_fx(data_fetcher) or self._should_check_val_epoch()
         return super()._should_check_val_fx(data_fetcher)
 
-    def _broadcast_sigterm_tensor(self) -> None:
-        if not self.fit.boundary_callbacks:
-            super()._broadcast_sigterm_tensor()
-
     def _should_accumulate(self) -> bool:
         # The batch size or the window may have changed since that batch.
         return super()._should_accumulate() if self.saved is None else self.saved["accumulating"]

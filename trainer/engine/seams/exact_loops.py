@@ -10,15 +10,15 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 import pytorch_lightning as pl
-from pytorch_lightning.loops import _Loop
 
 from trainer.chain import randomness
 from trainer.engine.boundary import BoundaryCallback
+from trainer.engine.callback_state import CallbackState
 from trainer.engine.data.resumable import ResumableLoader
+from trainer.engine.running_hook import RunningHook
 from trainer.engine.seams import results
 from trainer.engine.seams.exact_epoch import ExactEpochLoop, ExactValidationLoop
-from trainer.engine.seams.loops import FitLoop
-from trainer.engine.seams.trainer import hooks_follow
+from trainer.engine.seams.loops import EpochLoop, FitLoop
 
 Owed = Literal["batch_end", "validation", "schedulers", "batch", "epoch_end", "epoch"]
 
@@ -31,6 +31,10 @@ class ExactFitLoop(FitLoop):
     fetched = 0
     """The batches that that run took from the loaders in this epoch."""
     early_saves: tuple[str, ...] = ()
+    owes_end = False
+    """Whether the run has nothing left to train, but has yet to run the hooks that end it."""
+    callback_state: CallbackState
+    running_hook: RunningHook
 
     @property
     def strategy(self) -> Any:
@@ -55,8 +59,14 @@ class ExactFitLoop(FitLoop):
     def done(self) -> bool:
         return not self._owes_work() and super().done
 
+    @property
+    def skip(self) -> bool:
+        return not self.owes_end and super().skip
+
     def _owes_work(self) -> bool:
-        return self.resuming and (self.owed != "batch" or self.epoch_loop._num_ready_batches_reached())
+        return self.resuming and (
+            self.owes_end or self.owed != "batch" or self.epoch_loop._num_ready_batches_reached()
+        )
 
     def reseed(self, moment: str, *position: int) -> None:
         """Randomness follows from the position, so there is none to save, and validation uses none up."""
@@ -66,16 +76,23 @@ class ExactFitLoop(FitLoop):
     def at_boundary(self) -> None:
         for callback in self.boundary_callbacks:
             callback.on_boundary(self.trainer)
+        self.strategy.deliver_signals()
 
     def run(self) -> None:
         self.start_afresh()
         self.strategy.continuation.before_fit()
         if self.loaders and any(loader.length is None for loader in self.loaders):
             self.max_batches = _length_of(self._combined_loader)
-        super().run()
+        with self.running_hook.watching():
+            super().run()
+
+    def on_run_end(self) -> None:
+        with self.strategy.continuation.ending():
+            super().on_run_end()
 
     def start_afresh(self) -> None:
         self.owed, self.resuming, self.fetched, self.early_saves = "epoch", False, 0, ()
+        self.owes_end = False
         self.epoch_loop.saved = self.epoch_loop.before_batch = self.epoch_loop.val_loop.before = None
 
     def teardown(self) -> None:
@@ -85,7 +102,7 @@ class ExactFitLoop(FitLoop):
             loader.close()
 
     def setup_data(self) -> None:
-        if self._combined_loader is not None and not self._should_reload_train_dl:
+        if self._combined_loader is not None and not self._reloads_after(self._last_train_dl_reload_epoch):
             return
         with randomness.preserved():
             # The same on every rank, as a random split needs.
@@ -97,6 +114,11 @@ class ExactFitLoop(FitLoop):
         if self.strategy.continuation is None and len(self.loaders) == 1 and self.max_batches == float("inf"):
             # Until the loop runs, the count only serves to estimate the length of a schedule.
             self.max_batches = self.loaders[0].estimate or self.max_batches
+
+    def _reloads_after(self, built_in: float) -> bool:
+        """Whether this epoch needs new training loaders, if the present ones are from epoch ``built_in``."""
+        every = self.trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
+        return bool(every) and self.trainer.current_epoch - built_in >= every
 
     def on_advance_start(self) -> None:
         continuation = self.strategy.continuation
@@ -160,8 +182,9 @@ class ExactFitLoop(FitLoop):
 
     def note_save(self, path: str) -> bool:
         """Whether hooks that may change the state have yet to run. The file is then written again."""
-        early = hooks_follow(self.trainer)
-        self.early_saves += (path,) * early
+        early = self.running_hook.hooks_follow()
+        if early:
+            self.early_saves += (path,)
         return early
 
     def save_again(self) -> None:
@@ -215,7 +238,7 @@ class ExactFitLoop(FitLoop):
 
     def skip_sanity_check(self) -> None:
         """The run has had one, and a second could change what the module keeps."""
-        self.epoch_loop.val_loop._restarting = True
+        self.epoch_loop.val_loop.restarting = True
 
     def begin_new_epoch(self) -> None:
         """From Lightning's own counters: an epoch whose closing hooks had begun counts as done."""
@@ -236,12 +259,11 @@ class ExactFitLoop(FitLoop):
         self._set_epoch_progress(started=self.resuming)
         loop = self.epoch_loop
         loop.saved, loop.step_before = position, position["step_before"]
-        every = self.trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
         built_in = max(0, position["reloaded"])
-        goes_on = self.resuming or not every or self.trainer.current_epoch - built_in < every
-        with self._as_in_epoch(built_in if goes_on else self.trainer.current_epoch):
+        goes_on = self.resuming or not self._reloads_after(built_in)
+        with self.as_in_epoch(built_in if goes_on else self.trainer.current_epoch):
             self.setup_data()
-        with self._as_in_epoch(max(0, position["validation"]["reloaded"])):
+        with self.as_in_epoch(max(0, position["validation"]["reloaded"])):
             loop.val_loop.return_to(position["validation"], self.loaders_generators)
         return goes_on
 
@@ -251,7 +273,7 @@ class ExactFitLoop(FitLoop):
         return {id(generator) for loader in self.loaders for generator in loader.generators()}
 
     @contextmanager
-    def _as_in_epoch(self, epoch: int) -> Iterator[None]:
+    def as_in_epoch(self, epoch: int) -> Iterator[None]:
         counter: Any = self.epoch_progress.current
         now, counter.completed = counter.completed, epoch
         try:
@@ -260,7 +282,6 @@ class ExactFitLoop(FitLoop):
             counter.completed = now
 
     def forget_restart(self) -> None:
-        _Loop.restarting.fset(self, False)  # type: ignore[attr-defined]
         for loop in (self, self.epoch_loop, self.epoch_loop.val_loop):
             loop.on_iteration_done()
 
@@ -279,7 +300,7 @@ class ExactFitLoop(FitLoop):
         if self.resuming and self.owed != "epoch_end" and not loop.batch_progress.is_last_batch:
             loop.batch_progress.is_last_batch = True
             # Lightning does this in the epoch's last batch, which will not come.
-            loop._update_learning_rates("epoch", update_plateau_schedulers=False)
+            EpochLoop.update_lr_schedulers(loop, "epoch", update_plateau_schedulers=False)
 
 
 def _length_of(loader: Any) -> float:
@@ -293,5 +314,6 @@ def make_exact(trainer: pl.Trainer) -> ExactFitLoop:
     loop: Any = trainer.fit_loop
     loop.__class__, loop.epoch_loop.__class__ = ExactFitLoop, ExactEpochLoop
     loop.epoch_loop.val_loop.__class__ = ExactValidationLoop
+    loop.callback_state, loop.running_hook = CallbackState(trainer), RunningHook(trainer)
     loop.start_afresh()
     return loop

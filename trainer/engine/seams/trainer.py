@@ -5,10 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import pytorch_lightning as pl
-from pytorch_lightning.callbacks import Checkpoint, EarlyStopping, ProgressBar, Timer
 from pytorch_lightning.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from pytorch_lightning.trainer import call
-from pytorch_lightning.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from pytorch_lightning.trainer.connectors.data_connector import _DataConnector
 from pytorch_lightning.trainer.states import RunningStage
 from pytorch_lightning.utilities.model_helpers import is_overridden
@@ -20,33 +18,13 @@ from torch.optim import Optimizer
 def requested_precision() -> str | int | None:
     """The ``precision=`` of the Trainer that is being built.
 
-    On a CPU Lightning turns ``16-mixed`` into bf16 and keeps no record, so the call is the only source.
+    On a CPU Lightning turns ``16-mixed`` into bf16 before the strategy sees it, and keeps no record. So the
+    constructor's own argument is the only source.
     """
-    return _locals_of(_AcceleratorConnector.__init__).get("precision")
-
-
-def _locals_of(caller: Callable[..., Any]) -> dict[str, Any]:
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not caller.__code__:
+    constructor, frame = inspect.unwrap(pl.Trainer.__init__).__code__, inspect.currentframe()
+    while frame is not None and frame.f_code is not constructor:
         frame = frame.f_back
-    return {} if frame is None else dict(frame.f_locals)
-
-
-def hooks_follow(trainer: pl.Trainer) -> bool:
-    """Inside a callback's hook at the end of a batch, validation or epoch: whether others have yet to run."""
-    found = _locals_of(call._call_callback_hooks)
-    name, monitoring = found.get("hook_name"), found.get("monitoring_callbacks")
-    if name not in ("on_train_batch_end", "on_validation_end", "on_train_epoch_end"):
-        return False
-    callbacks = found["callbacks"]
-    later = callbacks[[id(callback) for callback in callbacks].index(id(found["callback"])) + 1 :]
-    if monitoring is False:
-        later += [callback for callback in trainer.callbacks if isinstance(callback, EarlyStopping)]  # type: ignore[attr-defined]
-    return (not monitoring and is_overridden(name, trainer.lightning_module)) or any(
-        is_overridden(name, callback, pl.Callback)
-        for callback in later
-        if not isinstance(callback, Checkpoint | ProgressBar | Timer)
-    )
+    return None if frame is None else frame.f_locals["precision"]
 
 
 def show_gradients(trainer: pl.Trainer, optimizer: Optimizer) -> None:
