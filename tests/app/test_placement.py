@@ -1,10 +1,12 @@
 """Ranks under srun, from the variables that SLURM 22.05 gives its tasks. tests/slurm uses SLURM itself."""
 
 import json
+import multiprocessing.util
 import os
 import pty
 import shutil
 import subprocess
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +17,7 @@ from tests.app.test_nodes import RUN, finish, free_port
 from tests.processes import CONTEXT, on_ranks
 from trainer.app import cluster, meeting
 from trainer.app.meeting import find_place
+from trainer.app.processes import run_ranks
 from trainer.app.settings import ClusterSettings, TrainerSettings
 from trainer.chain import Refused
 from trainer.chain.ranks import Ranks
@@ -128,7 +131,7 @@ def test_uneven_and_cyclic_tasks_train_requeue_and_resume_like_one_machine(nodes
         tasks = zip(placement, tasks_on(*placement), strict=True)
         return [nodes[node].start(*command, port, PATH=path, **task, **options) for node, task in tasks]
 
-    started = start([0, 1, 1], event="3 2 self SIGUSR1")
+    started = start([0, 1, 1], event="3 2 self SIGUSR2")
     started[2][0].join(120)
     assert (first.path / "requeued").read_text() == "requeue 8\n"
     finish(started, 143)
@@ -160,6 +163,18 @@ def test_a_node_without_a_gpu_is_named_on_all_nodes(nodes, accelerator, words):
         process.start()
         started.append((process, output))
     assert all(words in text for text in finish(started, 2))
+
+
+def note_group_at_exit(folder, seat):
+    def note():
+        (folder / str(seat.ranks.rank)).write_text(str(torch.distributed.is_initialized()))
+
+    multiprocessing.util.Finalize(None, note, exitpriority=0)
+
+
+def test_the_process_group_is_destroyed_after_a_clean_end(tmp_path):
+    on_ranks(1, run_ranks, partial(note_group_at_exit, tmp_path), cluster.Layout("cpu", 2, 60))
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["False", "False"]
 
 
 def test_a_batch_script_is_one_process():
