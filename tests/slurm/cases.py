@@ -77,8 +77,8 @@ def test_the_whole_chain_on_real_text_is_requeued_and_ends_with_the_same_bits(pr
         *("model.layers=2", "model.width=16", "model.heads=2", "model.dropout=0.1", "data.context=16"),
         *("trainer.max_steps=8", "trainer.log_every_n_steps=1", "trainer.limit_val_batches=2"),
     ]
-    project.run(*run, "trainer.devices=4", "hydra.run.dir=whole")
     job = submit(SRUN, *run, WAIT, changes={"--ntasks-per-node=4": "--ntasks-per-node=2"})
+    project.run(*run, "trainer.devices=4", "hydra.run.dir=whole")
     folder = signal_and_finish(project, job, ranks=4)
     project.assert_same_run("whole", folder)
     assert set(project.summary(folder)["chain"]) == {"recompute", "lamb", "dgc", "ema", "amp"}
@@ -100,15 +100,15 @@ def test_the_whole_chain_on_real_text_is_requeued_and_ends_with_the_same_bits(pr
     ],
 )
 def test_any_placement_is_requeued_and_ends_with_the_same_bits(project, options, placement):
-    project.run(*RUN, f"trainer.devices={len(placement)}", "hydra.run.dir=whole")
     job = submit(SRUN, *RUN, WAIT, NOTE, changes={"--ntasks-per-node=4 --gpus-per-node=4": options})
+    project.run(*RUN, f"trainer.devices={len(placement)}", "hydra.run.dir=whole")
     project.assert_same_run("whole", signal_and_finish(project, job, len(placement)))
     assert [json.loads(path.read_text()) for path in sorted(Path().glob("placement-*"))] == placement
 
 
 def test_torchrun_under_srun_is_requeued_and_ends_with_the_same_bits(project):
-    project.run(*RUN, "trainer.devices=2", "hydra.run.dir=whole")
     job = submit(TORCHRUN, *RUN, WAIT, changes={"--nproc-per-node=4": "--nproc-per-node=1"})
+    project.run(*RUN, "trainer.devices=2", "hydra.run.dir=whole")
     project.assert_same_run("whole", signal_and_finish(project, job, ranks=2))
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from trainer.app.run_folder import read_json, write_json
+from trainer.app.start_folder import start_folder
 
 _PACKAGES = ("chain-trainer", "pytorch-lightning", "hydra-core", "omegaconf", "pydantic", "numpy")
 
@@ -35,7 +36,7 @@ def _describe() -> dict[str, Any]:
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": sys.orig_argv,
-        "working_folder": os.getcwd(),
+        "working_folder": str(start_folder()),
         "python": platform.python_version(),
         "packages": packages,
         "git_commit": commit,
@@ -54,6 +55,10 @@ def _describe() -> dict[str, Any]:
 def _git(*arguments: str) -> str | None:
     try:
         command = ["git", "--no-optional-locks", *arguments]
-        return subprocess.run(command, capture_output=True, text=True, timeout=5, check=True).stdout.strip()
+        # A saved run's working folder may be somebody else's, and git runs programs that .git/config names.
+        done = subprocess.run(
+            command, cwd=start_folder(), capture_output=True, text=True, timeout=5, check=True
+        )
+        return done.stdout.strip()
     except (OSError, subprocess.SubprocessError):
         return None
