@@ -24,12 +24,12 @@ def levels(first, following):
     return {"a0": first, **{f"a{n + 1}": following(f"${{data.a{n}}}") for n in range(12)}}
 
 
-TEXTS = levels("x" * 1000, lambda reference: reference * 9)
+TEXTS = levels("x" * 10_000, lambda reference: reference * 9)
 INTERPOLATIONS = {
     "text": TEXTS,
     "empty text": levels("", lambda reference: reference * 9),
     "lists": levels([0] * 1000, lambda reference: [reference] * 9),
-    "select": levels("x" * 1000, lambda reference: f"${{oc.select:{reference[2:]}" * 9),
+    "select": levels("x" * 10_000, lambda reference: f"${{oc.select:{reference[2:]}" * 9),
     "create": {"text": ALIASES, "made": "${oc.create:${data.text}}"},
 }
 
@@ -103,7 +103,7 @@ def test_the_copy_in_a_checkpoint(tmp_path):
 
 def test_overrides_hydras_own_keys_and_defaults_lists(project):
     for level in range(8):
-        entries = ", ".join(f"/chain@part{copy}: level{level + 1}" for copy in range(9))
+        entries = ", ".join(f"/chain/level{level + 1}@part{copy}" for copy in range(9))
         project.write(f"conf/chain/level{level}.yaml", f"defaults: [{entries}]")
     project.write("conf/chain/level8.yaml", "a: 1")
     texts = [f"+data.{key}='{value}'" for key, value in TEXTS.items()]

@@ -111,6 +111,8 @@ def test_code_that_came_with_the_run_is_not_even_imported(tmp_path, monkeypatch)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     assert refused_keys({"model": target("received.net.Net")}, foreign=str(tmp_path / "received"))
     assert not (tmp_path / "mark").exists()
+    # A checkpoint may lie in a folder that also holds the virtual environment.
+    check({"model": target("torch.nn.Linear")}, foreign=str(Path(torch.__file__).parents[2]))
 
 
 def test_a_target_is_the_users_only_if_the_user_wrote_it_out():

@@ -22,7 +22,7 @@ import trainer
 from trainer.app import overrides as typed
 from trainer.app.help import help_text
 from trainer.app.importing import import_engine
-from trainer.app.limits import limited_interpolation
+from trainer.app.limits import check_grid_size, limited_interpolation
 from trainer.app.loader import Hydra, get_args_parser, start_hydra
 from trainer.app.meeting import find_place, meet
 from trainer.app.optuna_study import sweeper_overrides
@@ -230,7 +230,7 @@ class Command:
         place = find_place(cluster, nodes=1) if key == "resume" else None
         if place is not None and place.index:
             saved = meet(place, cluster.timeout).hear("saved")
-            self.saved = saved and SavedRun(**{**saved, "recipe": Recipe(**saved["recipe"])})
+            self.saved = saved and SavedRun.from_first_node(saved)
             return None
         source = Source.named(named, key)
         self.saved = SavedRun.open(source, _is_true(self.given("checkpoint.trust")))
@@ -263,7 +263,7 @@ class Command:
         if config.hydra.sweeper._target_.endswith(".BasicSweeper"):
             listed = [f"{key}={value}" for key, value in (config.hydra.sweeper.params or {}).items()]
             swept = {typed.key_of(line): typed.parse(line) for line in (*listed, *overrides)}
-            typed.check_grid_size(list(swept.values()))
+            check_grid_size(list(swept.values()))
         root, resuming = Path(os.path.abspath(config.hydra.sweep.dir)), config.get("resume") is not None
         if not resuming and runs_under(root):
             raise Refused(

@@ -1,11 +1,13 @@
 """Limits on a config's size, with its aliases and interpolations written out."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import yaml
+from hydra.core.override_parser.types import ChoiceSweep, Override, RangeSweep
 from omegaconf import Node, OmegaConf
 from omegaconf.grammar_visitor import GrammarVisitor
 from omegaconf.resolvers import oc
@@ -17,7 +19,8 @@ MAX_FILE_VALUES = 20_000
 MAX_VALUES = 50_000
 MAX_CHARACTERS = 4 << 20
 MAX_DEPTH = 32
-MAX_INTERPOLATIONS = 10_000
+MAX_INTERPOLATIONS = 5_000
+MAX_INCLUDED_FILES = 250
 MAX_JOBS = 20_000
 
 
@@ -68,6 +71,19 @@ def check_yaml(text: str, source: object, max_values: int = MAX_VALUES) -> None:
         limit.values = number // 3
         limit.check(depth)
     SizeLimit(source, max_values).add(yaml.compose(text, yaml.SafeLoader))
+
+
+def check_grid_size(overrides: Sequence[Override]) -> None:
+    """Hydra lists every combination before it starts the first."""
+    jobs = 1
+    for override in overrides:
+        sweep = override.value()
+        if isinstance(sweep, RangeSweep):
+            jobs *= max(1, math.ceil((sweep.stop - sweep.start) / (sweep.step or 1e-9)))
+        elif isinstance(sweep, ChoiceSweep):
+            jobs *= len(sweep.list)
+        if jobs > MAX_JOBS:
+            raise Refused(f"{override.key_or_group}: the sweep has more than {MAX_JOBS} jobs. Split it.")
 
 
 class _Exceeded(BaseException):

@@ -1,6 +1,7 @@
 """Hydra's config loader, taught about blocks. The one place that leans on Hydra's private API."""
 
 import copy
+import itertools
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -19,7 +20,7 @@ from hydra.errors import ConfigCompositionException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from trainer.app.limits import MAX_VALUES, SizeLimit, limited_interpolation
+from trainer.app.limits import MAX_INCLUDED_FILES, MAX_VALUES, SizeLimit, limited_interpolation
 from trainer.app.settings import unknown_keys
 from trainer.app.yaml_files import YamlFolder, doubt_about, plain_scalar
 from trainer.blocks import CHOICES
@@ -153,12 +154,14 @@ class _Loader(ConfigLoaderImpl):
 
 def _limit_loading(repo: Any) -> None:
     """A few files that each include the next one many times would make a config of any size."""
-    load, limit = repo.load_config, SizeLimit("The config with all its defaults lists", 10 * MAX_VALUES)
+    load, loads = repo.load_config, itertools.count(1)
+    # Hydra loads each file twice: for its defaults list, and to merge it.
+    limit = SizeLimit("The config", 2 * MAX_VALUES)
 
     def load_and_count(config_path: str) -> Any:
+        if next(loads) > 2 * MAX_INCLUDED_FILES:
+            raise Refused(f"The defaults lists include more than {MAX_INCLUDED_FILES} files. Use fewer.")
         result = load(config_path=config_path)
-        # Including a file takes as long as merging some hundred values, however small it is.
-        limit.values += 100
         limit.add(result and OmegaConf.to_container(result.config))
         return result
 

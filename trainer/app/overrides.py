@@ -1,16 +1,15 @@
 """Overrides as people type them, put into the form that Hydra reads."""
 
 import itertools
-import math
 import os
 import re
 from collections.abc import Sequence
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import ChoiceSweep, Override, RangeSweep
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
-from trainer.app.limits import MAX_DEPTH, MAX_FILE_BYTES, MAX_JOBS
+from trainer.app.limits import MAX_DEPTH, MAX_FILE_BYTES, check_grid_size
 from trainer.chain import Refused
 
 _PATH_KEYS = (
@@ -44,10 +43,6 @@ def expanded(text: str) -> str:
     if text.startswith("~/"):
         return os.path.expanduser(text)
     return re.sub(r"^\$(\w+)(?=/)", lambda match: os.environ.get(match[1], match[0]), text)
-
-
-def names_a_path(key: str) -> bool:
-    return re.search(r"[._](path|dir|dirpath|file|folder|root)$", key) is not None
 
 
 def key_of(line: str) -> str:
@@ -123,19 +118,6 @@ def _gathered(choices: list[Override]) -> list[str]:
         listed = [list(map(str, option)) if isinstance(option, list) else [str(option)] for option in options]
         combinations = [list(dict.fromkeys([*before, *names])) for before in combinations for names in listed]
     return ["+strategy=" + ",".join(f"[{','.join(names)}]" for names in combinations)]
-
-
-def check_grid_size(overrides: Sequence[Override]) -> None:
-    """Hydra lists every combination before it starts the first."""
-    jobs = 1
-    for override in overrides:
-        sweep = override.value()
-        if isinstance(sweep, RangeSweep):
-            jobs *= max(1, math.ceil((sweep.stop - sweep.start) / (sweep.step or 1e-9)))
-        elif isinstance(sweep, ChoiceSweep):
-            jobs *= len(sweep.list)
-        if jobs > MAX_JOBS:
-            raise Refused(f"{override.key_or_group}: the sweep has more than {MAX_JOBS} jobs. Split it.")
 
 
 def escaped(text: str) -> str:

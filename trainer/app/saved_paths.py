@@ -7,6 +7,7 @@ that the user gives now are made absolute.
 
 import glob
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,16 +18,7 @@ from trainer.app.recipe import strings_in, value_at
 from trainer.app.settings import Config
 
 _ALWAYS_PATHS = ("resume", "run", "init_from", "predict.input", "predict.output")
-_SECTIONS_WITH_TARGETS = (
-    "data",
-    "model",
-    "task",
-    "optimizer",
-    "scheduler",
-    "logger",
-    "callbacks",
-    "strategy",
-)
+_SECTIONS_WITH_PATHS = ("data.", "model.", "task.", "logger.", "callbacks.", "trainer.profiler.")
 
 
 def first_with_files(config: Config, folders: Sequence[str]) -> str | None:
@@ -60,18 +52,23 @@ def anchor_new_paths(composed: DictConfig, saved: Config, overrides: Sequence[st
 def _is_path(key: str, value: str, before: Any, folder: str) -> bool:
     if key in _ALWAYS_PATHS:
         return (key, value) != ("resume", "auto")
-    if not key.startswith((*_SECTIONS_WITH_TARGETS, "trainer.profiler.")) or key.endswith("._target_"):
+    name = key.rpartition(".")[2]
+    # A pattern selects among the files of another key's folder, and from_data is filled in later.
+    if name in ("_target_", "pattern") or value.startswith("from_data"):
         return False
-    if typed.names_a_path(key) and not key.endswith("name_or_path"):
+    # What is written need not exist yet. A key that ends in path may also take a name on a hub.
+    if re.search(r"(^|_)(dir|dirpath|file|folder|root)$", name):
         return True
-    if key.endswith(".pattern"):
-        # It selects among the files of another key's folder.
+    if name.endswith("path"):
+        is_file_name = "." in value and name != "name_or_path"
+        return is_file_name or _exists(value, ".") or _exists(value, folder)
+    if not key.startswith(_SECTIONS_WITH_PATHS):
         return False
-    if not (_exists(value, ".") or _exists(value, folder)):
-        return False
-    # In data.split=test, a word stays a word although a folder has the same name.
-    was_word = isinstance(before, str) and before.isidentifier() and not _exists(before, folder)
-    return not (value.isidentifier() and was_word)
+    was_path = isinstance(before, str) and _exists(before, folder)
+    if value.isidentifier() and not was_path:
+        # In data.split=test, a word stays a word although a folder has the same name.
+        return _exists(value, ".") and not (isinstance(before, str) and before.isidentifier())
+    return _exists(value, ".") or _exists(value, folder)
 
 
 def _exists(name: str, folder: str) -> bool:

@@ -4,6 +4,7 @@ import os
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from trainer.app.recipe import Recipe
 from trainer.app.resuming import Source
@@ -45,10 +46,19 @@ class SavedRun:
         paths_from = first_with_files(recipe.config, candidates) or (
             recipe.working_folder if _can_enter(recipe.working_folder) else here
         )
-        code_folder = recipe.imports_from if _can_enter(recipe.imports_from) else moved_to or here
+        stayed = paths_from == recipe.working_folder and _can_enter(recipe.imports_from)
+        code_folder = recipe.imports_from if stayed else paths_from
         run = folder.path if folder else source.checkpoint().parent
         foreign = _foreign_folder(run.resolve(), is_own_project=here in (recipe.working_folder, moved_to))
         return cls(recipe, _unless_here(paths_from), False, code_folder, foreign)
+
+    @classmethod
+    def from_first_node(cls, fields: dict[str, Any]) -> "SavedRun":
+        run = cls(**{**fields, "recipe": Recipe(**fields["recipe"])})
+        if run.paths_from is not None and not _can_enter(run.paths_from):
+            # Without a shared disk, this node's copy of the project is where its command was started.
+            run.paths_from = None
+        return run
 
     def allow_imports(self, here: str, trust: bool) -> str:
         """Lets Python import from the run's project, if that is the user's. Returns the user's folder."""

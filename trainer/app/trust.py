@@ -185,13 +185,15 @@ class _Check:
     def _import(self, module: str) -> Any:
         """Importing runs a module, so where it lies is checked first."""
         spec, foreign = find_spec(module), self.origin.foreign_folder
-        if spec and foreign and spec.origin and Path(spec.origin).resolve().is_relative_to(foreign):
+        if spec and foreign and _leads_into(spec, Path(foreign)):
             raise self.refusal(f"That is code in {foreign}, which may have come with the run.")
         if spec and _place_of(spec) == "standard library":
             raise self.refusal("That is part of Python's standard library.")
         return import_module(module)
 
     def _judge(self, target: Any) -> None:
+        if self.is_local and not callable(target):
+            return
         while isinstance(target, functools.partial):
             target = target.func
         for option, value in zip(targets.parameters(target), self.section.get("_args_") or (), strict=False):
@@ -232,6 +234,15 @@ class _Check:
             for kind in stated or ()
             if isinstance(kind, type) and _place_of(_spec_of(kind.__module__)) != "standard library"
         ]
+
+
+def _leads_into(spec: ModuleSpec, folder: Path) -> bool:
+    """Whether the module's name walks into ``folder``. An import path inside it is the user's own choice."""
+    if not spec.origin or f"{spec.name}.".startswith("trainer.tasks."):
+        return False
+    file = Path(spec.origin).resolve()
+    depth = spec.name.count(".") + (1 if spec.submodule_search_locations else 0)
+    return folder in file.parents[:depth]
 
 
 def _spec_of(module: str) -> ModuleSpec | None:
