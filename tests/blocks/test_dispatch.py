@@ -104,8 +104,8 @@ def test_tensors_too_large_to_stack_take_no_read(monkeypatch, block):
 def test_dgc_takes_a_fixed_number_of_calls_for_each_compressed_tensor_and_no_read(blocks, optimizer):
     counts = [one_step([Dgc(sparsity=0.99, min_numel=256), *blocks], optimizer, n) for n in (4, 8, 40)]
     first, second, third = (counted.calls.total() for counted in counts)
-    assert third - first == 9 * (second - first) <= 18 * 50
-    assert counts[-1].calls["topk"] >= 20
+    assert third - first == 9 * (second - first) <= 18 * 2
+    assert counts[-1].calls["topk"] == counts[0].calls["topk"] > 0
     assert counts[-1].reads == 0
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from trainer.chain import Pace, Refused, Runtime, Step
+from trainer.engine.callback_state import in_batch_norm_epoch
 from trainer.engine.precision import ChainPrecision
 from trainer.engine.replicas import BufferSync, ignored_by_ddp
 from trainer.engine.seams import trainer as seams
@@ -63,7 +64,9 @@ class Stepper:
         if seams.is_accumulating(trainer):
             self.loss_factor = window.early_factor(weight)
         else:
-            self.loss_factor = window.close(weight, k, self.module.parameters())
+            # That epoch makes no backward pass, so the gradients are an earlier window's.
+            params = () if k > 1 and in_batch_norm_epoch(trainer) else self.module.parameters()
+            self.loss_factor = window.close(weight, k, params)
 
     @contextmanager
     def backward(self, loss: Tensor) -> Iterator[Tensor]:
