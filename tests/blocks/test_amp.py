@@ -136,8 +136,9 @@ def test_a_16_bit_model_trains_as_autocast_does(name):
     """Autocast rounds fp32 weights to the values that the 16-bit model holds."""
 
     class Recording(Task):
-        def on_train_batch_start(self, *_):
+        def training_step(self, batch, index):
             self.stored = {name: param.dtype for name, param in self.model.named_parameters()}
+            return super().training_step(batch, index)
 
     tasks = []
     for master_weights in (False, True):
@@ -240,16 +241,17 @@ def test_weights_that_the_task_swaps_for_validation_come_back():
     task = Swapping(mlp())
     fit(task, regression_batches(2), [MASTERS], [0])
     assert not task.evaluated[-1]["0.weight"].any()
-    assert_same(task.model[0].weight.detach().bfloat16(), task.kept)
+    assert_same(task.model[0].weight.detach(), task.kept)
 
 
 def test_a_16_bit_model_can_be_copied_and_pickled():
     class Copying(Task):
-        def on_train_start(self):
+        def training_step(self, batch, index):
             self.copies = [copy.deepcopy(self.model), pickle.loads(pickle.dumps(self.model))]
+            return super().training_step(batch, index)
 
     task = Copying(mlp())
-    fit(task, regression_batches(2), [MASTERS])
+    fit(task, regression_batches(1), [MASTERS])
     for model in task.copies:
         assert_same(snapshot(model), snapshot(mlp().bfloat16()))
 

@@ -29,6 +29,17 @@ class ChainPrecision(Precision):
         scale = self.runtime.loss_scale()
         return super().pre_backward(tensor if scale == 1 else tensor.float() * scale, module)
 
+    def backward(self, *args: Any, **kwargs: Any) -> None:
+        self.runtime.begin_compute()
+        super().backward(*args, **kwargs)
+        self.runtime.end_compute()
+
+    def post_backward(self, tensor: Tensor, module: pl.LightningModule) -> Tensor:  # type: ignore[override]
+        loss = super().post_backward(tensor, module)
+        # The on_after_backward hooks have just run, and may have replaced gradients.
+        self.runtime.end_compute()
+        return loss
+
     def clip_gradients(
         self,
         optimizer: Optimizer,

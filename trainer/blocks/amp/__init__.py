@@ -20,7 +20,7 @@ class Amp(Block):
     keep_fp32: Patterns = ()
     """Modules that compute, and stay stored, in fp32."""
     master_weights: bool = False
-    """Store the model in 16 bits, and update fp32 copies."""
+    """Compute with a 16-bit copy of the weights, and update the fp32 ones."""
     init_loss_scaling: Real = Field(default=32768.0, gt=0)
     incr_every_n_steps: Integer = Field(default=1000, ge=1)
     decr_every_n_nan_or_inf: Integer = Field(default=2, ge=1)

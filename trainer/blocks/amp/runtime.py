@@ -1,8 +1,8 @@
 """Autocast, unscaling and the overflow check."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -60,15 +60,13 @@ class MixedPrecision(Runtime):
                 dict.fromkeys(narrowed(site.module, self.kept.values()), _DTYPES[self.format])
             )
         self.masters: MasterWeights | None = None
-        self.optimizers: Sequence[Optimizer] = ()
         self.skipped = self.hopeless = 0
         self.checked = False
         self.good_buffers: dict[str, Tensor] = {}
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
-        self.optimizers = optimizers
         if self.settings.master_weights:
-            self.masters = MasterWeights(self.site.module, _DTYPES[self.format], self.kept.values())
+            self.masters = MasterWeights(self.site, _DTYPES[self.format], self.kept.values(), optimizers)
         if optimizers:
             self._guard_buffers(overflowed=False)
             if not is_native(self.format, self.site.device):
@@ -76,9 +74,24 @@ class MixedPrecision(Runtime):
                     f"amp: this hardware only emulates {self.format}, so the run will be slower than fp32."
                 )
 
-    def forward_context(self) -> AbstractContextManager[Any]:
+    def begin_compute(self) -> None:
         if self.masters:
-            self.masters.follow_freezing(self.optimizers)
+            self.masters.begin_compute()
+
+    def end_compute(self) -> None:
+        if self.masters:
+            self.masters.end_compute()
+
+    def around_step(self, run: Callable[[], Any]) -> Any:
+        # The engine does this for a training step, whose backward pass needs the same weights.
+        if self.masters is None or self.masters.computing:
+            return run()
+        self.masters.begin_compute()
+        output = run()
+        self.masters.end_compute()
+        return output
+
+    def forward_context(self) -> AbstractContextManager[Any]:
         # With the cache of cast weights, a shared layer's gradients would be summed in 16 bits.
         return torch.autocast(self.site.device.type, _DTYPES[self.format], cache_enabled=False)
 
@@ -89,14 +102,18 @@ class MixedPrecision(Runtime):
         if self.masters:
             self.masters.begin_update(step.params.values())
         overflow = torch.zeros(1, device=self.site.device)
-        inverse = torch.full((1,), 1 / self.loss_scale(), device=self.site.device)
         by_dtype: dict[torch.dtype, list[Tensor]] = {}
         for grad in map(as_real, dense_values(step.params.values())):
-            by_dtype.setdefault(grad.dtype, []).append(grad)
+            if grad.numel():
+                by_dtype.setdefault(grad.dtype, []).append(grad)
+        scale = self.loss_scale()
+        inverse = torch.full((1,), 1 / scale, device=self.site.device)
         for dtype, grads in by_dtype.items():
-            if dtype == torch.bfloat16:
-                # The CUDA kernel has no bf16 version.
-                overflow += (~torch.stack(torch._foreach_norm(grads)).isfinite()).any()
+            if scale == 1:
+                overflow += _any_not_finite(grads)
+            elif dtype == torch.bfloat16:
+                # The CUDA kernel below has no bf16 version.
+                overflow += _any_not_finite(grads)
                 torch._foreach_mul_(grads, inverse[0])
             else:
                 torch._amp_foreach_non_finite_check_and_unscale_(grads, overflow, inverse)
@@ -106,8 +123,6 @@ class MixedPrecision(Runtime):
         self.skipped += overflowed
         self._guard_buffers(overflowed)
         self._report_stall(overflowed and not (self.scaler and self.scaler.can_fall))
-        if overflowed:
-            self.weights_changed()
         if self.scaler is None:
             return
         before = self.scaler.scale
@@ -137,8 +152,8 @@ class MixedPrecision(Runtime):
             if good is None or buffer.shape != good.shape:
                 self.good_buffers[name] = buffer.detach().clone()
                 continue
-            if overflowed and not buffer.isfinite().all():
-                buffer.copy_(good)
+            if overflowed:
+                buffer.copy_(torch.where(buffer.isfinite().all(), buffer, good))
             goods.append(good)
             buffers.append(buffer)
         if goods:
@@ -155,19 +170,6 @@ class MixedPrecision(Runtime):
                 "uses its weights directly, they are still cast to 16 bits: name the parent."
             )
         self.checked = True
-
-    def weights_changed(self) -> None:
-        if self.masters:
-            self.masters.refresh()
-
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        # The chain refreshes the 16-bit model at both ends, which would undo a callback's changes to it.
-        if self.masters:
-            self.masters.take_edits()
-        yield
-        if self.masters:
-            self.masters.take_edits()
 
     def describe(self) -> str:
         parts = [self.format]
@@ -227,6 +229,16 @@ def _widened(value: Any, done: dict[int, Tensor]) -> Any:
     for key, item in after.items():
         result[key] = item
     return result
+
+
+def _any_not_finite(tensors: list[Tensor]) -> Tensor:
+    """Only reads the tensors. It looks at their extremes, because a sum of finite values may overflow."""
+    if tensors[0].is_cpu:
+        # There the infinity norm takes several times as long.
+        extremes = [extreme for tensor in tensors for extreme in tensor.aminmax()]
+    else:
+        extremes = list(torch._foreach_norm(tensors, torch.inf))
+    return ~torch.stack(extremes).isfinite().all()
 
 
 def _lacks_kernel(module: nn.Module, number_format: str, device: torch.device) -> bool:
