@@ -195,7 +195,9 @@ def test_top_k_is_exact():
 
 def test_top_k_searches_a_small_part_of_a_large_tensor(monkeypatch):
     searched, real = [], torch.Tensor.topk
-    monkeypatch.setattr(torch.Tensor, "topk", lambda t, *a, **k: searched.append(len(t)) or real(t, *a, **k))
+    monkeypatch.setattr(
+        torch.Tensor, "topk", lambda t, *a, **k: searched.append(t.numel()) or real(t, *a, **k)
+    )
     top_k_indices(torch.randn(1_000_000), 1000)
     assert 0 < sum(searched) < 100_000
 

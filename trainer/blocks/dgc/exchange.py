@@ -1,6 +1,7 @@
 """DGC's step: one all-reduce for the small tensors, and one all-gather of indices and values."""
 
-from collections.abc import Mapping, Sequence
+import socket
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +11,9 @@ from torch.optim import Optimizer
 from trainer.blocks._tensors import refuse_lazy
 from trainer.blocks.dgc import Dgc, rules, sent_values, transport_bytes
 from trainer.blocks.dgc.selection import top_k_indices
+from trainer.blocks.dgc.tables import Batch, Memory, Table, for_saving, new_tables
 from trainer.chain import Refused, Runtime, Site, Step
+from trainer.chain.optimizers import Group
 from trainer.chain.runtime import State
 
 _INT32_VALUES = 1 << 31
@@ -18,10 +21,14 @@ _INT32_VALUES = 1 << 31
 
 @dataclass
 class _Update:
-    """w ← w − rate·(Σ values at their indices / N + decay·w). Without indices, ``values`` is that mean."""
+    """w ← w − learning_rate·(Σ values at their indices / N + decay·w), for parameters of one shape.
 
-    param: Tensor
-    rate: float
+    ``indices`` and ``values`` have a row for each parameter. Without indices, ``values`` is that mean.
+    """
+
+    names: list[str]
+    params: list[Tensor]
+    learning_rate: float
     decay: float
     indices: Tensor | None
     values: Tensor
@@ -31,7 +38,8 @@ class SparseExchange(Runtime):
     def __init__(self, settings: Dgc, site: Site) -> None:
         refuse_lazy(settings.name, site.weights.items())
         self.settings, self.site = settings, site
-        self.memories: dict[str, rules.Memory] = {}
+        self.memories: dict[str, Memory] = {}
+        self.tables: list[Table] = []
         self.updates: list[_Update] = []
         self.sparsity = 0.0
         self.large = [
@@ -50,6 +58,14 @@ class SparseExchange(Runtime):
                 f"dgc compresses nothing: the largest trainable tensor has {largest} values. "
                 f"Lower {self.settings.key('min_numel')} from {self.settings.min_numel}."
             )
+        if optimizers and self.site.device.type == "cuda" and self._on_one_node():
+            self.site.say(
+                "dgc is for slow links between nodes. On the GPUs of one node, choosing the values to send "
+                "is likely to take longer than a plain all-reduce. Remove dgc, unless this run is a trial."
+            )
+
+    def _on_one_node(self) -> bool:
+        return len(set(self.site.ranks.collect(socket.gethostname()))) == 1
 
     def compressed(self, step: Step) -> Sequence[str]:
         if self.settings.sparsity_at(step.index) is None:
@@ -61,78 +77,96 @@ class SparseExchange(Runtime):
         small = [param for name, param in step.params.items() if name not in large]
         used = self.site.ranks.average_gradients_(small, probed=list(large.values()))
         self.sparsity = self.settings.sparsity_at(step.index) or 0.0
-        groups = {param: group for group in step.optimizer.param_groups for param in group["params"]}
-        self.updates = []
-        for (name, param), any_rank_used in zip(large.items(), used, strict=True):
-            if not any_rank_used:
-                continue
-            group = groups[param]
-            if name not in self.memories:
-                self.memories[name] = rules.new_memory(param, step.optimizer, group)
-            decay = rules.accumulate(self.memories[name], param, step.optimizer, group)
-            # Without a gradient, the optimizer leaves the tensor to this block.
-            param.grad = None
-            self.updates.append(_Update(param, float(group["lr"]), decay, *self._take(self.memories[name])))
+        active = {name: param for (name, param), is_used in zip(large.items(), used, strict=True) if is_used}
+        self.updates = self._select(active, step.optimizer)
         if self.site.ranks.size > 1:
             sparse: list[_Update] = []
             dense: list[_Update] = []
             for update in self.updates:
-                sizes = update.param.numel(), len(update.values), update.values.element_size()
+                sizes = update.params[0].numel(), update.values.shape[1], update.values.element_size()
                 pairs, whole = transport_bytes(*sizes, self.site.ranks.size)
                 (dense if whole < pairs else sparse).append(update)
-            self._send_dense(dense)
+            self._send_dense(dense, list(active))
             self._send_sparse(sparse)
 
-    def _take(self, memory: rules.Memory) -> tuple[Tensor, Tensor]:
-        residual = memory["residual"]
-        indices = top_k_indices(residual, sent_values(residual.numel(), self.sparsity))
-        values = residual.index_select(0, indices)
-        residual.index_fill_(0, indices, 0)
-        if "velocity" in memory:
-            memory["velocity"].index_fill_(0, indices, 0)
+    def _select(self, params: Mapping[str, Tensor], optimizer: Optimizer) -> list[_Update]:
+        """Adds the gradients to the residuals, and takes out the values to send."""
+        by_param = {param: group for group in optimizer.param_groups for param in group["params"]}
+        groups = {name: by_param[param] for name, param in params.items()}
+        self._add_tables(params, optimizer, groups)
+        treatments = {name: rules.treatment_of(params[name], optimizer, groups[name]) for name in params}
+        keys: dict[str, Hashable] = {
+            name: (id(groups[name]), treatments[name], self.memories[name].get("step"), param.is_contiguous())
+            for name, param in params.items()
+        }
+        updates = []
+        for table in self.tables:
+            for batch in table.batches(keys.get):
+                group, treatment = groups[batch.names[0]], treatments[batch.names[0]]
+                rules.accumulate(batch, optimizer, group, treatment)
+                decay = treatment.decay if treatment.decoupled else 0.0
+                updates.append(
+                    _Update(batch.names, batch.params, float(group["lr"]), decay, *self._take(batch))
+                )
+        return updates
+
+    def _add_tables(
+        self, params: Mapping[str, Tensor], optimizer: Optimizer, groups: Mapping[str, Group]
+    ) -> None:
+        """A tensor gets its row when it is first used, so one that stays frozen takes no memory."""
+        placed = {name for table in self.tables for name in table.names}
+        new = {name: param for name, param in params.items() if name not in placed}
+        for name, param in new.items():
+            if name not in self.memories:
+                self.memories[name] = rules.new_memory(param, optimizer, groups[name])
+        self.tables += new_tables(new, self.memories)
+
+    def _take(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        residuals = batch.matrices["residual"]
+        indices = top_k_indices(residuals, sent_values(residuals.shape[1], self.sparsity))
+        values = residuals.gather(1, indices)
+        residuals.scatter_(1, indices, 0)
+        if "velocity" in batch.matrices:
+            batch.matrices["velocity"].scatter_(1, indices, 0)
         return indices, values
 
-    def _send_dense(self, updates: list[_Update]) -> None:
+    def _send_dense(self, updates: list[_Update], order: list[str]) -> None:
         """Averages the ranks' selections as whole tensors, which are zero elsewhere."""
+        rows: dict[str, Tensor] = {}
         for update in updates:
             assert update.indices is not None
-            whole = update.values.new_zeros(update.param.numel())
-            update.values, update.indices = whole.index_copy_(0, update.indices, update.values), None
-        self.site.ranks.average_([update.values for update in updates])
+            whole = update.values.new_zeros(len(update.params), update.params[0].numel())
+            update.values, update.indices = whole.scatter_(1, update.indices, update.values), None
+            rows.update(zip(update.names, whole.unbind(), strict=True))
+        # An all-reduce rounds by a value's place in the message, which must not depend on the tables.
+        self.site.ranks.average_([rows[name] for name in order if name in rows])
 
     def _send_sparse(self, updates: list[_Update]) -> None:
         """Replaces each update's indices and values with those of all ranks."""
         if not updates:
             return
-        counts = [len(update.values) for update in updates]
-        indices = torch.cat([update.indices for update in updates if update.indices is not None]).int()
-        values = torch.cat([update.values for update in updates])
+        counts = [update.values.numel() for update in updates]
+        indices = torch.cat([update.indices.view(-1) for update in updates if update.indices is not None])
+        values = torch.cat([update.values.view(-1) for update in updates])
         # Values travel as 32-bit words beside the indices, so that one collective carries both.
-        words = values.view(torch.int32)
-        gathered = self.site.ranks.gather(torch.cat([indices, words]))
+        gathered = self.site.ranks.gather(torch.cat([indices.int(), values.view(torch.int32)]))
         all_indices = gathered[:, : len(indices)].long().split(counts, dim=1)
         all_values = (
             gathered[:, len(indices) :].clone(memory_format=torch.contiguous_format).view(values.dtype)
         )
         for update, where, what in zip(updates, all_indices, all_values.split(counts, dim=1), strict=True):
-            update.indices, update.values = where.reshape(-1), what.reshape(-1)
+            update.indices = _by_parameter(where, len(update.params))
+            update.values = _by_parameter(what, len(update.params))
 
     def before_update(self, step: Step) -> None:
         for update in self.updates:
-            param, changes = (
-                update.param,
-                update.values * (-update.rate / (1 if update.indices is None else self.site.ranks.size)),
-            )
             if update.decay:
-                param.mul_(1 - update.rate * update.decay)
+                torch._foreach_mul_(update.params, 1 - update.learning_rate * update.decay)
             if update.indices is None:
-                param.add_(changes.view(param.shape))
-            elif param.is_contiguous() and param.dtype == changes.dtype:
-                _add_at(param.view(-1), update.indices, changes)
+                _add_rows(update.params, update.values * -update.learning_rate)
             else:
-                param.add_(
-                    _add_at(changes.new_zeros(param.numel()), update.indices, changes).view(param.shape)
-                )
+                changes = update.values * (-update.learning_rate / self.site.ranks.size)
+                _add_sparse_rows(update.params, update.indices, changes)
         self.updates = []
 
     def describe(self) -> str:
@@ -147,17 +181,47 @@ class SparseExchange(Runtime):
         return {"sparsity": self.sparsity, "residual_norm": norm}
 
     def rank_state_dict(self) -> State:
-        return {name: dict(memory) for name, memory in self.memories.items()}
+        return {name: for_saving(memory) for name, memory in self.memories.items()}
 
     def load_rank_state_dict(self, state: State) -> None:
+        self.tables = []
         self.memories = {
             name: {k: v.to(self.site.device) if isinstance(v, Tensor) else v for k, v in memory.items()}
             for name, memory in state.items()
         }
 
 
-def _add_at(flat: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+def _by_parameter(by_rank: Tensor, params: int) -> Tensor:
+    """From a row for each rank to a row for each parameter, with the ranks in order inside it."""
+    return by_rank.view(len(by_rank), params, -1).transpose(0, 1).reshape(params, -1)
+
+
+def _add_rows(params: list[Tensor], rows: Tensor) -> None:
+    torch._foreach_add_(params, rows.view(len(params), *params[0].shape).unbind())
+
+
+def _add_sparse_rows(params: list[Tensor], indices: Tensor, changes: Tensor) -> None:
+    first = params[0]
+    if not first.is_contiguous() or first.dtype != changes.dtype:
+        _add_rows(params, _add_at(changes.new_zeros(len(params), first.numel()), indices, changes))
+    elif first.is_cpu:
+        for param, where, what in zip(params, indices.unbind(), changes.unbind(), strict=True):
+            param.view(-1).index_add_(0, where, what)
+    elif len(params) == 1:
+        _add_at(first.view(1, -1), indices, changes)
+    else:
+        # Each sparse addition sorts its indices on a GPU. One sort and two copies replace a sort for each.
+        table = torch.stack(params, out=first.new_empty(len(params), *first.shape))
+        _add_at(table.view(len(params), -1), indices, changes)
+        torch._foreach_copy_(params, table.unbind())
+
+
+def _add_at(matrix: Tensor, columns: Tensor, values: Tensor) -> Tensor:
     """Adds repeated indices in a fixed order, or the ranks' weights would drift apart."""
-    if flat.device.type == "cpu":
-        return flat.index_add_(0, indices, values)
-    return flat.index_put_((indices,), values, accumulate=True)
+    starts = torch.arange(0, matrix.numel(), matrix.shape[1], device=matrix.device)
+    indices = (columns + starts[:, None]).reshape(-1)
+    if matrix.is_cpu:
+        matrix.view(-1).index_add_(0, indices, values.reshape(-1))
+    else:
+        matrix.view(-1).index_put_((indices,), values.reshape(-1), accumulate=True)
+    return matrix

@@ -1,17 +1,33 @@
-"""What a rank adds to a tensor's residual on each step, under each update rule."""
+"""What a rank adds to its residuals on each step, under each update rule."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from trainer.blocks._stacks import laid_out_alike
+from trainer.blocks.dgc.tables import Batch, Memory
 from trainer.chain.optimizers import Group, l1_of
 
-Memory = dict[str, Any]
-"""One rank's state for one tensor: flat ``residual``, and ``velocity`` or ``second_moment`` and ``step``."""
+
+class Treatment(NamedTuple):
+    """What the optimizer does to one tensor, beyond its group's settings."""
+
+    decay: float
+    decoupled: bool
+    """Whether the decay is applied to the weight, and not added to the gradient."""
+    adapt: bool
+    """Whether LAMB's trust ratio scales the step."""
+
+
+def treatment_of(param: Tensor, optimizer: Optimizer, group: Group) -> Treatment:
+    if hasattr(optimizer, "treatment"):
+        decay, adapt = optimizer.treatment(param, group)
+        return Treatment(decay, True, adapt)
+    return Treatment(group["weight_decay"], group.get("decoupled_weight_decay", False), False)
 
 
 def new_memory(param: Tensor, optimizer: Optimizer, group: Group) -> Memory:
@@ -32,59 +48,76 @@ def new_memory(param: Tensor, optimizer: Optimizer, group: Group) -> Memory:
     return memory
 
 
-def accumulate(memory: Memory, param: Tensor, optimizer: Optimizer, group: Group) -> float:
-    """Adds this step to the residual, using up the gradient. Returns the decay left to apply to w."""
-    residual = memory["residual"]
-    if param.grad is None:
+def accumulate(batch: Batch, optimizer: Optimizer, group: Group, treatment: Treatment) -> None:
+    """Adds this step to the residuals, and uses up the gradients.
+
+    The arithmetic runs on lists of tensors, not on the tables: a CPU kernel may round the last few values
+    of a tensor differently, so a tensor's bits would depend on its place in the table.
+    """
+    dtype = batch.matrices["residual"].dtype
+    grads = [_take_gradient(param, dtype, optimizer, group) for param in batch.params]
+    if treatment.decay and not treatment.decoupled:
+        torch._foreach_add_(grads, [param.contiguous() for param in batch.params], alpha=treatment.decay)
+    if "velocity" in batch.tensors:
+        _momentum(batch, grads, group)
+    else:
+        _preconditioned(batch, grads, group, treatment.adapt)
+
+
+def _take_gradient(param: Tensor, dtype: torch.dtype, optimizer: Optimizer, group: Group) -> Tensor:
+    """Without a gradient, the optimizer leaves the tensor to this block."""
+    grad, param.grad = param.grad, None
+    if grad is None:
         # Another rank used the tensor. The chain adds L1 only to gradients that exist.
-        grad = param.sign().reshape(-1).to(residual).mul_(l1_of(optimizer, group))
-    else:
-        grad = param.grad.to_dense().reshape(-1).to(residual)
-    decay, adapt, decoupled = group["weight_decay"], False, group.get("decoupled_weight_decay", False)
-    if hasattr(optimizer, "treatment"):
-        (decay, adapt), decoupled = optimizer.treatment(param, group), True
-    if decay and not decoupled:
-        grad.add_(param.reshape(-1), alpha=decay)
-    if "velocity" in memory:
-        _momentum(memory, grad, group)
-    else:
-        _preconditioned(memory, grad, group, param if adapt else None)
-    return decay if decoupled else 0.0
+        return param.sign().contiguous().to(dtype).mul_(l1_of(optimizer, group))
+    return grad.to_dense().contiguous().to(dtype)
 
 
-def _momentum(memory: Memory, grad: Tensor, group: Group) -> None:
+def _momentum(batch: Batch, grads: list[Tensor], group: Group) -> None:
     """The paper's momentum correction. u ← μu + g, v ← v + u; Nesterov: u ← μ(u + g), v ← v + u + g."""
-    velocity, momentum = memory["velocity"], group["momentum"]
+    residuals, velocities = list(batch.tensors["residual"]), list(batch.tensors["velocity"])
+    momentum = float(group["momentum"])
     if group["nesterov"]:
-        velocity.add_(grad).mul_(momentum)
-        memory["residual"].add_(velocity).add_(grad)
-    elif momentum and hasattr(torch, "_fused_sgd_") and laid_out_alike([velocity], [grad]):
-        # SGD's kernel at a rate of −1 does both in one pass.
+        torch._foreach_add_(velocities, grads)
+        torch._foreach_mul_(velocities, momentum)
+        torch._foreach_add_(residuals, velocities)
+        torch._foreach_add_(residuals, grads)
+    elif momentum and hasattr(torch, "_fused_sgd_") and laid_out_alike(velocities, grads):
+        # SGD's kernel at a learning rate of −1 does both in one pass.
         torch._fused_sgd_(
-            [memory["residual"]], [grad], [velocity], lr=-1.0, momentum=float(momentum), nesterov=False,
+            residuals, grads, velocities, lr=-1.0, momentum=momentum, nesterov=False,
             weight_decay=0.0, dampening=0.0, maximize=False, is_first_step=False,
         )  # fmt: skip
     else:
-        torch.add(grad, velocity, alpha=momentum, out=velocity)
-        memory["residual"].add_(velocity)
+        torch._foreach_add_(grads, velocities, alpha=momentum)
+        torch._foreach_copy_(velocities, grads)
+        torch._foreach_add_(residuals, velocities)
 
 
-def _preconditioned(memory: Memory, grad: Tensor, group: Group, adapt_to: Tensor | None) -> None:
+def _preconditioned(batch: Batch, grads: list[Tensor], group: Group, adapt: bool) -> None:
     """s ← β₂s + (1−β₂)g²; r = g / (√ŝ + ε); v ← v + r. The wait in v stands in for the first moment.
 
     LAMB scales r by ‖w‖ / (c‖r‖), where c = √((1−β₁)/(1+β₁)) is how much a first moment shrinks noise.
     """
+    residuals, seconds = list(batch.tensors["residual"]), list(batch.tensors["second_moment"])
     beta1, beta2 = map(float, group["betas"])
-    memory["step"] += 1
-    root_correction = math.sqrt(1 - beta2 ** memory["step"])
-    second = memory["second_moment"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-    # r is root_correction times this, which saves a pass.
-    direction = grad.div_(second.sqrt().add_(group["eps"] * root_correction))
-    if adapt_to is None:
-        memory["residual"].add_(direction, alpha=root_correction)
+    for memory in batch.memories:
+        memory["step"] += 1
+    root_correction = math.sqrt(1 - beta2 ** batch.memories[0]["step"])
+    torch._foreach_mul_(seconds, beta2)
+    torch._foreach_addcmul_(seconds, grads, grads, value=1 - beta2)
+    denominators = torch._foreach_sqrt(seconds)
+    torch._foreach_add_(denominators, group["eps"] * root_correction)
+    # The gradients become r / root_correction, which saves a pass.
+    torch._foreach_div_(grads, denominators)
+    if not adapt:
+        torch._foreach_add_(residuals, grads, alpha=root_correction)
         return
-    weight_norm = torch.linalg.vector_norm(adapt_to, dtype=direction.dtype)
-    direction_norm = torch.linalg.vector_norm(direction)
-    ratio = weight_norm / (math.sqrt((1 - beta1) / (1 + beta1)) * direction_norm)
-    factor = torch.where((weight_norm > 0) & (direction_norm > 0), ratio, root_correction)
-    memory["residual"].addcmul_(direction, factor)
+    weight_norms, direction_norms = _norms(batch.params, grads[0].dtype), _norms(grads, grads[0].dtype)
+    ratios = weight_norms / (math.sqrt((1 - beta1) / (1 + beta1)) * direction_norms)
+    factors = torch.where((weight_norms > 0) & (direction_norms > 0), ratios, root_correction)
+    torch._foreach_addcmul_(residuals, grads, factors.unbind())
+
+
+def _norms(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    return torch.stack(torch._foreach_norm(list(tensors), 2, dtype=dtype))

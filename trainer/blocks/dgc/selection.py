@@ -9,50 +9,61 @@ _LONGEST_RUN = 128
 _SHORTEST_RUN = 8
 # Below this many candidates, narrowing them further costs more calls than it saves sorting.
 _FEWEST_NARROWED = 1 << 15
+# How many values a CPU works on at a time, so that the temporary tensors stay in its cache.
 _CACHED_VALUES = 1 << 18
 
 
 def top_k_indices(values: Tensor, k: int) -> Tensor:
-    """Positions of the k largest magnitudes in a flat tensor, in no particular order.
+    """Positions of the k largest magnitudes in a flat tensor, or in each row of a matrix, in no order.
 
     Cut into equal runs, the k runs with the largest maxima must hold all of the top k, so only they
-    are searched. Runs of about √(n/k) values balance the two searches.
+    are searched. Runs of about √(n/k) values balance the two searches. A row's result, ties included,
+    does not depend on the other rows.
     """
-    size = values.numel()
+    if values.ndim == 1:
+        return top_k_indices(values[None], k)[0]
+    rows, size = values.shape
     run = min(_LONGEST_RUN, 4 << int(math.log2(size / k) / 2))
-    runs = size // run
-    if run < _SHORTEST_RUN or runs < 2 * k:
+    count = size // run
+    if run < _SHORTEST_RUN or count < 2 * k:
         return values.abs().topk(k, sorted=False).indices
-    table = values[: runs * run].view(runs, run)
-    best = _largest_magnitudes(table).topk(k, sorted=False).indices
+    runs = values[:, : count * run].view(rows, count, run)
+    best = _largest_magnitudes(runs).topk(k, sorted=False).indices
     if k * run >= _FEWEST_NARROWED and run > 2 * _SHORTEST_RUN:
-        inside = _narrowed(table, best)
+        candidates = _narrowed(runs, best)
     else:
-        inside = (best[:, None] * run + torch.arange(run, device=values.device)).view(-1)
-    candidates = torch.cat([inside, torch.arange(runs * run, size, device=values.device)])
-    # index_select is several times as fast as indexing.
-    top = values.index_select(0, candidates).abs_().topk(k, sorted=False).indices
-    return candidates.index_select(0, top)
+        candidates = torch.arange(run, device=values.device).add(best[..., None], alpha=run).view(rows, -1)
+    if count * run < size:
+        rest = torch.arange(count * run, size, device=values.device)
+        candidates = torch.cat([candidates, rest.expand(rows, -1)], dim=1)
+    top = values.gather(1, candidates).abs_().topk(k, sorted=False).indices
+    return candidates.gather(1, top)
 
 
-def _largest_magnitudes(table: Tensor) -> Tensor:
-    """Of each row, in one pass over memory."""
-    if not table.is_cpu:
-        return torch.linalg.vector_norm(table, math.inf, dim=1)
+def _largest_magnitudes(runs: Tensor) -> Tensor:
+    """Of each run, in one pass over memory."""
+    if not runs.is_cpu:
+        return torch.linalg.vector_norm(runs, math.inf, dim=2)
     # That kernel is not vectorized on a CPU.
-    pieces = table.split(_CACHED_VALUES // table.shape[1])
+    rows, count, run = runs.shape
+    blocks = [runs.view(-1, run)] if runs.is_contiguous() else runs.unbind()
+    pieces = [piece for block in blocks for piece in block.split(_CACHED_VALUES // run)]
     scratch = torch.empty_like(pieces[0])
-    maxima = [torch.abs(piece, out=scratch[: len(piece)]).amax(dim=1) for piece in pieces]
-    return torch.cat(maxima)
+    maxima = []
+    for piece in pieces:
+        out = scratch if len(piece) == len(scratch) else scratch[: len(piece)]
+        maxima.append(torch.abs(piece, out=out).amax(dim=1))
+    return torch.cat(maxima).view(rows, count)
 
 
-def _narrowed(table: Tensor, best: Tensor) -> Tensor:
+def _narrowed(runs: Tensor, best: Tensor) -> Tensor:
     """The same argument over the chosen runs, with columns as runs: short rows are slow to reduce."""
-    run = table.shape[1]
-    bands = table.view(-1, _SHORTEST_RUN, run // _SHORTEST_RUN)
-    width = bands.shape[2]
-    pieces = best.split(_CACHED_VALUES // run) if table.is_cpu else [best]
-    maxima = torch.cat([bands.index_select(0, piece).abs_().amax(dim=1) for piece in pieces])
-    chosen = maxima.view(-1).topk(len(best), sorted=False).indices
-    starts = best[chosen >> (width.bit_length() - 1)] * run + (chosen & (width - 1))
-    return (starts[:, None] + torch.arange(0, run, width, device=table.device)).view(-1)
+    rows, _, run = runs.shape
+    width = run // _SHORTEST_RUN
+    maxima = []
+    for piece in best.split(max(1, _CACHED_VALUES // (rows * run)), dim=1) if runs.is_cpu else [best]:
+        chosen_runs = runs.gather(1, piece[..., None].expand(-1, -1, run))
+        maxima.append(chosen_runs.abs_().view(rows, -1, _SHORTEST_RUN, width).amax(dim=2))
+    chosen = torch.cat(maxima, dim=1).view(rows, -1).topk(best.shape[1], sorted=False).indices
+    starts = (chosen & (width - 1)).add_(best.gather(1, chosen >> (width.bit_length() - 1)), alpha=run)
+    return (starts[..., None] + torch.arange(0, run, width, device=runs.device)).view(rows, -1)
