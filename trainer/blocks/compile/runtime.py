@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from trainer.blocks._wrapping import ForwardWrapper
 from trainer.blocks.compile import Compile, seams
+from trainer.blocks.compile.cuda_graphs import CudaGraphs, copy_outputs, uses_cuda_graphs
 from trainer.chain import Refused, Runtime, Site, Step
 from trainer.chain.problems import suggest
 
@@ -26,6 +27,7 @@ class Compiling(Runtime):
         self.settings, self.site = settings, site
         _check(settings, site.device)
         self.backend = seams.find_backend(settings.backend, settings.mode)
+        self.cuda_graphs = CudaGraphs(settings, site) if uses_cuda_graphs(settings, site.device) else None
         self.wrappers: list[_Compiled] = []
         self.names: list[str] = []
         self.graphs = self.calls = self.latest_calls = self.recompiles = self.depth = 0
@@ -34,6 +36,8 @@ class Compiling(Runtime):
         self.compiler = self._compile_graph
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
+        if self.cuda_graphs:
+            self.cuda_graphs.check_layers()
         root = self.site.module
         chosen: dict[nn.Module, None] = {}
         regions = dict(self._regions("", root))
@@ -80,7 +84,7 @@ class Compiling(Runtime):
 
     def around_step(self, run: Callable[[], Any]) -> Any:
         graphs, calls, training = self.graphs, self.calls, torch.is_grad_enabled()
-        output = run()
+        output = self.cuda_graphs.run_step(run) if self.cuda_graphs else run()
         if training:
             self.trained, self.latest_calls = True, self.calls - calls
         if training and self.graphs > graphs:
@@ -192,7 +196,8 @@ class _Compiled(ForwardWrapper):
         runtime.depth += 1
         try:
             with seams.settings(_SPARE_GRAPHS + 4 * len(runtime.wrappers), runtime.site.device):
-                return self.compiled(*args, **kwargs)
+                output = self.compiled(*args, **kwargs)
+            return copy_outputs(output) if runtime.cuda_graphs else output
         except Exception as error:
             if runtime.updated or not seams.is_failure_to_compile(error):
                 raise

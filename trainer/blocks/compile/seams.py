@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch._dynamo
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 
 def backend_names() -> list[str]:
@@ -24,6 +25,16 @@ def find_backend(name: str, mode: str | None) -> Callable[..., Any]:
     # With torch's own random kernels, dropout draws what it draws without this block.
     options = {**torch._inductor.list_mode_options(mode or "default"), "fallback_random": True}
     return partial(backend, config_patches=options)
+
+
+def records_cuda_graphs(name: str, mode: str | None) -> bool:
+    """Whether the backend does so on a GPU. The environment can also turn them on for inductor."""
+    if name != "inductor":
+        return name == "cudagraphs"
+    from torch._inductor import config
+
+    options = torch._inductor.list_mode_options(mode or "default")
+    return bool(options.get("triton.cudagraphs", config.triton.cudagraphs))
 
 
 def missing_tool(device: torch.device) -> str | None:

@@ -1,0 +1,70 @@
+"""CUDA graphs write their results to memory that the next step reuses. What outlives a step is copied."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from trainer.blocks._wrapping import ForwardWrapper
+from trainer.blocks.compile import Compile, seams
+from trainer.chain import Refused, Site
+
+
+def uses_cuda_graphs(settings: Compile, device: torch.device) -> bool:
+    return device.type == "cuda" and seams.records_cuda_graphs(settings.backend, settings.mode)
+
+
+class CudaGraphs:
+    def __init__(self, settings: Compile, site: Site) -> None:
+        self.settings, self.site = settings, site
+        self.copied: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        """The gradients that are known to lie outside the graphs' memory."""
+
+    def check_layers(self) -> None:
+        """Refuses layers that other blocks call or move between one graph and the next."""
+        for name, module in self.site.module.named_modules():
+            if module in self.site.layout.eager:
+                reason = "a graph needs weights at fixed addresses, and sharding frees and gathers those of"
+            elif any(wrapper.runs_in_backward for wrapper in _wrappers(module)):
+                reason = "graphs replay in a fixed order and keep their memory, and recompute reruns"
+            else:
+                continue
+            if self.settings.backend == "inductor":
+                fix = f"Set {self.settings.key('mode')} to default or max-autotune-no-cudagraphs"
+            else:
+                fix = f"Choose another {self.settings.key('backend')}"
+            raise Refused(f"compile cannot use CUDA graphs here: {reason} {name or 'the task'}. {fix}.")
+
+    def run_step(self, run: Callable[[], Any]) -> Any:
+        """Without the mark, torch takes each compiled call for a new step and frees the last one's output."""
+        self._copy_gradients()
+        torch.compiler.cudagraph_mark_step_begin()
+        return run()
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _copy_gradients(self) -> None:
+        """Autograd adopts a graph's output as ``.grad``, and accumulation adds to it a step later."""
+        grads = {
+            param: param.grad
+            for param in self.site.module.parameters()
+            if param.grad is not None and not param.grad.is_sparse and param.grad not in self.copied
+        }
+        if grads:
+            # One kernel for many tensors, where clone would launch one for each.
+            for param, copy in zip(grads, torch._foreach_mul(list(grads.values()), 1), strict=True):
+                param.grad, self.copied[copy] = copy, True
+
+
+def copy_outputs(output: Any) -> Any:
+    """A task may keep a model's output for longer than a step, as metrics over an epoch do."""
+    return seams.tree_map_only(Tensor, Tensor.clone, output)
+
+
+def _wrappers(module: nn.Module) -> Iterator[ForwardWrapper]:
+    wrapper = vars(module).get("forward")
+    while isinstance(wrapper, ForwardWrapper):
+        yield wrapper
+        wrapper = wrapper.previous
