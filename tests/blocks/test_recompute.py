@@ -198,12 +198,12 @@ class Counted(nn.Linear):
         return super().forward(x).tanh()
 
 
-def test_a_counter_that_the_model_never_reads_counts_both_runs():
+def test_a_counter_counts_each_forward_pass_once():
     layers = [Counted(8, 8), Counted(8, 8)]
     for layer in layers:
         layer.calls = 0
     fit(Task(nn.Sequential(*layers)), regression_batches(3), [Recompute()])
-    assert [vars(layer)["calls"] for layer in layers] == [6, 6]
+    assert [vars(layer)["calls"] for layer in layers] == [3, 3]
 
 
 @pytest.mark.parametrize("victim", ["input", "weight or buffer"])

@@ -20,7 +20,7 @@ _INTERNALS = frozenset(vars(nn.Module()))
 _TABLES = itemgetter("_parameters", "_buffers", "_modules", *(n for n in _INTERNALS if "_forward_" in n))
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 _DEPTH = 4
-# Smaller buffers are kept without asking, because on a GPU the comparison waits for the device.
+# The copy of a smaller buffer is always kept: finding out whether it changed would cost more.
 _LARGE_BUFFER = 1 << 14
 
 
@@ -29,9 +29,10 @@ class Habits:
     """What is known of a layer across its calls."""
 
     name: str
-    tallies: frozenset[str]
     written: frozenset[int] | None = None
     """Which of its parameters the layer itself writes to, as a codebook does. None until it has run."""
+    hidden_writes: bool = False
+    """Whether its first call changed a large buffer through ``.data``, which no version counter shows."""
     disturbed: bool | None = None
     """Whether a large buffer that it only reads changes before backward. None until it has run again."""
 
@@ -44,10 +45,13 @@ class Snapshot:
 
     def __init__(self, roots: Iterable[nn.Module], habits: Habits) -> None:
         self.habits = habits
+        self.in_first_step = habits.disturbed is None
         self.dicts: list[Any] = []
         self.others: list[Any] = []
         """The lists and sets that the layer holds."""
         self.copies: dict[int, tuple[Tensor, Tensor]] = {}
+        self.large_buffers: dict[int, int] = {}
+        """The version counter of each before the forward pass."""
         self.only_read: list[int] = []
         self.sums: dict[int, Tensor] = {}
         """Taken on the layer's first call, to notice writes through ``.data``, which no version counts."""
@@ -82,6 +86,8 @@ class Snapshot:
         if isinstance(value, Tensor):
             if not value.requires_grad and not isinstance(value, nn.Parameter):
                 self.copies[id(value)] = value, copy_with_strides(value)
+                if value.numel() >= _LARGE_BUFFER and value.layout == torch.strided:
+                    self.large_buffers[id(value)] = _version(value)
         elif randomness.is_generator(value):
             self.generators.append(value)
         elif isinstance(value, tuple):
@@ -97,21 +103,46 @@ class Snapshot:
 
     def drop_unchanged(self) -> None:
         """Frees the copies of the parameters and large buffers that the forward pass only read."""
+        large = {
+            key: (tensor, copy)
+            for key, (tensor, copy) in self.copies.items()
+            if key in self.large_buffers and _version(tensor) == self.large_buffers[key]
+        }
         if self.habits.written is None:
-            self.habits.written = frozenset(
-                position
-                for position, param in enumerate(self.params)
-                if _version(param) != self.versions[id(param)][1] or not _equal(*self.copies[id(param)])
-            )
-            for position, param in enumerate(self.params):
-                if position not in self.habits.written:
-                    self.sums[id(param)] = self.copies.pop(id(param))[1].sum()
-        for key, (tensor, copy) in list(self.copies.items()):
-            if key not in self.versions and tensor.numel() >= _LARGE_BUFFER and _equal(tensor, copy):
-                self.versions[key] = tensor, _version(tensor)
-                self.only_read.append(key)
-                if self.habits.disturbed is False:
-                    del self.copies[key]
+            self._learn_written_parameters()
+            self.only_read = [key for key, pair in large.items() if _equal(*pair)]
+            self.habits.hidden_writes = len(self.only_read) < len(large)
+        elif not self.habits.hidden_writes:
+            self.only_read = [key for key, pair in large.items() if self._confirm_equal(*pair)]
+        for key in self.only_read:
+            self.versions[key] = self.copies[key][0], self.large_buffers[key]
+            if self.habits.disturbed is False:
+                del self.copies[key]
+
+    def _learn_written_parameters(self) -> None:
+        self.habits.written = frozenset(
+            position
+            for position, param in enumerate(self.params)
+            if _version(param) != self.versions[id(param)][1] or not _equal(*self.copies[id(param)])
+        )
+        for position, param in enumerate(self.params):
+            if position not in self.habits.written:
+                self.sums[id(param)] = self.copies.pop(id(param))[1].sum()
+
+    def _confirm_equal(self, tensor: Tensor, copy: Tensor) -> bool:
+        """Compares on the device, without waiting for it.
+
+        A CPU reports a difference at once, so the copy is kept. A GPU reports it later, and stops the run.
+        """
+        message = (
+            f"recompute: {self.habits.name} changed a buffer through .data, which it did not do on its first "
+            "call. Write to the buffer itself, or leave the module out of strategy.recompute.checkpoints."
+        )
+        try:
+            torch._assert_async(((tensor == copy) | (tensor.isnan() & copy.isnan())).all(), message)
+        except RuntimeError:
+            return False
+        return tensor.shape == copy.shape
 
     def _lost_a_value(self) -> bool:
         return any(
@@ -122,8 +153,9 @@ class Snapshot:
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
-        changed = any(not _equal(*self.copies[key]) for key in self.only_read if key in self.copies)
-        self.habits.disturbed = self.habits.disturbed or changed
+        if self.in_first_step:
+            changed = any(not _equal(*self.copies[key]) for key in self.only_read if key in self.copies)
+            self.habits.disturbed = self.habits.disturbed or changed
         if self._lost_a_value():
             raise RuntimeError(
                 f"recompute: a weight or buffer of {self.habits.name} was changed in place between forward "
@@ -142,22 +174,10 @@ class Snapshot:
             for generator, state in zip(self.generators, self.states, strict=True):
                 randomness.set_state(generator, state)
             self.contents.put_back(scratch)
-            before = self._counts()
             try:
                 yield
             finally:
-                after = self._counts()
                 live.put_back({})
-                for module, name in before.keys() & after.keys():
-                    vars(module)[name] += after[module, name] - before[module, name]
-
-    def _counts(self) -> dict[tuple[nn.Module, str], int]:
-        return {
-            (module, name): vars(module)[name]
-            for name in self.habits.tallies
-            for module in self.modules
-            if type(vars(module).get(name)) is int
-        }
 
 
 def _version(tensor: Tensor) -> int:

@@ -1,19 +1,20 @@
 """Runs chosen layers under torch's non-reentrant checkpoint."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
 from trainer.blocks._tensors import refuse_lazy
 from trainer.blocks._wrapping import ForwardWrapper, callable_layers
-from trainer.blocks.recompute import Recompute
+from trainer.blocks.recompute import Recompute, cudnn
 from trainer.blocks.recompute.inputs import KeptTensor, rebuild
 from trainer.blocks.recompute.layers import is_composite, repeated_layers
 from trainer.blocks.recompute.rewind import Habits, Snapshot
-from trainer.blocks.recompute.tallies import tallies_of
 from trainer.chain import Refused, Runtime, Site, Step
 from trainer.chain.patterns import select_modules
 
@@ -37,12 +38,17 @@ class Recomputing(Runtime):
             )
         for name, layer in layers.items():
             refuse_lazy(settings.name, [*layer.named_parameters(name), *layer.named_buffers(name)])
-        tallies = tallies_of(site.module)
+        # Any layer may call a recurrent module, even one that is registered elsewhere in the model.
+        rnn_dropout = cudnn.has_rnn_dropout(site.module, site.device)
         self.wrappers = [
-            _Checkpointed(layer, Habits(name, tallies), site.device).install()
+            _Checkpointed(layer, Habits(name), site.device, rnn_dropout).install()
             for name, layer in layers.items()
         ]
         self.checked = False
+
+    def attach(self, optimizers: Sequence[Optimizer]) -> None:
+        if optimizers:
+            cudnn.warn_of_benchmark(self.site, has_budget=False)
 
     def _wrappable(self, modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
         for prefix, module in modules.items():
@@ -86,8 +92,9 @@ def _calls_rrelu(module: nn.Module) -> bool:
 class _Checkpointed(ForwardWrapper):
     runs_in_backward = True
 
-    def __init__(self, module: nn.Module, habits: Habits, device: torch.device) -> None:
+    def __init__(self, module: nn.Module, habits: Habits, device: torch.device, rnn_dropout: bool) -> None:
         super().__init__(module)
+        self.rnn_dropout = rnn_dropout
         self.name, self.habits, self.device = habits.name, habits, device
         self.called = False
         # RReLU saves its noise before it draws it, so a second run that stops at the last save has none.
@@ -99,6 +106,8 @@ class _Checkpointed(ForwardWrapper):
         if not torch.is_grad_enabled():
             return self.inner(*args, **kwargs)
         self.called = True
+        if self.rnn_dropout:
+            cudnn.restart_rnn_dropout(self.device)
         # The empty tensor tells torch whose random state and autocast to keep.
         call, marker = _Call(self, args, kwargs), torch.empty(0, device=self.device)
         return checkpoint(call, marker, use_reentrant=False, early_stop=self.early_stop)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.blocks.recompute import Recompute
+from trainer.blocks.recompute import Recompute, cudnn
 from trainer.blocks.recompute.planner.plan import Plan
 from trainer.blocks.recompute.planner.planning import Planning
 from trainer.blocks.recompute.planner.shapes import Shape
@@ -41,6 +41,8 @@ class Budgeted(Runtime):
         self.undo: Callable[[], None] | None = None
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
+        if optimizers:
+            cudnn.warn_of_benchmark(self.site, has_budget=self.settings.budget is not None)
         if not optimizers or (self.settings.offload != "disk" and self.settings.scratch is None):
             return
         folder, key = self.settings.scratch or tempfile.gettempdir(), self.settings.key("scratch")

@@ -1,5 +1,6 @@
 """Measures the scratch memory that kernels allocate inside themselves, which no tracing can see."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -22,6 +23,15 @@ _MOST_BYTES = 1 << 28
 _MOST_FLOPS = 1e10
 _MOST_REMEMBERED = 20_000
 
+# By the start of their names: operations whose integer inputs are only seeds and workspaces,
+_UNCHECKED = ("_scaled_dot_product", "cudnn_batch_norm", "_cudnn_rnn")
+# and operations for which zeros are valid in every integer and boolean input.
+_TAKE_ZEROS = (
+    *("_to_copy", "clone", "copy_", "cat", "stack", "sum", "mean", "any", "all", "cumsum", "sort", "topk"),
+    *("masked_fill", "native_dropout", "index", "_index_put", "gather", "scatter", "nll_loss"),
+    *("embedding_dense_backward", "max_pool", "adaptive_max_pool"),
+)
+
 
 class _Measure(NamedTuple):
     scratch: int
@@ -31,11 +41,27 @@ class _Measure(NamedTuple):
 _known: dict[Any, _Measure] = {}
 
 
+def is_safe_with(func: Any, made_up: list[Tensor], inputs: list[Tensor]) -> bool:
+    """Whether the operation's checks pass when the values of ``made_up`` are invented.
+
+    A GPU checks indices and counts with assertions on the device, and cannot be used after one fails.
+    """
+    if all(tensor.is_floating_point() or tensor.is_complex() for tensor in made_up):
+        return True
+    name = facts_of(func).name
+    if torch.Tag.pointwise in func.tags or name.startswith(_UNCHECKED):
+        return True
+    # Zero is no valid index into an empty tensor.
+    return name.startswith(_TAKE_ZEROS) and all(tensor.numel() for tensor in inputs)
+
+
 class Kernels:
     """Runs each distinct operation once, alone, on a thread that has no autocast, modes or profiler."""
 
-    def __init__(self, device: torch.device, frugal: bool) -> None:
-        self.device, self.frugal = device, frugal
+    def __init__(self, device: torch.device, frugal: bool, is_stale: Callable[[Tensor], bool]) -> None:
+        """``is_stale`` tells the real tensors that lack a write, because it was only simulated."""
+        self.device, self.frugal, self.is_stale = device, frugal, is_stale
+        self.rejection_is_fatal = device.type != "cpu"
         self.settings = kernel_settings()
         # Asking for the number of threads gives a new thread the process's number.
         self.thread = ThreadPoolExecutor(1, initializer=torch.get_num_threads)
@@ -55,13 +81,19 @@ class Kernels:
             return 0, output
         if self.frugal and (flops > _MOST_FLOPS or sum(tensor.nbytes for tensor in tensors) > _MOST_BYTES):
             return 0, output
+        made_up = [t for t in inputs if isinstance(t, seams.FakeTensor) or self.is_stale(t)]
+        if self.rejection_is_fatal and not is_safe_with(func, made_up, inputs):
+            return 0, output
         grad = torch.is_grad_enabled()
         key = (func, signature((args, tuple(kwargs.items()))), grad, self.device, self.settings)
         if key not in _known:
             if len(_known) > _MOST_REMEMBERED:
                 _known.clear()
             # Fake tensors must not be touched from another thread.
-            sources = {id(t): (View.of(t), _content(t)) for t in inputs}
+            invented = set(map(id, made_up))
+            sources = {
+                id(t): (View.of(t), None if id(t) in invented else t.untyped_storage()) for t in inputs
+            }
             written = set(map(id, facts.writes(args, kwargs)))
             _known[key] = self.thread.submit(self._run, func, args, kwargs, sources, written, grad).result()
         scratch, views = _known[key]
@@ -90,10 +122,6 @@ class Kernels:
         except (RuntimeError, IndexError, ValueError):
             return _Measure(0, [])  # The kernel rejects made-up values.
         return _Measure(scratch, _views(output))
-
-
-def _content(tensor: Tensor) -> Any:
-    return None if isinstance(tensor, seams.FakeTensor) else tensor.untyped_storage()
 
 
 def _views(output: Any) -> list[View | None]:

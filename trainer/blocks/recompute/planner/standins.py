@@ -46,6 +46,10 @@ class Real:
             self.generators.append((generator, generator.get_state()))
         return func(*args, **kwargs)
 
+    def is_stale(self, tensor: Tensor) -> bool:
+        """Whether a real tensor lacks a write that the pass made to it."""
+        return False
+
     def set_aside(self, tensor: Tensor) -> Callable[[], Tensor]:
         view, load = View.of(tensor), self.disk.put(tensor.untyped_storage())
         return lambda: view.on(load())
@@ -73,7 +77,12 @@ class Fake(Real):
         self.may_guess, self.mode = mode is not None, mode or seams.new_fake_mode()
         self.unknown = weakref.WeakSet(weight.untyped_storage() for weight in weights if is_dense(weight))
         """Real storages whose content must not be used."""
+        self.stale: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        """Those of them that the pass has written to, in simulation only."""
         self.answers: dict[Any, Any] = {}
+
+    def is_stale(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() in self.stale
 
     def _is_known(self, tensor: Tensor) -> bool:
         return not isinstance(tensor, seams.FakeTensor) and tensor.untyped_storage() not in self.unknown
@@ -99,7 +108,9 @@ class Fake(Real):
             self.guessed = True
             kind = inputs[0].dtype if facts.name == "_local_scalar_dense" else torch.bool
             return True if kind == torch.bool else 1.0 if kind.is_floating_point else 1
-        self.unknown.update(tensor.untyped_storage() for tensor in facts.writes(args, kwargs))
+        for tensor in facts.writes(args, kwargs):
+            self.unknown.add(tensor.untyped_storage())
+            self.stale.add(tensor.untyped_storage())
         return self._fake(func, args, kwargs)
 
     def _fake(self, func: Any, args: Any, kwargs: Any) -> Any:

@@ -4,7 +4,7 @@ import ctypes
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any, Protocol
 
@@ -14,6 +14,9 @@ from torch import Tensor, UntypedStorage
 from trainer.blocks.recompute.planner.operations import as_bytes
 
 Load = Callable[[], UntypedStorage]
+
+# A power of two, since torch rounds each pinned allocation up to one.
+_PAGE_BYTES = 1 << 26
 
 
 class Store(Protocol):
@@ -87,9 +90,30 @@ def is_in_memory(folder: str) -> bool:
     return bool(above) and above[max(above, key=lambda point: len(point.parts))] in ("tmpfs", "ramfs")
 
 
+class PinnedPages:
+    """Lays storages end to end in pinned pages of one size.
+
+    torch never gives pinned memory back, and reuses a block only for a request that rounds to its size.
+    A block for each storage could so take twice the bytes, and more again with each new batch shape.
+    """
+
+    def __init__(self) -> None:
+        self.rest = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def take(self, size: int) -> list[Tensor]:
+        """Pieces of ``size`` bytes in all. A page returns to torch's cache when its pieces are freed."""
+        pieces = []
+        while size:
+            if not len(self.rest):
+                self.rest = torch.empty(_PAGE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+            pieces.append(self.rest[:size])
+            self.rest, size = self.rest[size:], size - len(pieces[-1])
+        return pieces
+
+
 class _Parcel:
-    def __init__(self, host: Tensor) -> None:
-        self.host = host
+    def __init__(self, pieces: list[Tensor]) -> None:
+        self.pieces, self.sizes = pieces, [len(piece) for piece in pieces]
         self.arriving: tuple[Tensor, Any] | None = None
         self.taken = False
 
@@ -103,21 +127,23 @@ class Host:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.stream = device, torch.cuda.Stream(device)
+        self.pages = PinnedPages()
         self.leaving: tuple[Tensor, Any] | None = None
         self.waiting: list[weakref.ref[_Parcel]] = []
         self.ahead: _Parcel | None = None
 
-    def _copy(self, target: Tensor, source: Tensor) -> Any:
+    def _copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Any:
         self.stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self.stream):
-            target.copy_(source, non_blocking=True)
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source, non_blocking=True)
         return self.stream.record_event()
 
     def put(self, storage: UntypedStorage) -> Load:
         self.flush()
         source = as_bytes(storage)
-        parcel = _Parcel(torch.empty(len(source), dtype=torch.uint8, device="cpu", pin_memory=True))
-        self.leaving = source, self._copy(parcel.host, source)
+        parcel = _Parcel(self.pages.take(len(source)))
+        self.leaving = source, self._copy(parcel.pieces, source.split_with_sizes(parcel.sizes))
         self.waiting.append(weakref.ref(parcel))
         return lambda: self._take(parcel)
 
@@ -127,8 +153,8 @@ class Host:
             self.leaving = None
 
     def _fetch(self, parcel: _Parcel) -> tuple[Tensor, Any]:
-        target = torch.empty(len(parcel.host), dtype=torch.uint8, device=self.device)
-        return target, self._copy(target, parcel.host)
+        target = torch.empty(sum(parcel.sizes), dtype=torch.uint8, device=self.device)
+        return target, self._copy(target.split_with_sizes(parcel.sizes), parcel.pieces)
 
     def _take(self, parcel: _Parcel) -> UntypedStorage:
         target, event = parcel.arriving or self._fetch(parcel)

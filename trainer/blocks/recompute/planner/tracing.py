@@ -56,7 +56,7 @@ def trace_pass(
         stack.enter_context(torch.jit.optimized_execution(False))
         runner = Real(scratch) if real else Fake(weights, mode)
         stack.callback(runner.undo)
-        kernels = Kernels(device, frugal=mode is not None)
+        kernels = Kernels(device, frugal=mode is not None, is_stale=runner.is_stale)
         stack.callback(kernels.close)
         # A caller's autocast would otherwise keep the rehearsal's casts of the weights.
         stack.callback(torch.clear_autocast_cache)
