@@ -44,7 +44,7 @@ class Choice:
     def overrides(self) -> str:
         """As the command line takes them."""
         added = [key.removeprefix("strategy.") for key in self.values if key.startswith("strategy.")]
-        words = [f"'+strategy=[{','.join(added)}]'"] * bool(added)
+        words = [f"'+strategy=[{','.join(added)}]'"] if added else []
         words += [f"{key}={value}" for key, value in self.values.items() if not key.startswith("strategy.")]
         for block in (self.has(name) for name in added):
             words += [f"{block.key(key)}={getattr(block, key)}" for key in sorted(block.model_fields_set)]
@@ -113,11 +113,15 @@ class Chooser:
     def _with_compression(self, choice: Choice) -> Choice:
         allowed = [name for name in _COMPRESSORS if name in self.allow]
         link, arithmetic = self.machine.link_bytes_per_second, self.machine.flops_per_second
-        if not allowed or any(Phase.EXCHANGE in block.claims for block in choice.blocks):
+        if not allowed:
+            return choice
+        if holder := next((block for block in choice.blocks if Phase.EXCHANGE in block.phases()), None):
+            choice.reasons.append(f"{', '.join(allowed)}: left out: {holder.name} synchronizes the gradients")
             return choice
         why = (
             "one process exchanges nothing" if self.forecaster.world_size == 1 else "no link is here to probe"
         )
+        refusals = []
         if link and arithmetic:
             forecast, merge = self._forecast(choice), choice.has(GradientMerge.name)
             sending = forecast.costs.sent_per_step / link
@@ -125,10 +129,11 @@ class Chooser:
             why = f"at {show_bytes(link)}/s the exchange takes {sending:.2g} s, the compute {computing:.2g} s"
             for name in allowed:
                 candidate = choice.adding(BLOCKS[name](), f"allowed, and {why}")
-                if sending > _COMPRESSORS[name] * computing and not self.forecaster.problems(
-                    candidate.blocks
-                ):
-                    return candidate
+                if sending > _COMPRESSORS[name] * computing:
+                    if not (problems := self.forecaster.problems(candidate.blocks)):
+                        return candidate
+                    refusals.append(f"{name} would be refused: {problems[0]}")
+        why = "; ".join([why, *refusals])
         choice.reasons.append(f"{', '.join(allowed)}: left out: {why}")
         return choice
 

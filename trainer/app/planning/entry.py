@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from trainer.app import building
+from trainer.app.gpus import count_gpus
 from trainer.app.outcome import Outcome, OutOfMemory
 from trainer.app.output import format_table
 from trainer.app.planning.choosing import Choice, Chooser
@@ -20,18 +21,18 @@ from trainer.app.run_folder import RunFolder, unwritable, write_json
 from trainer.app.settings import Settings
 from trainer.blocks import Auto
 from trainer.blocks.recompute.sizes import show_bytes
-from trainer.chain import Refused
+from trainer.chain import Phase, Refused
 
 log = logging.getLogger("trainer")
 
 
 def plan(recipe: Recipe, folder: RunFolder) -> Outcome:
     settings = Settings(**recipe.placed_in(folder.path))
-    wanted, gpus = settings.trainer, torch.cuda.device_count() if torch.cuda.is_available() else 0
+    wanted, gpus = settings.trainer, count_gpus()
     devices = max(gpus, 1) if wanted.devices in ("auto", -1) else wanted.devices
     per_node = len(devices) if isinstance(devices, list) else devices
     on_gpu = wanted.accelerator in ("cuda", "gpu") or (wanted.accelerator == "auto" and gpus > 0)
-    forecaster = Forecaster(settings, per_node * wanted.num_nodes)
+    forecaster = Forecaster(settings, per_node * wanted.num_nodes, on_gpu)
     choice = Choice(building.build_blocks(settings))
     if auto := choice.has(Auto.name):
         device = torch.device("cuda" if on_gpu else "cpu")
@@ -67,6 +68,7 @@ def _figures(forecast: Forecast) -> dict[str, Any]:
         "total_bytes": forecast.total_bytes,
         "extra_flops": training_pass.extra_flops,
         "bytes_sent_per_step": round(costs.sent_per_step),
+        "checkpoint_bytes": forecast.checkpoint_bytes,
     }
 
 
@@ -86,11 +88,14 @@ def _table(forecast: Forecast) -> str:
     chain = (
         format_table([[f"  {name}", action] for name, action in forecast.actions.items()]) or "  no blocks"
     )
-    return f"Chain:\n{chain}\nOn each of {costs.world_size} ranks:\n{format_table(rows)}"
+    checkpoint = f"A checkpoint takes {show_bytes(forecast.checkpoint_bytes)}"
+    if costs.saved_rank_state:
+        checkpoint += f", of which each rank's block state is {show_bytes(costs.saved_rank_state)}"
+    return f"Chain:\n{chain}\nOn each of {costs.world_size} ranks:\n{format_table(rows)}\n{checkpoint}."
 
 
 def _announce(choice: Choice) -> None:
-    same = [f"The same by hand: {choice.overrides()}"] * bool(choice.values)
+    same = [f"The same by hand: {choice.overrides()}"] if choice.values else []
     log.info("\n  ".join(["auto chose:", *choice.reasons, *same]))
 
 
@@ -105,8 +110,11 @@ def _device(seat: Seat) -> torch.device:
 def resolve_auto(recipe: Recipe, settings: Settings, seat: Seat) -> Recipe:
     """The recipe with ``auto`` replaced by what the first rank chooses for all."""
     auto, ranks, device = Auto(**settings.strategy[Auto.name]), seat.ranks, _device(seat)
-    speeds = probe_speeds(device, ranks) if ranks.size > 1 and auto.allow else (None, None)
-    forecaster = Forecaster(settings, ranks.size) if ranks.rank == 0 else None
+    in_16_bits = "amp" in auto.allow or any(
+        Phase.PRECISION in block.phases() for block in building.build_blocks(settings)
+    )
+    speeds = probe_speeds(device, ranks, in_16_bits) if ranks.size > 1 and auto.allow else (None, None)
+    forecaster = Forecaster(settings, ranks.size, device.type == "cuda") if ranks.rank == 0 else None
     memory = int(ranks.combine([free_memory(device, seat.layout.per_node)], "min")[0])
     result: Any = None
     if forecaster is not None:
@@ -128,7 +136,8 @@ def explain_out_of_memory(error: BaseException, settings: Settings, seat: Seat) 
     gc.collect()
     advice = "Add +strategy=auto, and lower strategy.auto.memory if that is not enough."
     with suppress(Exception):
-        forecaster, device = Forecaster(settings, seat.ranks.size), _device(seat)
+        device = _device(seat)
+        forecaster = Forecaster(settings, seat.ranks.size, device.type == "cuda")
         choice = Chooser(
             forecaster, Machine(device, free_memory(device, seat.layout.per_node)), Auto()
         ).choose()

@@ -19,11 +19,12 @@ from torch.optim import Optimizer
 from trainer.app import building
 from trainer.app.data_setup import setup_of
 from trainer.app.optimizing import build_optimizer
+from trainer.app.planning.gpu_kernels import gpu_kernels
 from trainer.app.settings import Settings
 from trainer.blocks import Recompute
 from trainer.blocks.recompute.estimating import Estimate, estimate
 from trainer.blocks.recompute.planner.seams import FakeTensorMode, start_autograd
-from trainer.chain import Block, Context, Phase, Refused, Site, resolve
+from trainer.chain import Block, Context, Pace, Phase, Refused, Site, resolve
 from trainer.chain.costs import Costs
 from trainer.chain.optimizers import facts_of, rule_of
 from trainer.chain.problems import Problems
@@ -42,6 +43,8 @@ class Forecast:
     """What each block will do, in the chain's order."""
     costs: Costs
     training_pass: Estimate
+    checkpoint_bytes: int
+    """The tensors in one checkpoint, from all ranks."""
 
     @property
     def total_bytes(self) -> int:
@@ -49,8 +52,9 @@ class Forecast:
 
 
 class Forecaster:
-    def __init__(self, settings: Settings, world_size: int) -> None:
-        self.settings, self.world_size = settings, world_size
+    def __init__(self, settings: Settings, world_size: int, on_gpu: bool = False) -> None:
+        """The model is always traced on the CPU. With ``on_gpu``, it keeps what a GPU's kernels would."""
+        self.settings, self.world_size, self.on_gpu = settings, world_size, on_gpu
         building.check_targets(settings)
         self.optimizers: list[Optimizer] = []
         self._passes: dict[Any, Estimate] = {}
@@ -129,12 +133,12 @@ class Forecaster:
             max(map(_states_per_weight, self.optimizers), default=2),
         )
         # Sharding divides what the other blocks have added, so the module phase comes last.
-        ordered = sorted(resolve(blocks).blocks, key=lambda block: Phase.MODULE in block.claims)
+        ordered = sorted(resolve(blocks).blocks, key=lambda block: Phase.MODULE in block.phases())
         return costs, {block.name: block.forecast(costs) for block in ordered}
 
     def forecast(self, blocks: Sequence[Block], batch: Any = None) -> Forecast:
         """Refuses what a run would refuse."""
-        problems, plan = Problems(self.problems(blocks)), resolve(blocks)
+        problems, plan = Problems(self.problems(blocks)), resolve([*map(self._traceable, blocks)])
         costs, told = self.costs(blocks)
         actions = {}
         for block in plan.blocks:
@@ -150,7 +154,24 @@ class Forecaster:
             training_pass = replace(training_pass, peak_bytes=peak, plain_peak_bytes=plain)
         if Recompute.name in actions:
             actions[Recompute.name] = training_pass.description
-        return Forecast(actions, costs, training_pass)
+        return Forecast(actions, costs, training_pass, self._checkpoint_bytes(costs, plan.pace))
+
+    def _traceable(self, block: Block) -> Block:
+        """Pinned memory needs a GPU. Offloading to disk frees the same tensors."""
+        if self.on_gpu and isinstance(block, Recompute) and block.offload == "host":
+            return block.model_copy(update={"offload": "disk"})
+        return block
+
+    def _checkpoint_bytes(self, costs: Costs, pace: Pace) -> int:
+        # Tied weights are saved once, and buffers that are not persistent not at all.
+        state = {id(value): value for value in self.task.state_dict(keep_vars=True).values()}
+        model = batch_bytes(list(state.values())) + costs.saved_block_state
+        optimizer, ranks = costs.saved_optimizer_state, self.world_size
+        size = model + optimizer + ranks * costs.saved_rank_state
+        if pace is Pace.APART:
+            # Each rank's own model is saved beside the average. Rank 0's optimizer state is counted above.
+            size += ranks * model + (ranks - 1) * optimizer
+        return round(size)
 
     def _start(self, block: Block, stack: ExitStack) -> Any:
         site = Site(self.task, torch.device("cpu"), Ranks(), dict(self.task.named_parameters()))
@@ -174,7 +195,7 @@ class Forecaster:
                 "A task that optimizes manually cannot be planned: its training_step updates weights."
             )
         recompute = next((block for block in blocks if isinstance(block, Recompute)), None)
-        precision = next((block for block in blocks if Phase.PRECISION in block.claims), None)
+        precision = next((block for block in blocks if Phase.PRECISION in block.phases()), None)
         key = recompute, precision, batch_bytes(batch), keeps_gradients
         if key not in self._passes:
             try:
@@ -192,6 +213,8 @@ class Forecaster:
     ) -> Estimate:
         with ExitStack() as stack:
             stack.enter_context(self._stand_in_trainer())
+            if self.on_gpu:
+                stack.enter_context(gpu_kernels())
             context = self._start(precision, stack).forward_context if precision else nullcontext
             index = [0] * (len(inspect.signature(self.task.training_step).parameters) > 1)
             forward = quiet_forward(self.task, context, *index)

@@ -2,9 +2,10 @@
 
 import resource
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -15,6 +16,10 @@ from trainer.engine.running.progress import peak_resident_bytes
 
 # Left for the allocator's gaps, workspaces and loaders.
 _USABLE = {"cuda": 0.9, "cpu": 0.7}
+# A probe on a GPU grows until it takes this long. A shorter one mostly times the launch.
+_LONG_ENOUGH = 0.01
+_MESSAGE_VALUES = (1 << 19, 1 << 22, 1 << 25)
+_MATRIX_WIDTHS = (1024, 4096, 8192)
 
 
 @dataclass(frozen=True)
@@ -64,13 +69,32 @@ def _cgroup_limits() -> Iterator[int]:
                     )
 
 
-def probe_speeds(device: torch.device, ranks: Ranks) -> tuple[float, float]:
+def probe_speeds(device: torch.device, ranks: Ranks, in_16_bits: bool = False) -> tuple[float, float]:
     """Bytes sent and FLOPs done in a second, on the slowest rank. Takes about a second on a slow link."""
-    message, square = torch.zeros(1 << 19, device=device), torch.ones(1024, 1024, device=device)
-    sent = 2 * message.nbytes * (ranks.size - 1) / ranks.size
-    seconds = [_best_time(work, device) for work in (lambda: ranks.sum_(message), lambda: square @ square)]
-    link, arithmetic = ranks.combine(seconds, "max")
-    return sent / link, 2 * 1024**3 / arithmetic
+    dtype = torch.float16 if in_16_bits and device.type != "cpu" else torch.float32
+
+    def all_reduce(values: int) -> Callable[[], object]:
+        return partial(ranks.sum_, torch.zeros(values, device=device))
+
+    def multiply(width: int) -> Callable[[], object]:
+        square = torch.ones(width, width, dtype=dtype, device=device)
+        return partial(torch.mm, square, square)
+
+    values, link_seconds = _probe(all_reduce, _MESSAGE_VALUES, device, ranks)
+    width, product_seconds = _probe(multiply, _MATRIX_WIDTHS, device, ranks)
+    sent = 2 * 4 * values * (ranks.size - 1) / ranks.size
+    return sent / link_seconds, 2 * width**3 / product_seconds
+
+
+def _probe(
+    work_of: Callable[[int], Callable[[], object]], sizes: Sequence[int], device: torch.device, ranks: Ranks
+) -> tuple[int, float]:
+    """The size that was timed last, and the slowest rank's seconds. All ranks stop at the same size."""
+    for size in sizes:
+        (seconds,) = ranks.combine([_best_time(work_of(size), device)], "max")
+        if device.type == "cpu" or seconds >= _LONG_ENOUGH:
+            break
+    return size, seconds
 
 
 def _best_time(work: Callable[[], object], device: torch.device) -> float:
