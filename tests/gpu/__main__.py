@@ -31,7 +31,8 @@ def checks(scratch):
     # The checks are small, and most of their time goes to starting CUDA, so several can share a GPU.
     workers = min(4, len(os.sched_getaffinity(0)) // 2)
     parallel = [f"--numprocesses={workers}"] if workers > 1 else []
-    code = run("pytest", "--quiet", f"--junitxml={results}", *parallel, *TESTS)
+    junit = [f"--junitxml={results}", "--override-ini=junit_family=xunit1"]
+    code = run("pytest", "--quiet", *junit, *parallel, *TESTS)
     rows = report.check_rows(results) if results.exists() else []
     return report.with_exit_code(rows, "pytest", code)
 
