@@ -16,6 +16,7 @@ _SAMPLE_BLOCK = 1 << 16
 _SAMPLE_BLOCKS = 8
 # Legacy encodings cannot be told apart reliably, and a wrong guess would silently change the text.
 _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+_UNKNOWN_FORMAT = (None, "text/plain", "application/octet-stream")
 # Several of these formats can be valid UTF-8.
 _SIGNATURES = {
     b"PK\x03\x04": "a zip archive, a spreadsheet or a Word document",
@@ -65,15 +66,25 @@ def read_text(key: str, path: Path, fallback: str | None) -> Iterator[str]:
     # A short file is repeated, because chardet needs ten bytes and takes a bad last byte for a truncation.
     size = _SAMPLE_BLOCK * _SAMPLE_BLOCKS
     found = chardet.detect(sample * 5, max_bytes=size, include_encodings=_UNICODE, no_match_encoding=None)
-    encoding = (found["encoding"] or fallback or "utf-8").lower()
-    for signature, kind in _SIGNATURES.items():
-        if sample.startswith(signature):
-            raise NotText(f"{key}: {path} is {kind}, not plain text. Save its text or table as UTF-8.")
-    # One zero byte among lines of text is damage, which is reported with its line.
-    start = sample[:4096].decode(encoding, "replace")
-    if start.count("\0") > 1 or ("\0" in start and "\n" not in start):
-        raise NotText(f"{key}: {path} contains zero bytes, so it is not plain text. Save it as UTF-8.")
+    # chardet does not examine a text that starts like another format, as with "GIF89a". It may be UTF-8.
+    named = fallback if fallback and found["mime_type"] in _UNKNOWN_FORMAT else "utf-8"
+    encoding = (found["encoding"] or named).lower()
+    _check_is_text(key, path, sample[:4096], encoding, fallback)
     return _decode(key, path, encoding)
+
+
+def _check_is_text(key: str, path: Path, start: bytes, encoding: str, fallback: str | None) -> None:
+    for signature, kind in _SIGNATURES.items():
+        if start.startswith(signature):
+            raise NotText(f"{key}: {path} is {kind}, not plain text. Save its text or table as UTF-8.")
+    text = start.decode(encoding, "ignore")
+    # One zero byte among lines of text is damage, which is reported with its line.
+    is_binary = text.count("\0") > 1 or ("\0" in text and "\n" not in text)
+    if encoding in ("utf-16-le", "utf-16-be") and encoding != codecs.lookup(fallback or "utf-8").name:
+        # An array of 16-bit numbers, such as token ids, is valid UTF-16 too, but not printable Latin text.
+        is_binary = not "".join(text.split()).isprintable() or start.count(0) <= len(start) / 4
+    if is_binary:
+        raise NotText(f"{key}: {path} holds zero bytes, so it is not plain text. Save it as UTF-8.")
 
 
 def _decode(key: str, path: Path, encoding: str) -> Iterator[str]:
@@ -82,8 +93,10 @@ def _decode(key: str, path: Path, encoding: str) -> Iterator[str]:
     for block in chain(read_blocks(key, path, _CHUNK), [b""]):
         try:
             text = decoder.decode(block, final=not block)
-        except UnicodeDecodeError as error:
-            valid = error.object[: error.start].decode(encoding, "replace")
+        except UnicodeError as error:
+            valid = ""
+            if isinstance(error, UnicodeDecodeError):
+                valid = error.object[: error.start].decode(error.encoding, "replace")
             lines = re.split(r"\r\n?|\n", valid)
             raise ValueError(
                 f"{key}: {path}, line {line + len(lines) - 1}, is not valid {encoding}, after "

@@ -94,7 +94,7 @@ def test_a_batch_is_classified_as_its_texts_are_alone(tmp_path, trainer, family,
     # A user's own data, padded by the tokenizer, and a model that the user loaded.
     batch = tokenizer(TEXTS, padding=True, return_tensors="pt", return_token_type_ids=False)
     torch.testing.assert_close(Classification(plain)(batch), expected, atol=1e-4, rtol=1e-4)
-    positional = plain(batch["input_ids"], batch["attention_mask"]).logits
+    positional = plain(batch["input_ids"], attention_mask=batch["attention_mask"]).logits
     torch.testing.assert_close(positional, expected, atol=1e-4, rtol=1e-4)
 
 
