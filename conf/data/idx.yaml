@@ -6,7 +6,7 @@ test_fraction: 0.0
 val_path: null  # takes the place of val_fraction
 test_path: null
 split_seed: 0
-labels: null  # names for the numbers from 0
+labels: null  # names for the classes 0, 1, 2 and so on
 flip: false
 shift: 0  # pixels
 drop_last: false

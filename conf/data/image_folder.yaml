@@ -1,6 +1,6 @@
 _target_: trainer.tasks.data.image_folder.ImageFolder
 path: ???  # PATH/LABEL/..., or PATH/train/LABEL/... with val and test beside it
-image_size: 64  # or [rows, columns]
+image_size: 64  # or [height, width]
 channels: 3
 batch_size: 32
 val_fraction: 0.1
