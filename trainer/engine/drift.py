@@ -61,7 +61,9 @@ class Drift:
         resumable = "optimizer_states" in checkpoint
         optimizers = _on_host(checkpoint["optimizer_states"]) if resumable and self.ranks.rank else []
         replica = {**own, "optimizers": optimizers} if resumable else {"blocks": own["blocks"]}
-        path = path or os.path.join(self.module.trainer.default_root_dir, "checkpoint")  # type: ignore[union-attr]
+        if path is None:
+            assert self.strategy.lightning_module is not None
+            path = os.path.join(self.strategy.lightning_module.trainer.default_root_dir, "checkpoint")
         replicas = gather_for_checkpoint(replica, self.ranks, path)
         if replicas:
             checkpoint["chain"]["blocks"] = mean_of([replica["blocks"] for replica in replicas])

@@ -66,7 +66,9 @@ class Derived:
     def survey(self, left_alone: Collection[Tensor | None] = ()) -> "Survey":
         """Call this while the model's tensors still belong together. ``left_alone`` are never fitted."""
         module, tensors = self.site.module, [self._get(name) for name in self.owners]
-        masks, normalized, unit_vectors = [], [], defaultdict(list)
+        masks: list[Tensor] = []
+        normalized: list[Tensor] = []
+        unit_vectors = defaultdict(list)
         for owner, tensor, kind in zip(self.owners.values(), tensors, self._kinds(tensors), strict=True):
             if tensor is None or kind is Kind.ORDINARY:
                 continue
