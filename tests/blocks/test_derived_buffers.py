@@ -13,7 +13,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 
 from tests.blocks.harness import Batches, Task, adamw, assert_same, fit, regression_batches, snapshot
 from tests.processes import on_ranks
-from trainer.blocks import ASync, Ema, LocalSgd, Sharding
+from trainer.blocks import Amp, ASync, Ema, LocalSgd, Sharding
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 
@@ -131,6 +131,12 @@ def test_a_transposed_convolution_is_normalized_along_its_outputs():
     layer.eval().load_state_dict(task.evaluated[-1])
     matrix = layer.weight.detach().transpose(0, 1).flatten(1)
     assert torch.linalg.matrix_norm(matrix, ord=2) == pytest.approx(1, abs=1e-3)
+
+
+def test_the_vectors_are_fitted_to_master_weights():
+    kinds = ("parametrization", "hook")
+    task, _ = train(spectral_model(kinds), [Ema(decay=0.9), Amp(master_weights=True)])
+    assert_normalized(task.evaluated[-1], kinds, tolerance=0.02)
 
 
 def test_vectors_stay_live_if_they_are_excluded_or_their_weight_is():
