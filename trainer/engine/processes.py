@@ -12,6 +12,7 @@ import torch.distributed as dist
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 from torch import Tensor, nn
+from torch.distributed.constants import default_pg_timeout
 from torch.nn.parallel import DistributedDataParallel
 
 from trainer.chain import Refused, Split
@@ -96,6 +97,10 @@ class ProcessStrategy(DDPStrategy):
         if self.world_size == 1:
             return
         super().setup_distributed()
+        if self._timeout is not None and self._timeout != default_pg_timeout:
+            # The default group, which DDP and FSDP use, may be older than this strategy.
+            assert dist.group.WORLD is not None
+            dist.group.WORLD.set_timeout(self._timeout)
         if self.ranks.size == 1:
             if self.num_nodes > 1 and dist.get_backend() == "nccl":
                 assert self.cluster_environment is not None
