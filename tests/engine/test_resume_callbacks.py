@@ -184,11 +184,10 @@ def test_what_cannot_be_exact_is_announced(run, longer, notice, tmp_path):
     assert any(notice in line for line in run.fit(path, **longer).said)
 
 
-@pytest.mark.parametrize("finder", [stock.LearningRateFinder, stock.BatchSizeFinder])
-def test_a_finder_is_refused_on_resume(finder, tmp_path):
+def test_a_learning_rate_finder_is_refused_on_resume(tmp_path):
     case(pl.Callback).fit(max_steps=1).trainer.save_checkpoint(path := tmp_path / "last.ckpt")
-    with pytest.raises(Refused, match=f"{finder.__name__} cannot run in a resumed fit"):
-        case(finder).fit(path)
+    with pytest.raises(Refused, match="LearningRateFinder cannot run in a resumed fit"):
+        case(stock.LearningRateFinder).fit(path)
 
 
 def scheduled(factor):

@@ -284,6 +284,12 @@ def test_a_shuffled_stream_reads_no_earlier_epoch_again(tmp_path):
         assert len(reads) == 10
 
 
+def test_a_smaller_batch_size_from_an_epochs_end(tmp_path):
+    case(LosesItsEpoch, epochs=2).fit().trainer.save_checkpoint(tmp_path / "last.ckpt")
+    seen = case(LosesItsEpoch, batch_size=2).fit(tmp_path / "last.ckpt").module.seen
+    assert [row for batch in seen for row in batch] == permutation(2, 16)
+
+
 class FromAFile(Positioned):
     def __init__(self, path):
         super().__init__()

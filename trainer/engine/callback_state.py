@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import (
-    BatchSizeFinder,
     EarlyStopping,
     LearningRateFinder,
     ModelPruning,
@@ -66,14 +65,10 @@ class CallbackState:
     def after_loading(self) -> None:
         if self._merging:
             self._merging.remove()
-        finders = [
-            *callbacks_of(self.trainer, LearningRateFinder),
-            *callbacks_of(self.trainer, BatchSizeFinder),
-        ]
-        if finders and self.trainer.ckpt_path is not None:
+        if callbacks_of(self.trainer, LearningRateFinder) and self.trainer.ckpt_path is not None:
             raise Refused(
-                f"{type(finders[0]).__name__} cannot run in a resumed fit: it would search again and discard "
-                "the checkpoint's optimizer and position. Remove it, and set the value that it found."
+                "LearningRateFinder cannot run in a resumed fit: it would search again and discard the "
+                "checkpoint's optimizer and position. Remove it, and set the learning rate that it found."
             )
 
     @property

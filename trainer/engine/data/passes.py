@@ -59,7 +59,12 @@ def older_anchors(record: Pass, window: int) -> list[Anchor]:
     return anchors
 
 
-def items_behind(record: Pass, anchors: list[Anchor]) -> int:
-    """How many batches and ends of lanes lie between ``anchors`` and the record's position."""
+def items_behind(record: Pass, anchors: list[Anchor]) -> int | None:
+    """How many batches and ends of lanes lie between ``anchors`` and the record's position.
+
+    None stands for all, if the pass was read to its end: the batch size may have changed since.
+    """
+    if all(lane["ended"] for lane in record["lanes"]):
+        return None
     pairs = zip(record["lanes"], anchors, strict=True)
     return sum(lane["given"] + lane["ended"] - at for lane, (at, _) in pairs)

@@ -111,12 +111,12 @@ class Routes:
     def follow(self, route: Route, most: int | None = None) -> Arrival:
         """Reads up to the saved position, or ``most`` items, and stops early at a batch that differs."""
         for record, anchors in route.earlier:
-            ended = all(lane["ended"] for lane in record["lanes"])
-            count = None if ended else passes.items_behind(record, anchors)
-            deque(islice(self.open(record, anchors), count), maxlen=0)
+            deque(islice(self.open(record, anchors), passes.items_behind(record, anchors)), maxlen=0)
         arrival = Arrival(self.open(self.record, route.anchors))
         behind = passes.items_behind(self.record, route.anchors)
-        for found, note in islice(arrival.rest, behind if most is None else min(behind, most)):
+        if most is not None:
+            behind = most if behind is None else min(behind, most)
+        for found, note in islice(arrival.rest, behind):
             lane = self.record["lanes"][note.lane]
             if note.before is not None and self.earlier:
                 arrival.same_start &= note.before == lane.get("before", note.before)

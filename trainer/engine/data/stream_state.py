@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from trainer.chain import randomness
@@ -27,13 +27,15 @@ class StreamState:
         """The state, or None if the stream has no ``state_dict``."""
         if not is_stateful(self.stream):
             return None
-        outline = {key: _outline(owner[name]) for key, owner, name in _attributes(self.stream)}
+        # This runs for every batch, so the stream's objects are listed only once.
+        held = list(randomness.reachable(self.stream))
+        outline = {key: _outline(owner[name]) for key, owner, name in _attributes_of(held)}
         for key, (owner, name, before, loaded) in self._leftovers.items():
             if owner.get(name) is loaded:
                 outline[key] = _outline(before)
         return {
             "own": copy.deepcopy(self.stream.state_dict()),
-            "generators": _generator_states(self.stream),
+            "generators": [randomness.get_state(value) for value in held if randomness.is_generator(value)],
             "outline": outline,
         }
 
@@ -82,14 +84,24 @@ def state_digest(state: Any) -> str:
 def signature(stream: Any) -> str | None:
     """Changes with whatever the stream remembers from one pass to the next. None if that cannot be seen."""
     if is_stateful(stream):
-        # Such a stream keeps the position of its latest pass in dictionaries, and starts the next one afresh.
-        values = (owner[name] for _, owner, name in _attributes(stream))
-        held = [value for value in values if not isinstance(value, Mapping | None)]
-        plain = [value for value in held if not _has_attributes(value)]
-        return fingerprint.digest([[_without_objects(value) for value in plain], _generator_states(stream)])
+        return fingerprint.digest([_lasting_values(stream), _generator_states(stream)])
     if any(isinstance(value, Iterator) for value in randomness.reachable(stream)):
         return None
     return fingerprint.digest([getattr(stream, "__dict__", None), _generator_states(stream)])
+
+
+def _lasting_values(stream: Any) -> list[Any]:
+    """Leaves out private dictionaries: they hold caches, and the position that each pass sets up anew."""
+    private = [
+        owner[name]
+        for _, owner, name in _attributes(stream)
+        if name.startswith("_") and isinstance(owner[name], Mapping)
+    ]
+    hidden = {id(value) for mapping in private for value in randomness.reachable(mapping)}
+    holders = [value for value in randomness.reachable(stream) if value is stream or id(value) not in hidden]
+    values = [owner[name] for _, owner, name in _attributes_of(holders)]
+    kept = [value for value in values if value is not None and not any(value is each for each in private)]
+    return [_without_objects(value) for value in kept if not _has_attributes(value)]
 
 
 def _has_attributes(value: Any) -> bool:
@@ -105,9 +117,13 @@ def _without_objects(value: Any) -> Any:
 
 def _attributes(stream: Any) -> list[tuple[str, dict[str, Any], str]]:
     """Each attribute of the stream and of the objects that it holds: a stable key, its owner and its name."""
+    return _attributes_of(randomness.reachable(stream))
+
+
+def _attributes_of(holders: Iterable[Any]) -> list[tuple[str, dict[str, Any], str]]:
     counts: Counter[str] = Counter()
     found = []
-    for holder in randomness.reachable(stream):
+    for holder in holders:
         owner = getattr(holder, "__dict__", None)
         if isinstance(owner, dict):
             kind = type(holder).__name__

@@ -101,7 +101,7 @@ class StreamLoader(ResumableLoader):
         anchors = [START] * len(lanes)
         items, behind = self._open(record, anchors), passes.items_behind(record, anchors)
         expected = record["first"] if going_on else None
-        for found, note in islice(items, None if all(lane["ended"] for lane in lanes) else behind):
+        for found, note in islice(items, behind):
             if going_on and not found and note.number < lanes[note.lane]["given"]:
                 self._changed("is shorter than when the checkpoint was written")
             if found and expected is not None:

@@ -22,6 +22,9 @@ _MOST_SHARED_VALUES = 1024
 
 def in_forked_process(attempt: Callable[[], T], stream: Any, seconds: float) -> T | None:
     """The result of ``attempt``, or None if it fails, crashes or takes longer than ``seconds``."""
+    if multiprocessing.current_process().daemon:
+        # Such a process, as in a multiprocessing.Pool, may not have children.
+        return None
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_answer, args=(attempt, sender))
