@@ -6,7 +6,8 @@ import pytest
 import pytorch_lightning as pl
 import torch
 
-from tests.blocks.harness import Batches, Task, regression_batches, trainer_for
+from tests.blocks.harness import Batches, Task, regression_batches
+from trainer import ChainStrategy
 from trainer.blocks import Ema
 
 LAUNCHERS = {
@@ -36,10 +37,13 @@ def test_one_device_trains_and_saves_alone_inside_a_job_of_four_tasks(launcher, 
     monkeypatch.setattr(os, "environ", os.environ | LAUNCHERS[launcher])
     # Building a Trainer sets this for the whole process.
     monkeypatch.setattr(pl.utilities.rank_zero_only, "rank", 0)
-    stock, trainer = pl.Trainer(accelerator="cpu", devices=1, logger=False), trainer_for([Ema()])
+    options = {"logger": False, "enable_checkpointing": False, "max_epochs": 1, "limit_val_batches": 0}
+    stock, trainer = (
+        pl.Trainer(accelerator="cpu", devices=1, strategy=strategy, **options)
+        for strategy in ("auto", ChainStrategy([Ema()]))
+    )
     for name in ("world_size", "global_rank", "local_rank", "is_global_zero"):
         assert getattr(trainer, name) == getattr(stock, name)
-    trainer.limit_val_batches = 0
     trainer.fit(Task(torch.nn.Linear(8, 8)), Batches(regression_batches(3)))
     trainer.save_checkpoint(tmp_path / "own.ckpt")
     assert torch.load(tmp_path / "own.ckpt")["global_step"] == 3
