@@ -18,11 +18,17 @@ class Reducer:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self.pending: tuple[Any, Tensor, Tensor, Sequence[Tensor]] | None = None
+        self.created: set[Tensor] = set()
+        """The weights that had no gradient before this pass."""
+        self.contributed: set[Tensor] = set()
+        """Those for which this rank sent a gradient of its own."""
 
     @torch.no_grad()
     def start(self, params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
         """A gradient that this rank lacks counts as zero."""
         self.finish()
+        self.created.update(param for param in params if param.grad is None)
+        self.contributed.update(param for param, grad in zip(params, grads, strict=True) if grad is not None)
         size, widths = self.ranks.size, [self._width(param) for param in params]
         sent = shards.local(params[0]).new_zeros((size, sum(widths)))
         for columns, grad, width in zip(sent.split(widths, dim=1), grads, widths, strict=True):
@@ -53,6 +59,16 @@ class Reducer:
         for param, part in zip(params, parts, strict=True):
             own = shards.local(param)
             accumulate(param, part[: own.numel()].view(own.shape))
+
+    def end_pass(self, served_in_vain: Sequence[Tensor]) -> None:
+        """Of ``served_in_vain``, a weight that no rank used gets no gradient, rather than zeros."""
+        self.finish()
+        if served_in_vain:
+            used = self.ranks.combine([param in self.contributed for param in served_in_vain], "max")
+            for param, anywhere in zip(served_in_vain, used, strict=True):
+                if param in self.created and not anywhere:
+                    param.grad = None
+        self.created, self.contributed = set(), set()
 
     def _width(self, param: Tensor) -> int:
         return -(-len(param) // self.ranks.size) * (param.numel() // len(param))

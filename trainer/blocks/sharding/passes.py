@@ -10,15 +10,20 @@ from torch import Tensor, nn
 
 from trainer.blocks.sharding import seams
 from trainer.blocks.sharding.gradients import Reducer, accumulate
-from trainer.blocks.sharding.lockstep import Lockstep, Wish
+from trainer.blocks.sharding.inputs import WritableInputs
+from trainer.blocks.sharding.lockstep import Action, Lockstep, Request
+from trainer.blocks.sharding.slots import Slots
 from trainer.blocks.sharding.units import Copies, Unit
 from trainer.chain.ranks import Ranks
 
 
 class Passes:
-    def __init__(self, ranks: Ranks, root: seams.Root, copies: Copies, most_params: int) -> None:
-        self.ranks, self.root, self.copies = ranks, root, copies
-        self.lockstep, self.reducer = Lockstep(self._serve, most_params), Reducer(ranks)
+    def __init__(
+        self, ranks: Ranks, root: seams.Root, copies: Copies, slots: Slots, most_params: int
+    ) -> None:
+        self.ranks, self.root, self.copies, self.slots = ranks, root, copies, slots
+        slots.stands_for.update(copies.pairs)
+        self.lockstep, self.reducer = Lockstep(ranks, self._serve, most_params), Reducer(ranks)
         self.units: list[Unit] = []
         self.rest: Unit | None = None
         """The unit of the weights outside the layers, which is whole throughout a pass."""
@@ -26,11 +31,15 @@ class Passes:
         self._waiting = False
         self._calls: list[tuple[AbstractContextManager[Any], bool, BaseException | None]] = []
 
-    def _serve(self, wish: Wish, number: int, flags: list[bool]) -> None:
-        if wish == Wish.GATHER:
-            self.units[number].serve_gather()
+    def _serve(self, request: Request) -> None:
+        if request.action == Action.GATHER:
+            self.units[request.unit].serve_gather()
         else:
-            self.units[number].serve_reduce(flags)
+            self.units[request.unit].serve_reduce(request.present)
+
+    def _show_copies(self, plain: bool) -> None:
+        self.slots.check_all()
+        self.copies.show(plain)
 
     # Forward
 
@@ -45,8 +54,9 @@ class Passes:
 
     def _begin_forward(self) -> None:
         self.release()
+        self.lockstep.begin_pass(backward=False)
         self.in_forward = self.has_run = True
-        self.copies.show(plain=True)
+        self._show_copies(plain=True)
         with torch.inference_mode(False):
             self.root.begin_forward()
         if self.rest is not None:
@@ -55,14 +65,13 @@ class Passes:
     def _end_forward(self, output: Any) -> None:
         self.in_forward = False
         self.root.end_forward()
-        self.lockstep.wait_for(Wish.END_OF_PASS)
+        self.lockstep.wait_for(Action.END_OF_PASS)
         self._waiting = True
-        # Hooks between forward and backward, such as zero_grad, must find what the optimizer holds.
+        self.slots.refuse_gradients(self.slots.stands_for)
         for unit in self.units:
             if unit.group.is_whole:
-                unit.keep_edits()
-                unit.group.put_in_module(unit.group.shards)
-        self.copies.show(plain=False)
+                unit.pause()
+        self._show_copies(plain=False)
         results = [tensor for tensor in _tensors(output) if tensor.grad_fn is not None]
         for tensor in results:
             tensor.register_hook(self._begin_backward)
@@ -93,13 +102,17 @@ class Passes:
             return
         context, opened, error = self._calls.pop()
         context.__exit__(None, None, None)
+        if unit is not None:
+            inputs, unit.inputs = unit.inputs, WritableInputs()
+            if sys.exception() is error:
+                inputs.pass_changes_back()
         if opened:
             self.in_forward = False
             if sys.exception() is error:
                 self._end_forward(output)
         elif self.in_forward and not self._calls and sys.exception() is error:
             # The step may go on to a collective of its own, such as a log with sync_dist.
-            self.lockstep.wait_for(Wish.END_OF_CALL)
+            self.lockstep.wait_for(Action.END_OF_CALL)
 
     # Backward
 
@@ -107,9 +120,11 @@ class Passes:
         if self.in_backward or self.in_forward:
             return
         self.in_backward = self._waiting = True
+        self.lockstep.begin_pass(backward=True)
         self.root.begin_backward(self._end_backward)
-        self.copies.show(plain=True)
+        self._show_copies(plain=True)
         for unit in self.units:
+            unit.group.wait_for_writes()
             if unit.group.is_whole:
                 unit.group.put_in_module(unit.group.wholes)
         if self.rest is not None:
@@ -118,8 +133,9 @@ class Passes:
     def _end_backward(self) -> None:
         for unit in self.units:
             unit.send_gradients()
-        self.lockstep.wait_for(Wish.END_OF_PASS)
-        self.reducer.finish()
+        self.lockstep.wait_for(Action.END_OF_PASS)
+        weights = [shard for unit in self.units for shard in unit.group.shards]
+        self.reducer.end_pass(weights if self.lockstep.served_in_vain else [])
         trainable = [plain for plain in self.copies.pairs if plain.requires_grad]
         with torch.no_grad():
             self.ranks.average_gradients_(trainable)
@@ -127,7 +143,7 @@ class Passes:
                 if plain.grad is not None:
                     accumulate(self.copies.pairs[plain], plain.grad)
                 plain.grad = None
-        self.copies.show(plain=False)
+        self._show_copies(plain=False)
         self.in_backward = False
         self.release()
 

@@ -1,12 +1,14 @@
 """Every private part of ``fully_shard`` and of autograd that sharding reaches into."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import _composable_state
+from torch.distributed.tensor import DTensor
 
 _HOOK_TABLES = tuple(
     name for name, value in vars(nn.Module()).items() if "hooks" in name and value is not None
@@ -33,6 +35,17 @@ class Group:
         for event, wrapper in wrappers.items():
             real = getattr(self._group, methods[event])
             setattr(self._group, methods[event], _through(wrapper, real))
+
+    def intercept_inputs(self, replace: Callable[[Any, Any], Any]) -> None:
+        """The layer gets ``replace(given, passed)`` for each argument, where it would get ``passed``."""
+        real = self._group._register_post_backward_hook
+
+        def register(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+            new_args, new_kwargs = real(args, kwargs)
+            named = {name: replace(kwargs[name], value) for name, value in new_kwargs.items()}
+            return tuple(map(replace, args, new_args)), named
+
+        self._group._register_post_backward_hook = register
 
     @property
     def is_whole(self) -> bool:
@@ -61,6 +74,23 @@ class Group:
     def padded_shards(self) -> list[Tensor]:
         """What this rank adds to an all-gather, in its order."""
         return [param._sharded_param_data for param in self._params]
+
+    @torch.no_grad()
+    def follow_shards(self) -> None:
+        """Makes the next all-gather send the shards' values, also of those that were given other memory."""
+        for param in self._params:
+            own, sent = param.sharded_param._local_tensor, param._sharded_param_data
+            if not own.numel() or (own.data_ptr() == sent.data_ptr() and own.is_contiguous()):
+                continue
+            if own.numel() == sent.numel() and own.is_contiguous():
+                param._sharded_param_data = own.view(-1)
+            else:
+                param._sharded_param_data = nn.functional.pad(own.reshape(-1), (0, len(sent) - own.numel()))
+            self.wait_for_writes()
+
+    def wait_for_writes(self) -> None:
+        """On a GPU, all-gathers read the shards on a stream of their own."""
+        self._group.comm_ctx.all_gather_copy_in_stream.wait_stream(self._group.device_handle.current_stream())
 
 
 def _through(wrapper: Callable[[Callable[[], None]], None], real: Callable[..., None]) -> Callable[..., None]:
@@ -124,6 +154,34 @@ def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
 
 def has_hooks(param: Tensor) -> bool:
     return bool(param._backward_hooks or param._post_accumulate_grad_hooks)
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    return tensor._version
+
+
+def is_in_transform() -> bool:
+    """Whether ``torch.func`` is transforming the running code."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def set_local_tensor(tensor: DTensor, local: Tensor) -> None:
+    tensor._local_tensor = local
+
+
+@contextmanager
+def dtensor_torch_function(handler: Callable[..., Any]) -> Iterator[None]:
+    cls: Any = DTensor
+    before, cls.__torch_function__ = vars(cls)["__torch_function__"], classmethod(handler)
+    try:
+        yield
+    finally:
+        cls.__torch_function__ = before
+
+
+def without_torch_function() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunctionSubclass()  # type: ignore[attr-defined]
 
 
 def saved_tensors_are_hooked() -> bool:

@@ -4,7 +4,7 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
 import torch
@@ -15,10 +15,14 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.optim import Optimizer
 
 from trainer.blocks.sharding import Sharding, layers, seams
-from trainer.blocks.sharding.lockstep import Wish
+from trainer.blocks.sharding.embeddings import MaxNorms
+from trainer.blocks.sharding.lockstep import Action
 from trainer.blocks.sharding.passes import Passes
+from trainer.blocks.sharding.slots import Slots
 from trainer.blocks.sharding.units import Copies, Unit
+from trainer.blocks.sharding.writes import whole_tensor_semantics
 from trainer.chain import Refused, Runtime, Site, Step, shards
+from trainer.chain.runtime import State
 
 
 class _Holder(nn.Module):
@@ -47,12 +51,14 @@ class ShardedWeights(Runtime):
         self.mesh = DeviceMesh.from_group(cast(Any, dist.group.WORLD), site.device.type)
         self.modules = [seams.Original(part) for part in module.modules()]
         self.whole = layers.unsplittable(module)
-        self.checked = False
         # A view that is changed in place loses fully_shard's hook, which Unit.unpack makes up for.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module")
         self._shard()
+        self.max_norms = MaxNorms(site)
         for original in self.modules:
             original.note_changes()
+        self.undo = ExitStack()
+        self.undo.enter_context(whole_tensor_semantics(self.mesh))
 
     def _shard(self) -> None:
         site, module = self.site, self.site.module
@@ -75,7 +81,7 @@ class ShardedWeights(Runtime):
         root = seams.Root(holder)
         copies.show(plain=False)
         most = max((len(seams.Group(part).shards) for part, _, _ in taken), default=0)
-        self.passes = passes = Passes(site.ranks, root, copies, most)
+        self.passes = passes = Passes(site.ranks, root, copies, Slots(module), most)
         passes.units += [Unit(passes, number, *unit) for number, unit in enumerate(taken)]
         units = {unit.module: unit for unit in passes.units}
         passes.rest = units.get(holder)
@@ -88,9 +94,7 @@ class ShardedWeights(Runtime):
             vars(site.weights[name]).update(vars(original))
         self.current = {original: site.weights[name] for name, original in self.originals.items()}
         for owner in dict.fromkeys(owner for owner, _, _ in self.slots):
-            owner.register_state_dict_post_hook(
-                _Saving([s for s in self.slots if s[0] is owner], self.current)
-            )
+            owner.register_state_dict_post_hook(_Saving(passes.slots))
 
     @torch.no_grad()
     def _take(self, part: nn.Module, params: list[nn.Parameter], kind: layers.Kind | None) -> None:
@@ -123,21 +127,26 @@ class ShardedWeights(Runtime):
             )
 
     def around_step(self, run: Callable[[], Any]) -> Any:
-        if not self.checked and torch.is_grad_enabled():
-            self.checked = True
-            for name in (name for name, weight in self.site.weights.items() if seams.has_hooks(weight)):
+        if torch.is_grad_enabled():
+            self._refuse_gradient_hooks()
+        return self.passes.around(run)
+
+    def _refuse_gradient_hooks(self) -> None:
+        for name, weight in self.site.weights.items():
+            if seams.has_hooks(weight):
                 raise Refused(
                     f"{name} has a gradient hook that would never run, because it was added after sharding. "
                     f"Add it when the model is built, or set {self.settings.key('stage')}=1."
                 )
-        return self.passes.around(run)
 
     def after_batches(self) -> None:
-        self.passes.lockstep.wait_for(Wish.END_OF_LOADER)
+        self.passes.lockstep.wait_for(Action.END_OF_LOADER)
 
     def exchange(self, step: Step) -> None:
         """The backward pass has done it."""
+        self.passes.slots.refuse_new(step.params)
         self.passes.release()
+        self.max_norms.apply()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -153,7 +162,25 @@ class ShardedWeights(Runtime):
             f"{f', {kept} tensors stay whole' if kept else ''}"
         )
 
+    def state_dict(self) -> State:
+        return {"layout": self._layout(), "orders": self.passes.lockstep.backward_orders()}
+
+    def load_state_dict(self, state: State) -> None:
+        if state.get("layout") == self._layout():
+            self.passes.lockstep.load_backward_orders(state["orders"])
+
+    def rank_state_dict(self) -> State:
+        return dict(self.max_norms.used)
+
+    def load_rank_state_dict(self, state: State) -> None:
+        self.max_norms.load(state)
+
+    def _layout(self) -> list[int]:
+        """What a saved order of collectives depends on."""
+        return [self.settings.stage, *(len(unit.group.shards) for unit in self.passes.units)]
+
     def close(self) -> None:
+        self.undo.close()
         error = sys.exception()
         # After a failure the other ranks may be gone, and a gather would wait for them.
         if error is not self.earlier_error and (self.passes.has_run or not isinstance(error, Refused)):
@@ -166,9 +193,16 @@ class ShardedWeights(Runtime):
                 if original not in self.whole:
                     whole = shards.gathered(weight.detach())
                     original.data = whole.new_empty_strided(whole.shape, self.strides[original]).copy_(whole)
+                else:
+                    original.data = shards.local(weight)
                 original.requires_grad = weight.requires_grad
         for owner, name, original in self.slots:
-            setattr(owner, name, original)
+            held = getattr(owner, name, None)
+            if held is self.current[original]:
+                setattr(owner, name, original)
+            elif held is not None and shards.is_distributed(held):
+                # A hook put it there after the last step.
+                setattr(owner, name, nn.Parameter(shards.gathered(held.detach()), held.requires_grad))
         for module in self.modules:
             module.restore()
         self.passes.lockstep.close()
@@ -177,10 +211,11 @@ class ShardedWeights(Runtime):
 class _Saving:
     """A state dict holds the shards at any moment, and never a whole weight whose memory is about to go."""
 
-    def __init__(self, slots: list[tuple[nn.Module, str, Any]], current: dict[Tensor, Tensor]) -> None:
-        self.weights = {name: current[original] for _, name, original in slots}
+    def __init__(self, slots: Slots) -> None:
+        self.slots = slots
 
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-        for name, weight in self.weights.items():
+        self.slots.check([module])
+        for name, weight in self.slots.expected[module].items():
             if prefix + name in state and not shards.is_distributed(state[prefix + name]):
                 state[prefix + name] = weight.detach()

@@ -1,0 +1,49 @@
+"""Embeddings with ``max_norm``, which shrink the rows that they look up, in place."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.chain import Site, shards
+
+
+class MaxNorms:
+    """A rank keeps only its own rows of a table, so before an update it shrinks those that others used."""
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.used: dict[str, Tensor] = {}
+        """For each table, the rows that this rank has looked up since the last update."""
+        self.tables: dict[str, nn.Embedding | nn.EmbeddingBag] = {}
+        for name, table in site.module.named_modules():
+            if not isinstance(table, nn.Embedding | nn.EmbeddingBag) or table.max_norm is None:
+                continue
+            if "weight" in dict(table.named_parameters(recurse=False)):
+                self.tables[name] = table
+                self.used[name] = torch.zeros(len(table.weight), dtype=torch.int32, device=site.device)
+                table.register_forward_pre_hook(_Marking(self.used[name]), with_kwargs=True)
+
+    def apply(self) -> None:
+        for name, table in self.tables.items():
+            used = self.site.ranks.sum_(self.used[name])
+            rows = shards.own_rows(used, table.weight).nonzero().view(-1)
+            assert table.max_norm is not None
+            torch.embedding_renorm_(
+                shards.local(table.weight).detach(), rows, table.max_norm, table.norm_type
+            )
+            used.zero_()
+
+    def load(self, used: dict[str, Tensor]) -> None:
+        for name in used.keys() & self.used.keys():
+            self.used[name].copy_(used[name])
+
+
+class _Marking:
+    def __init__(self, used: Tensor) -> None:
+        self.used = used
+
+    @torch.compiler.disable
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        indices = args[0] if args else kwargs["input"]
+        self.used.index_fill_(0, indices.reshape(-1).long(), 1)

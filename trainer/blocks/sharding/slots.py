@@ -1,0 +1,55 @@
+"""The places where modules hold their parameters, and the checks on what a hook has done to them."""
+
+from collections.abc import Iterable, Mapping
+
+from torch import Tensor, nn
+
+from trainer.blocks.sharding import seams
+from trainer.chain import Refused
+
+
+class Slots:
+    """``fully_shard`` puts its own tensors in a module before each call, whatever the module held."""
+
+    def __init__(self, root: nn.Module) -> None:
+        """Takes the module as it is between steps."""
+        self.names: dict[Tensor, str] = {param: name for name, param in root.named_parameters()}
+        self.expected: dict[nn.Module, dict[str, Tensor]] = {
+            owner: dict(owner.named_parameters(recurse=False, remove_duplicate=False))
+            for owner in root.modules()
+        }
+        self.stands_for: dict[Tensor, Tensor] = {}
+        """From the tensors that a pass computes with to the ones that the module holds between steps."""
+
+    def check(self, owners: Iterable[nn.Module]) -> None:
+        for owner in owners:
+            table = seams.parameter_table(owner)
+            for name, weight in self.expected[owner].items():
+                held = dict.get(table, name) if isinstance(table, dict) else table[name]
+                if self.stands_for.get(held, held) is not weight:  # type: ignore[arg-type]
+                    raise Refused(
+                        f"{self.names[weight]} was replaced or removed during the run, which sharding at "
+                        "stages 2 and 3 cannot follow. Write the new values with .data.copy_(), change the "
+                        "module before the run starts, or use stage 1."
+                    )
+
+    def check_all(self) -> None:
+        self.check(self.expected)
+
+    def refuse_gradients(self, weights: Iterable[Tensor]) -> None:
+        """At the end of a forward pass. Such a gradient would escape the zero_grad that follows."""
+        for weight in weights:
+            if weight.grad is not None:
+                raise Refused(
+                    f"The step left a gradient on {self.names[self.stands_for[weight]]}, by assigning it or "
+                    "by calling backward, which sharding at stages 2 and 3 would add to the batch's. Call "
+                    "zero_grad on the module before the step returns, change gradients in on_after_backward, "
+                    "or use stage 1."
+                )
+
+    def refuse_new(self, params: Mapping[str, Tensor]) -> None:
+        if any(param not in self.names for param in params.values()):
+            raise Refused(
+                "The optimizer holds a parameter that was made during the run, whose gradients sharding at "
+                "stages 2 and 3 would not average. Build it with the model, frozen if need be."
+            )

@@ -1,0 +1,247 @@
+"""Makes writes to sharded weights and gradients act as they do on whole tensors.
+
+DTensor drops some of them without a word. Assigning ``.data`` leaves its local tensor as it was, and a view
+across ranks, as in ``weight[0] = 1``, is really a gathered copy. While a model is sharded, this module stands
+in as DTensor's ``__torch_function__``, and acts on the tensors of that model's mesh.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
+
+from trainer.blocks.sharding import seams
+from trainer.chain import Refused, shards
+
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
+_IN_PLACE_OPERATORS = {
+    f"__i{name}__": f"{name}_" for name in ("add", "sub", "mul", "div", "pow", "and", "or", "xor")
+} | {"__setitem__": "index_put_", "__itruediv__": "div_", "__imod__": "remainder_"}
+_SAME_ON_SHARDS = {"copy_", "fill_", "zero_"}
+_KEEP_VALUES = {"requires_grad_", "detach_", "share_memory_"}
+_ORIGIN = "_view_of"
+"""The attribute of a view of a gathered copy that holds that copy and the sharded tensor it stands for."""
+
+
+@contextmanager
+def whole_tensor_semantics(mesh: DeviceMesh) -> Iterator[None]:
+    def handle(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with seams.without_torch_function():
+            return _call(mesh, function, args, kwargs or {})
+
+    with seams.dtensor_torch_function(handle):
+        yield
+
+
+def _call(mesh: DeviceMesh, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = _name_of(function)
+    tensors = list(_tensors([*args, *kwargs.values()]))
+    if not any(isinstance(tensor, DTensor) and tensor.device_mesh == mesh for tensor in tensors):
+        return function(*args, **kwargs)
+    first = tensors[0]
+    if function == _SET_DATA or (name == "set_" and len(tensors) == len(args) == 2):
+        _assign_data(first, args[1])
+        return first if name == "set_" else None
+    if function == _SET_GRAD:
+        return function(first, None if args[1] is None else _laid_out_as(first, args[1], "grad"))
+    targets = _targets(name, args, kwargs, first)
+    # Through a gathered copy, each rank's gradient would reach the shards without being averaged.
+    needs_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in tensors if not _is_plain(t))
+    if needs_gradient and any(_is_plain(target) or target.grad_fn is not None for target in targets):
+        return function(*args, **kwargs)
+    if targets:
+        return _write(function, name, targets, args, kwargs)
+    if isinstance(first, DTensor) and _makes_view(name):
+        return _view(function, first, args, kwargs)
+    try:
+        return function(*args, **kwargs)
+    except RuntimeError as error:
+        if needs_gradient or name.startswith("_fused_") or not _is_unsupported(error):
+            raise
+    return _on_wholes(function, args, kwargs)
+
+
+def _is_unsupported(error: RuntimeError) -> bool:
+    """Whether DTensor has no rule for a call. It says so on every rank, before it sends anything."""
+    return isinstance(error, NotImplementedError) or "mixed torch.Tensor and DTensor" in str(error)
+
+
+def _on_wholes(function: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = shards.map_leaves((args, kwargs), lambda _, value: _whole(value))
+    return function(*args, **kwargs)
+
+
+# What an operation does
+
+
+def _name_of(function: Any) -> str:
+    name = getattr(function, "__name__", "")
+    if name == "__get__":
+        return getattr(function.__self__, "__name__", "")
+    return _IN_PLACE_OPERATORS.get(name, name)
+
+
+def _overloads(name: str) -> list[Any]:
+    packet = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
+    return [getattr(packet, overload) for overload in getattr(packet, "overloads", list)()] if packet else []
+
+
+@functools.cache
+def _has_tag(name: str, tag: torch.Tag) -> bool:
+    return any(tag in overload.tags for overload in _overloads(name))
+
+
+@functools.cache
+def _makes_view(name: str) -> bool:
+    if name in ("__getitem__", "T", "data"):
+        return True
+    return name not in ("to", "contiguous") and any(overload.is_view for overload in _overloads(name))
+
+
+def _targets(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], first: Tensor) -> list[Tensor]:
+    """The tensors whose values the call changes."""
+    if kwargs.get("out") is not None:
+        return list(_tensors([kwargs["out"]]))
+    in_place = (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace") is True
+    if not in_place or name in _KEEP_VALUES or _has_tag(name, torch.Tag.inplace_view):
+        return []
+    if name.startswith("_fused_"):
+        return []  # The optimizers' kernels are DTensor's own business.
+    return list(_tensors(args[:1])) or [first]
+
+
+def _works_on_shards(name: str, targets: list[Tensor]) -> bool:
+    if any(_is_plain(target) or _ORIGIN in vars(target) for target in targets):
+        return False
+    return name in _SAME_ON_SHARDS or name.startswith("_foreach_") or _has_tag(name, torch.Tag.pointwise)
+
+
+# Writing
+
+
+def _assign_data(tensor: Any, value: Tensor) -> None:
+    if not isinstance(tensor, DTensor):
+        tensor.data = _whole(value).detach()
+        return
+    # What was read from .data before keeps the old values, so the memory is replaced and not overwritten.
+    seams.set_local_tensor(tensor, shards.local(_laid_out_as(tensor, value, "data")).detach().contiguous())
+
+
+@torch.no_grad()
+def _laid_out_as(like: Any, value: Any, attribute: str) -> Tensor:
+    if not isinstance(like, DTensor):
+        return _whole(value)
+    if (value.shape, value.dtype) != (like.shape, like.dtype):
+        raise Refused(
+            f"A sharded tensor of shape {tuple(like.shape)} and type {like.dtype} was assigned a "
+            f".{attribute} of shape {tuple(value.shape)} and type {value.dtype}. Sharding at stages 2 and 3 "
+            "fixes both when the run starts. Change them before that, or use stage 1."
+        )
+    if isinstance(value, DTensor) and value.placements == like.placements:
+        return value
+    part = _own_part(_whole(value).to(like.device), like)
+    # A view would keep the whole tensor in memory.
+    return shards.from_local(part.clone(memory_format=torch.contiguous_format), like)
+
+
+def _write(function: Any, name: str, targets: list[Any], args: Any, kwargs: Any) -> Any:
+    if _works_on_shards(name, targets):
+        mesh = targets[0].device_mesh
+
+        def operand(_: Any, value: Any) -> Any:
+            return _replicated(value, mesh) if _is_plain(value) and value.dim() else value
+
+        new_args, new_kwargs = shards.map_leaves((args, kwargs), operand)
+        with suppress(NotImplementedError):
+            return function(*new_args, **new_kwargs)
+    return _write_whole(function, targets, args, kwargs)
+
+
+def _write_whole(function: Any, targets: list[Tensor], args: Any, kwargs: Any) -> Any:
+    """Runs the operation on whole tensors, and keeps this rank's part of what it wrote."""
+    sharded = [target for target in targets if isinstance(target, DTensor)]
+    if not sharded:
+        return _on_wholes(function, args, kwargs)
+    with torch.no_grad():
+        # The operands are read first, since one may be a view of a copy that is about to be refreshed.
+        operands = {id(t): _whole(t) for t in _tensors([*args, *kwargs.values()])}
+        copies = {}
+        for target in sharded:
+            copy, source = vars(target).get(_ORIGIN) or (operands[id(target)], target)
+            if source is not target:
+                copy.copy_(_whole(source))
+            copies[id(copy)] = copy, source
+        args, kwargs = shards.map_leaves((args, kwargs), lambda _, value: operands.get(id(value), value))
+        result = function(*args, **kwargs)
+        for copy, source in copies.values():
+            shards.local(source).copy_(_own_part(copy, source))
+    return targets[0] if isinstance(result, Tensor) else result
+
+
+def _view(function: Callable[..., Any], tensor: DTensor, args: Any, kwargs: Any) -> Any:
+    """A view that spans ranks is taken of a gathered copy, and remembers where writes to it belong."""
+    origin = vars(tensor).get(_ORIGIN)
+    is_sharded = tensor.placements[0].is_shard()
+    if origin is None and (not is_sharded or _name_of(function) in ("data", "detach")):
+        return function(*args, **kwargs)
+    if origin is None:
+        try:
+            view = function(*args, **kwargs)
+        except RuntimeError:
+            pass  # DTensor cannot express it. If the call itself is wrong, it fails again below.
+        else:
+            if all(_shares_memory(part, tensor) for part in _tensors([view])):
+                return view
+    whole = _whole(tensor)
+    origin = origin or (whole.detach(), tensor)
+    args, kwargs = shards.map_leaves((args, kwargs), lambda _, v: whole if v is tensor else _whole(v))
+
+    def wrap(_: Any, part: Any) -> Any:
+        view = _replicated(part, tensor.device_mesh)
+        if isinstance(part, Tensor) and _shares_memory(part, whole):
+            vars(view)[_ORIGIN] = origin
+        return view
+
+    return shards.map_leaves(function(*args, **kwargs), wrap)
+
+
+# Between whole and sharded tensors
+
+
+def _tensors(values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif type(value) in (list, tuple):
+            yield from _tensors(value)
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, Tensor) and not isinstance(value, DTensor)
+
+
+def _whole(value: Any) -> Any:
+    if not isinstance(value, DTensor):
+        return value
+    if value.placements[0].is_replicate():
+        return value.to_local()
+    return value.full_tensor() if value.requires_grad and torch.is_grad_enabled() else shards.unsharded(value)
+
+
+def _replicated(value: Any, mesh: DeviceMesh) -> Any:
+    """A plain tensor is taken to be the same on every rank, as it must be without sharding."""
+    return DTensor.from_local(value, mesh, [Replicate()]) if _is_plain(value) else value
+
+
+def _own_part(whole: Tensor, like: DTensor) -> Tensor:
+    return _replicated(whole, like.device_mesh).redistribute(placements=like.placements).to_local()
+
+
+def _shares_memory(first: Tensor, second: Tensor) -> bool:
+    return shards.local(first).untyped_storage() is shards.local(second).untyped_storage()
