@@ -116,6 +116,11 @@ class Unit:
         self.unwritten = list(map(_own_state, self.group.wholes, self.group.shards))
         self.group.put_in_module(self.group.shards)
 
+    def abandon(self) -> None:
+        """After a failure. Moving the module off its device needs the shards in place, and must not raise."""
+        self.pinned = True
+        self.group.put_in_module(self.group.shards)
+
     # Gradients
 
     def _reduce(self, proceed: Callable[[], None]) -> None:

@@ -184,6 +184,8 @@ class ShardedWeights(Runtime):
         error = sys.exception()
         # After a failure the other ranks may be gone, and a gather would wait for them.
         if error is not self.earlier_error and (self.passes.has_run or not isinstance(error, Refused)):
+            for unit in self.passes.units:
+                unit.abandon()
             return
         self.passes.release()
         for unit in self.passes.units:
