@@ -226,6 +226,8 @@ class _Use:
             staging.mkdir(exist_ok=True)
             self._with_weights_in_place(partial(self._save_model, staging))
             if (tokenizer := getattr(self.data, "tokenizer", None)) and hasattr(tokenizer, "save_pretrained"):
+                if side := getattr(building.model_of(self.task), "padding_side", None):
+                    tokenizer.padding_side = side
                 tokenizer.save_pretrained(staging)
             building.save_data_facts(self.data, staging)
             target.mkdir(exist_ok=True)
