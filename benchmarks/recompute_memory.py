@@ -16,6 +16,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.plugins.environments import LightningEnvironment
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.data import DataLoader
 
@@ -67,7 +68,12 @@ def peaks(
     task = Measured(GPT(vocab_size=vocab_size, context=context, layers=12, width=width, heads=4, dropout=0.0))
     tokens: Any = torch.randint(vocab_size, (steps * batch, context + 1))
     trainer = pl.Trainer(
-        accelerator="cpu", devices=1, strategy=ChainStrategy(blocks), max_epochs=1, barebones=True
+        accelerator="cpu",
+        devices=1,
+        strategy=ChainStrategy(blocks),
+        max_epochs=1,
+        barebones=True,
+        plugins=[LightningEnvironment()],
     )
     trainer.fit(task, DataLoader(tokens, batch_size=batch))
     return task.peaks

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
+from pytorch_lightning.plugins.environments import LightningEnvironment
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
@@ -98,6 +99,7 @@ def measure(name: str, steps: int, rate: str | None, width: int = WIDTH, pause: 
         accelerator="cpu",
         devices=1,
         num_nodes=2,
+        plugins=[LightningEnvironment()],
         max_steps=WARM_UP + steps,
         reload_dataloaders_every_n_epochs=1,
         **quiet,
