@@ -14,7 +14,7 @@ from trainer.chain.ranks import Ranks
 
 def tolerance(case):
     # In 16 bits the devices round differently, and any rounding makes a few values change places in a top k.
-    return (0.01, 0.2, 0.5)[len({"amp", "dgc"} & set(case.names))] if ON_GPU else 1e-4
+    return (0.01, 0.05, 0.2)[len({"amp", "dgc"} & set(case.names))] if ON_GPU else 1e-4
 
 
 def on_the_gpu(case, folder):

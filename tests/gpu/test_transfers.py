@@ -20,6 +20,7 @@ from tests.device.waits import assert_the_host_runs_ahead, events_of_a_step
 from tests.gpu.device import DEVICE, ON_GPU, needs_a_gpu
 from trainer import ChainStrategy
 from trainer.blocks import Recompute
+from trainer.blocks.recompute.planner import stores
 
 
 class Measured(Task):
@@ -53,6 +54,15 @@ def test_a_budget_bounds_what_the_allocator_reports_and_changes_no_bit(offload, 
     assert 0 < budgeted.peak <= plain.peak // 2
     assert_same(flat(budgeted.parameters()), flat(plain.parameters()))
     record_property("peak", f"{budgeted.peak} bytes against {plain.peak}")
+
+
+@needs_a_gpu
+def test_offloaded_storages_may_span_pinned_pages(monkeypatch):
+    monkeypatch.setattr(stores, "_PAGE_BYTES", 1 << 16)
+    store, tensors = stores.Host(DEVICE), [torch.randn(size, device=DEVICE) for size in (5, 40_000, 16_384)]
+    loads = [store.put(tensor.clone().untyped_storage()) for tensor in tensors]
+    store.flush()
+    assert_same([torch.empty(0, device=DEVICE).set_(load()) for load in reversed(loads)], tensors[::-1])
 
 
 @pytest.mark.parametrize("build", [updates.our_lamb, updates.our_lars, updates.our_ema, updates.our_dgc])
