@@ -115,8 +115,9 @@ class _Task:
             yield replace(Recipe.of(composed, choices, self.home, overrides), code_folder=self.home)
             return
         saved = self.saved
+        if saved.paths_from is not None or saved.recipe.working_folder != self.home:
+            log.warning(f"Relative paths in the saved config start from {saved.paths_from or self.home}.")
         if saved.paths_from is not None:
-            log.warning(f"Relative paths in the saved config start from {saved.paths_from}.")
             anchor_new_paths(composed, self.primary, overrides, saved.paths_from)
         recipe = Recipe.of(composed, saved.recipe.choices | choices, saved.paths_from or self.home, overrides)
         trust = _is_true(value_at(recipe.config, ("checkpoint", "trust")))
@@ -214,7 +215,8 @@ class Command:
         self.primary = config
         if command in COMMANDS_ON_A_RUN:
             # What a cluster trained can be used on a laptop.
-            config["trainer"] |= {"accelerator": "auto", "devices": 1, "num_nodes": 1}
+            alone = {"accelerator": "auto", "devices": 1, "num_nodes": 1}
+            config["trainer"] = (config.get("trainer") or {}) | alone
             config |= {"cluster": {}, "resume": None}
         defaults = ["_self_", *(entry for entry in self.root["defaults"] if "override hydra/" in str(entry))]
         self.name = f"{ROOT_CONFIG}_saved"

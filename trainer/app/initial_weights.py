@@ -51,7 +51,7 @@ def load_initial_weights(task: nn.Module, name: str) -> None:
 
 def _some(names: Iterable[str], most: int = 3) -> str:
     listed = list(names)
-    return ", ".join(listed[:most]) + ", ..." * (len(listed) > most)
+    return ", ".join(listed[:most]) + (", ..." if len(listed) > most else "")
 
 
 def _read(name: str) -> dict[str, Tensor]:

@@ -126,7 +126,9 @@ class PlateauStepper(pl.Callback):
     """Steps a configured ReduceLROnPlateau after each validation. Lightning only knows epochs and batches."""
 
     def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        for config in () if trainer.sanity_checking else trainer.lr_scheduler_configs:
+        if trainer.sanity_checking:
+            return
+        for config in trainer.lr_scheduler_configs:
             if config.frequency == _BY_VALIDATION:
                 if config.monitor not in trainer.callback_metrics:
                     raise Refused(

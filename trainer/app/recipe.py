@@ -45,7 +45,7 @@ class Recipe:
     @classmethod
     def from_saved(cls, fields: Any, source: object) -> "Recipe":
         """Checks the size and the form of what was read from ``source``, which anybody may have written."""
-        SizeLimit(f"The config in {source}", 2 * MAX_VALUES).add(fields)
+        SizeLimit(f"The config in {source}", 2 * MAX_VALUES).add(fields, depth=-1)
         try:
             recipe = TypeAdapter(cls).validate_python(fields)
         except ValidationError as error:

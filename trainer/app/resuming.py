@@ -51,11 +51,15 @@ class Source:
             raise Refused(f"{key}: {text} does not exist. {hint}")
         folder = RunFolder(path.parent if path.name == "checkpoints" else path)
         if (path / "multirun.yaml").exists():
-            again = f", or repeat its command with resume=auto hydra.sweep.dir={text}" * (key == "resume")
-            raise Refused(f"{key}: {text} is a sweep. Name one of its jobs{again}.")
+            again = f", or repeat its command with resume=auto hydra.sweep.dir={text}"
+            raise Refused(
+                f"{key}: {text} is a sweep. Name one of its jobs{again if key == 'resume' else ''}."
+            )
         if not folder.has_checkpoint:
-            auto = " To start when there is none, use resume=auto with hydra.run.dir." * (key == "resume")
-            raise Refused(f"{key}: {text} holds no checkpoint. Name a run's folder or a checkpoint.{auto}")
+            fix = "Name a run's folder or a checkpoint."
+            if key == "resume":
+                fix += " To start when there is none, use resume=auto with hydra.run.dir."
+            raise Refused(f"{key}: {text} holds no checkpoint. {fix}")
         return cls(folder, None, key)
 
     def recipe(self, trust: bool) -> Recipe | None:
@@ -91,7 +95,7 @@ def read_record(checkpoint: Path, trust: bool) -> dict[str, Any]:
             f"resume: {checkpoint} holds weights only, so a run cannot go on from it. Use a last.ckpt."
         )
     record = dict(contents.get("run", {}))
-    SizeLimit(f"The config in {checkpoint}", 2 * MAX_VALUES).add(record)
+    SizeLimit(f"The config in {checkpoint}", 2 * MAX_VALUES).add(record, depth=-2)
     if "recipe" in record:
         record["recipe"] = asdict(Recipe.from_saved(record["recipe"], checkpoint))
     return {**record, "step": contents["global_step"], "epoch": contents["epoch"]}

@@ -308,7 +308,9 @@ def _optimizer_problems(settings: Settings, blocks: list[Block]) -> Iterable[str
     optimizer = settings.optimizer
     if settings.own_optimizer:
         unused = [f"optimizer.{key}" for key in optimizer if key != "own"]
-        for key in unused + ["param_groups"] * bool(settings.param_groups):
+        if settings.param_groups:
+            unused.append("param_groups")
+        for key in unused:
             yield f"{key} would have no effect, because optimizer=own leaves that to the task. Remove one."
         return
     for key in ("lr", "weight_decay", "eps", "momentum"):
