@@ -79,7 +79,7 @@ def check_grid_size(overrides: Sequence[Override]) -> None:
     for override in overrides:
         sweep = override.value()
         if isinstance(sweep, RangeSweep):
-            jobs *= max(1, math.ceil((sweep.stop - sweep.start) / (sweep.step or 1e-9)))
+            jobs *= max(1, math.ceil(((sweep.stop or 0) - (sweep.start or 0)) / (sweep.step or 1e-9)))
         elif isinstance(sweep, ChoiceSweep):
             jobs *= len(sweep.list)
         if jobs > MAX_JOBS:

@@ -87,7 +87,7 @@ class TrainerSettings(Section):
     limit_predict_batches: Any = None
     profiler: Any = None
     plugins: Any = None
-    matmul_precision: Literal["highest", "high", "medium"] = Field("highest", exclude=True)
+    matmul_precision: Literal["highest", "high", "medium"] = Field(default="highest", exclude=True)
     """A setting of torch's and not of the Trainer's, so ``model_dump`` leaves it out."""
 
     @field_validator("devices")

@@ -139,7 +139,7 @@ class _Loader(yaml.SafeLoader):
         return plain_scalar(node.value)
 
 
-_Loader.add_constructor(None, _Loader.construct_value)  # type: ignore[arg-type]
+_Loader.add_constructor(None, _Loader.construct_value)
 
 
 def _key(node: yaml.Node) -> Any:
