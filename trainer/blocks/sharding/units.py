@@ -119,6 +119,7 @@ class Unit:
     def abandon(self) -> None:
         """After a failure. Moving the module off its device needs the shards in place, and must not raise."""
         self.pinned = True
+        self.watch(False)
         self.group.put_in_module(self.group.shards)
 
     # Gradients
