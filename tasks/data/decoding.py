@@ -4,7 +4,7 @@ import codecs
 import io
 import re
 from collections.abc import Iterator
-from itertools import chain, filterfalse, islice
+from itertools import chain, islice
 from pathlib import Path
 
 import chardet
@@ -62,7 +62,8 @@ def read_text(key: str, path: Path, fallback: str | None) -> Iterator[str]:
     """
     # ASCII says nothing about the encoding, and the first other character may come late in a large file.
     blocks = read_blocks(key, path, _SAMPLE_BLOCK)
-    sample = next(blocks, b"") + b"".join(islice(filterfalse(bytes.isascii, blocks), _SAMPLE_BLOCKS - 1))
+    not_ascii = (block for block in blocks if not block.isascii())
+    sample = next(blocks, b"") + b"".join(islice(not_ascii, _SAMPLE_BLOCKS - 1))
     # A short file is repeated, because chardet needs ten bytes and takes a bad last byte for a truncation.
     size = _SAMPLE_BLOCK * _SAMPLE_BLOCKS
     found = chardet.detect(sample * 5, max_bytes=size, include_encodings=_UNICODE, no_match_encoding=None)
