@@ -37,7 +37,7 @@ def advanced(lane: Lane, note: Note, has_batch: bool, window: int) -> Lane:
 
 def without_states(record: Pass) -> Pass:
     """What it takes to read a pass again from its start."""
-    lanes = [{key: lane[key] for key in NEW_LANE} | {"anchors": []} for lane in record["lanes"]]
+    lanes: list[Lane] = [{key: lane[key] for key in NEW_LANE} | {"anchors": []} for lane in record["lanes"]]
     return {**record, "lanes": lanes}
 
 
