@@ -104,7 +104,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="*", choices=[variant.name for variant in VARIANTS])
     options = parser.parse_args()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    for module in ("torch._dynamo", "trainer.app.job"):
+    for module in ("torch._dynamo", "trainer.app.commands.job"):
         import_module(module)
     options.folder.mkdir(parents=True, exist_ok=True)
     for variant in VARIANTS:

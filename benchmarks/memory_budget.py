@@ -29,9 +29,9 @@ from trainer.blocks import Recompute
 from trainer.blocks.recompute.estimating import estimate
 from trainer.blocks.recompute.planner.plan import Plan, Planner
 from trainer.blocks.recompute.planner.planning import Planning
-from trainer.blocks.recompute.planner.seams import FakeTensorMode
 from trainer.blocks.recompute.planner.stores import Disk
 from trainer.blocks.recompute.planner.tape import Tape
+from trainer.blocks.recompute.planner.torch_internals import FakeTensorMode
 
 MIB = 2**20
 CPU = torch.device("cpu")

@@ -14,7 +14,7 @@ from torch.nn import functional
 from tests.blocks.harness import fit, snapshot
 from tests.processes import on_ranks
 from trainer.blocks import Clip, Sharding
-from trainer.chain.shards import local
+from trainer.chain.distributed.dtensor import local
 
 STEPS, VOCABULARY, CONTEXT = 5, 256, 32
 

@@ -68,7 +68,7 @@ class Timed(pl.LightningModule):
             hosts.limit_rate(self.rate)
         dist.barrier()
         strategy: Any = self.trainer.strategy
-        waited, logged = strategy.chain.stopwatch.seconds, strategy.ranks.bytes_sent
+        waited, logged = strategy.chain.exchange_timer.seconds, strategy.ranks.bytes_sent
         self.marks.append((time.perf_counter(), waited, hosts.bytes_transmitted(), logged, self.global_step))
 
     def train_dataloader(self) -> Any:

@@ -19,8 +19,8 @@ from typing import Any
 import psutil
 import torch
 
-from trainer.engine.checkpoint_io import find_damage, peek
-from trainer.engine.stored import read_whole
+from trainer.engine.checkpoint.io import find_damage, peek
+from trainer.engine.checkpoint.sharded.lazy_tensor import read_whole
 
 CHAINS = [
     ["+strategy=[recompute,lamb,dgc,ema,amp]", "strategy.amp.dtype=fp16", "strategy.dgc.min_numel=1024"],
@@ -35,7 +35,7 @@ RUN = [
     "trainer.log_every_n_steps=1", "checkpoint.every_n_steps=2", "resume=auto",
 ]  # fmt: skip
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["trainer.app.cli", "trainer.app.job", "torch._dynamo"])
+CONTEXT.set_forkserver_preload(["trainer.app.cli", "trainer.app.commands.job", "torch._dynamo"])
 
 
 def command(arguments: list[str], output: Path) -> None:

@@ -12,7 +12,9 @@ import torch
 import torch.distributed as dist
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["pytorch_lightning", "torch._dynamo", "trainer.app.cli", "trainer.app.job"])
+CONTEXT.set_forkserver_preload(
+    ["pytorch_lightning", "torch._dynamo", "trainer.app.cli", "trainer.app.commands.job"]
+)
 
 
 def on_ranks(size, function, *args, **kwargs):

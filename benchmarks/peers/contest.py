@@ -21,11 +21,11 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.peers.figures import now
 from benchmarks.peers.setting import Setting
-from trainer.engine.writer import THREAD_NAME
+from trainer.engine.checkpoint.async_writer import THREAD_NAME
 
 # The server has imported Lightning and has not touched CUDA.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload([__name__, "trainer.app.cli", "trainer.app.job", "torch._dynamo"])
+CONTEXT.set_forkserver_preload([__name__, "trainer.app.cli", "trainer.app.commands.job", "torch._dynamo"])
 
 
 @dataclass(frozen=True)

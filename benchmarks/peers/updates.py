@@ -13,7 +13,7 @@ from benchmarks.peers.figures import FLAT, LEVEL, Figure, Missing, in_turn, peer
 from benchmarks.peers.setting import Gpt, Setting
 from trainer.blocks import Dgc, Ema, Lamb, Lars
 from trainer.chain import Site, Step
-from trainer.chain.ranks import Ranks
+from trainer.chain.distributed.group import Ranks
 
 Shapes = Sequence[tuple[int, ...]]
 Work = Callable[[], object]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from trainer.engine.checkpoint_io import SafeCheckpointIO
+from trainer.engine.checkpoint.io import SafeCheckpointIO
 
 RUN = ["trainer.max_steps=6", "trainer.val_check_interval=6", "checkpoint.every_n_steps=2", "data.size=96"]
 

@@ -7,7 +7,7 @@ import pytorch_lightning as pl
 import yaml
 
 from tests.app.running import TOY
-from trainer.app.settings import MANAGED_TRAINER_ARGUMENTS, TrainerSettings
+from trainer.app.config.schema import MANAGED_TRAINER_ARGUMENTS, TrainerSettings
 from trainer.blocks import BLOCKS
 
 

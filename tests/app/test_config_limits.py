@@ -10,9 +10,9 @@ import torch
 from omegaconf import OmegaConf
 
 from tests.processes import CONTEXT
-from trainer.app.recipe import Recipe
-from trainer.app.resuming import Source, read_record
-from trainer.app.run_folder import RunFolder
+from trainer.app.config.saved import SavedConfig
+from trainer.app.run.folder import RunFolder
+from trainer.app.run.resume import Source, read_record
 from trainer.chain import Refused
 
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(25))
@@ -55,7 +55,7 @@ def assert_too_large(function, *arguments):
 
 
 def resolve(data):
-    Recipe.of(OmegaConf.create({"data": data}), {}, "", [])
+    SavedConfig.of(OmegaConf.create({"data": data}), {}, "", [])
 
 
 def reopen(path):

@@ -8,7 +8,7 @@ import yaml
 
 from tests.app.running import TOY
 from tests.processes import CONTEXT
-from trainer.app.gpus import free_gpus
+from trainer.app.launch.gpus import free_gpus
 
 SWEEP = ["-m", *TOY, "hydra.sweep.dir=sweep", "trainer.max_steps=4"]
 

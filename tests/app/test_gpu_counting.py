@@ -6,7 +6,7 @@ import tempfile
 import torch
 
 from tests.processes import CONTEXT, on_ranks
-from trainer.app.gpus import count_gpus, free_gpus
+from trainer.app.launch.gpus import count_gpus, free_gpus
 
 
 def count_and_note_who_asked(folder):

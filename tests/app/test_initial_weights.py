@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from trainer.app.initial_weights import load_initial_weights
+from trainer.app.build.init_from import load_initial_weights
 from trainer.chain import Refused
 
 

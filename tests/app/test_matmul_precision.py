@@ -5,9 +5,9 @@ import logging
 import pytest
 import torch
 
-from trainer.app import matmul
-from trainer.app.resuming import differences
-from trainer.app.settings import Settings
+from trainer.app.build import matmul_precision
+from trainer.app.config.schema import Settings
+from trainer.app.run.resume import differences
 
 TASK = """
 import torch
@@ -40,8 +40,8 @@ def test_a_config_from_before_the_key_has_not_changed():
 def test_a_gpu_with_unused_tf32_is_mentioned_once(monkeypatch, caplog, has_tf32, strategy, lines):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_tf32_supported", lambda: has_tf32)
-    matmul._advise_tf32.cache_clear()
+    matmul_precision._advise_tf32.cache_clear()
     with caplog.at_level(logging.INFO, "trainer"):
         for _ in range(2):
-            matmul.set_matmul_precision(Settings(data={}, task={}, optimizer={}, strategy=strategy))
+            matmul_precision.set_matmul_precision(Settings(data={}, task={}, optimizer={}, strategy=strategy))
     assert caplog.text.count("trainer.matmul_precision=high") == lines

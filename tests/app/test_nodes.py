@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.app.running import TOY, Project
-from trainer.app.meeting import first_host
+from trainer.app.launch.rendezvous import first_host
 
 RUN = [
     "+strategy=[dgc,ema]",

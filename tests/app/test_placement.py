@@ -15,12 +15,13 @@ import torch
 from tests.app.running import TOY, Project, _main
 from tests.app.test_nodes import RUN, finish, free_port
 from tests.processes import CONTEXT, on_ranks
-from trainer.app import cluster, meeting
-from trainer.app.meeting import find_place
-from trainer.app.processes import run_ranks
-from trainer.app.settings import ClusterSettings, TrainerSettings
+from trainer.app.config.schema import ClusterSettings, TrainerSettings
+from trainer.app.launch import rendezvous
+from trainer.app.launch import topology as cluster
+from trainer.app.launch.ranks import run_ranks
+from trainer.app.launch.rendezvous import find_launch_environment
 from trainer.chain import Refused
-from trainer.chain.ranks import Ranks
+from trainer.chain.distributed.group import Ranks
 
 BATCH_SCRIPT = {
     "SLURM_JOB_ID": "8",
@@ -71,8 +72,8 @@ def layouts(monkeypatch):
     def plan(nodes, gpus, **trainer):
         monkeypatch.setattr(cluster, "count_gpus", lambda: gpus)
         settings = SimpleNamespace(trainer=TrainerSettings(**trainer), cluster=ClusterSettings())
-        places = [find_place(settings.cluster, 1, task) for task in tasks_on(*nodes)]
-        return [cluster.plan_layout(settings, place, [place.node for place in places]) for place in places]
+        places = [find_launch_environment(settings.cluster, 1, task) for task in tasks_on(*nodes)]
+        return [cluster.plan_topology(settings, place, [place.node for place in places]) for place in places]
 
     return plan
 
@@ -173,14 +174,14 @@ def note_group_at_exit(folder, seat):
 
 
 def test_the_process_group_is_destroyed_after_a_clean_end(tmp_path):
-    on_ranks(1, run_ranks, partial(note_group_at_exit, tmp_path), cluster.Layout("cpu", 2, 60))
+    on_ranks(1, run_ranks, partial(note_group_at_exit, tmp_path), cluster.Topology("cpu", 2, 60))
     assert [path.read_text() for path in tmp_path.iterdir()] == ["False", "False"]
 
 
 def test_a_batch_script_is_one_process():
-    assert find_place(ClusterSettings(), 1, BATCH_SCRIPT) is None
+    assert find_launch_environment(ClusterSettings(), 1, BATCH_SCRIPT) is None
     with pytest.raises(Refused, match="not started by srun"):
-        find_place(ClusterSettings(launcher="slurm"), 1, BATCH_SCRIPT)
+        find_launch_environment(ClusterSettings(launcher="slurm"), 1, BATCH_SCRIPT)
 
 
 def test_an_interactive_shell_is_one_process_but_an_srun_typed_in_it_is_not():
@@ -192,8 +193,16 @@ def test_an_interactive_shell_is_one_process_but_an_srun_typed_in_it_is_not():
     try:
         shell.stdout.readline()
         variables = {**tasks_on(0, 0, 0, 0)[0], "SLURM_PTY_PORT": "44359"}
-        assert find_place(ClusterSettings(), 1, {**variables, "SLURM_TASK_PID": str(shell.pid)}) is None
-        assert find_place(ClusterSettings(), 1, {**variables, "SLURM_TASK_PID": str(task.pid)}).count == 4
+        assert (
+            find_launch_environment(ClusterSettings(), 1, {**variables, "SLURM_TASK_PID": str(shell.pid)})
+            is None
+        )
+        assert (
+            find_launch_environment(
+                ClusterSettings(), 1, {**variables, "SLURM_TASK_PID": str(task.pid)}
+            ).count
+            == 4
+        )
     finally:
         for process in (shell, task):
             process.kill()
@@ -206,14 +215,16 @@ def test_steps_of_a_job_and_of_its_neighbours_get_different_ports():
     steps = [
         {**tasks_on(0, 1, step=step)[0], "SLURM_JOB_ID": str(job)} for job in range(50) for step in range(9)
     ]
-    assert len({find_place(ClusterSettings(), 1, step).port for step in steps}) == len(steps)
+    assert len({find_launch_environment(ClusterSettings(), 1, step).port for step in steps}) == len(steps)
 
 
 def test_a_process_that_waits_says_for_whom(monkeypatch, caplog):
-    monkeypatch.setattr(meeting, "_QUIET_SECONDS", 0.05)
+    monkeypatch.setattr(rendezvous, "_QUIET_SECONDS", 0.05)
     with pytest.raises(Refused, match="process 1 did not answer"):
-        meeting.Meeting(meeting.Place("slurm", 0, 3, "127.0.0.1", free_port()), 0.3).gather_nodes(3)
+        rendezvous.Rendezvous(
+            rendezvous.LaunchEnvironment("slurm", 0, 3, "127.0.0.1", free_port()), 0.3
+        ).gather_nodes(3)
     assert "for process 1, 2 of 3" in caplog.text
     with pytest.raises(Refused, match="cannot meet"):
-        meeting.Meeting(meeting.Place("slurm", 1, 3, "127.0.0.1", free_port()), 0.3)
+        rendezvous.Rendezvous(rendezvous.LaunchEnvironment("slurm", 1, 3, "127.0.0.1", free_port()), 0.3)
     assert "Process 1 is waiting for the first one" in caplog.text

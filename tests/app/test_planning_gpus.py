@@ -10,13 +10,13 @@ from torch.nn import functional
 
 from tests.app.running import TOY
 from tests.blocks.memory import Peak
-from trainer.app.planning import machine
-from trainer.app.planning.choosing import Choice, Chooser
-from trainer.app.planning.gpu_kernels import gpu_kernels
+from trainer.app.commands.plan import machine
+from trainer.app.commands.plan.auto import Choice, Chooser
+from trainer.app.commands.plan.gpu_kernels import gpu_kernels
 from trainer.blocks import Auto, Recompute, Sharding
 from trainer.blocks.recompute.estimating import estimate
 from trainer.chain import Context, resolve
-from trainer.chain.ranks import Ranks
+from trainer.chain.distributed.group import Ranks
 
 LENGTH = 256
 MATRIX_BYTES = 2 * 4 * LENGTH * LENGTH * 4
@@ -131,7 +131,7 @@ def test_a_probe_grows_on_a_fast_device_only(monkeypatch, device, bytes_per_seco
         return launch + tensor.nbytes / bytes_per_second
 
     monkeypatch.setattr(machine, "_best_time", seconds)
-    ranks = SimpleNamespace(size=2, sum_=Ranks().sum_, combine=Ranks().combine)
+    ranks = SimpleNamespace(size=2, sum_=Ranks().all_reduce_, combine=Ranks().all_reduce_numbers)
     speeds = machine.probe_speeds(torch.device(device), ranks)
     assert messages == sizes
     if device != "cpu":

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.app.running import TOY
-from trainer.app.requeueing import warn_if_torchrun_drops_the_signal
+from trainer.app.launch.requeue import warn_if_torchrun_drops_the_signal
 
 SIGNAL_TO_PARENT = """
 import os

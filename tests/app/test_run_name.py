@@ -3,8 +3,8 @@
 import json
 
 from tests.app.running import TOY
-from trainer.app.loader import get_args_parser
-from trainer.app.run_name import new_run_name
+from trainer.app.config.compose import get_args_parser
+from trainer.app.run.name import new_run_name
 
 
 def name(*overrides):

@@ -8,7 +8,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from tests.app.running import Project
-from trainer.app.saved_paths import anchor_new_paths
+from trainer.app.config.saved_paths import anchor_new_paths
 
 READER = """
 import glob, json, os

@@ -15,11 +15,12 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from tests.app.running import Project
 from tests.processes import on_ranks
 from trainer import Refused
-from trainer.chain.ranks import Ranks
-from trainer.engine import files, sharded_files
-from trainer.engine.checkpoint_io import SafeCheckpointIO, find_damage
-from trainer.engine.running.shelf import Shelf
-from trainer.engine.sharded_saving import check_shared
+from trainer.chain.distributed.group import Ranks
+from trainer.engine.checkpoint import atomic
+from trainer.engine.checkpoint.io import SafeCheckpointIO, find_damage
+from trainer.engine.checkpoint.manager import CheckpointManager
+from trainer.engine.checkpoint.sharded import folder_format
+from trainer.engine.checkpoint.sharded.save import check_shared
 
 RUN = [
     "trainer.max_steps=6",
@@ -113,7 +114,7 @@ def test_harm_to_any_file_is_noticed(runs, tmp_path, name, harm):
 def test_an_index_that_names_a_function_is_not_run(tmp_path):
     (tmp_path / ".metadata").write_bytes(pickle.dumps(os.getcwd))
     with pytest.raises(Refused, match="could run code"):
-        sharded_files.read_tensors({"w": torch.zeros(1)}, tmp_path)
+        folder_format.read_tensors({"w": torch.zeros(1)}, tmp_path)
 
 
 def check_disks(folder):
@@ -130,8 +131,8 @@ def test_a_disk_that_the_ranks_do_not_share_is_refused(tmp_path):
 
 
 def test_without_an_atomic_swap_a_kill_between_the_renames_loses_nothing(runs, tmp_path):
-    shelf, source = Shelf(tmp_path), runs.path / "whole/checkpoints"
-    files.copy(source / "step-4.ckpt", shelf.last)
+    shelf, source = CheckpointManager(tmp_path), runs.path / "whole/checkpoints"
+    atomic.copy(source / "step-4.ckpt", shelf.last)
     rename = Path.rename
 
     def die_at_second(path, target):
@@ -139,10 +140,10 @@ def test_without_an_atomic_swap_a_kill_between_the_renames_loses_nothing(runs, t
             raise KeyboardInterrupt
         return rename(path, target)
 
-    with mock.patch.object(files, "_swap", return_value=False):
+    with mock.patch.object(atomic, "_swap", return_value=False):
         with mock.patch.object(Path, "rename", die_at_second), pytest.raises(KeyboardInterrupt):
-            files.copy(source / "step-6.ckpt", shelf.last)
+            atomic.copy(source / "step-6.ckpt", shelf.last)
         assert SafeCheckpointIO().load_checkpoint(shelf.newest_whole())["global_step"] == 4
-        files.copy(source / "step-6.ckpt", shelf.last)
+        atomic.copy(source / "step-6.ckpt", shelf.last)
     assert os.listdir(tmp_path) == ["last.ckpt"]
     assert SafeCheckpointIO().load_checkpoint(shelf.last)["global_step"] == 6

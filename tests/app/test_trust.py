@@ -11,10 +11,10 @@ import torch
 import yaml
 
 from tests.app.running import Project
-from trainer.app.recipe import Recipe
-from trainer.app.resuming import primary_config
-from trainer.app.run_folder import RunFolder
-from trainer.app.trust import Origin, calls_in, check_saved_calls
+from trainer.app.config.saved import SavedConfig
+from trainer.app.config.trust import Origin, calls_in, check_saved_calls
+from trainer.app.run.folder import RunFolder
+from trainer.app.run.resume import primary_config
 from trainer.chain import Refused
 
 OWN = f"{__name__}.own_function"
@@ -70,7 +70,7 @@ def test_no_detour_leads_to_the_standard_library_or_our_internals(in_place):
         f"{__name__}.Path.unlink",
         f"{OWN}.__globals__.get",
         "trainer.app.cli.os.mkdir",
-        "trainer.engine.files.write_text",
+        "trainer.engine.checkpoint.atomic.write_text",
         "hydra.utils.instantiate",
         "this",
     ]
@@ -140,7 +140,7 @@ def test_a_saved_config_chooses_neither_trust_nor_the_command_nor_a_host():
         (["data", "key"], "${hydra:runtime.output_dir}${oc.env:HOME}"),
         (["data", "key"], "${hydra:runtime.output_dir}${${data.name}:HOME}"),
     ]
-    primary, _ = primary_config(Recipe(config, references), [], [], in_place=False)
+    primary, _ = primary_config(SavedConfig(config, references), [], [], in_place=False)
     assert primary["checkpoint"] == checkpoint and primary["cluster"]["address"] is None
     assert primary["command"] == "train" and "predict" not in primary and primary["data"]["key"] == "x"
 
@@ -148,7 +148,7 @@ def test_a_saved_config_chooses_neither_trust_nor_the_command_nor_a_host():
 def test_a_recorded_choice_of_auto_cannot_name_a_target():
     for key in ("strategy.mine", "model.part"):
         with pytest.raises(Refused, match="damaged"):
-            Recipe.from_saved({"config": {}, "automatic": {"values": {key: target("os.mkdir")}}}, "run")
+            SavedConfig.from_saved({"config": {}, "automatic": {"values": {key: target("os.mkdir")}}}, "run")
 
 
 def test_a_released_folder_is_in_place_only_where_its_log_says(tmp_path):

@@ -30,7 +30,7 @@ class Counter(pl.Callback):
 HOST_GROUP = """
 import os, sys
 import torch.distributed as dist
-from trainer.engine.network import choose_gloo_interface
+from trainer.engine.distributed.network import choose_gloo_interface
 
 store, rank, first_node = sys.argv[1:]
 dist.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=2)

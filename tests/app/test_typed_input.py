@@ -5,9 +5,9 @@ import math
 import pytest
 import yaml
 
-from trainer.app.overrides import parse, tidy
-from trainer.app.targets import build
-from trainer.app.yaml_files import read_config
+from trainer.app.config.overrides import parse, tidy
+from trainer.app.config.targets import build
+from trainer.app.config.yaml_files import read_config
 from trainer.chain import Refused
 
 

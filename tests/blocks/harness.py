@@ -10,7 +10,7 @@ from torch import nn
 
 from trainer import ChainStrategy
 from trainer.blocks import BLOCKS
-from trainer.chain.shards import gathered
+from trainer.chain.distributed.dtensor import gathered
 
 QUICK_SETTINGS = {
     "compile": {"backend": "eager"},

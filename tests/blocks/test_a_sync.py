@@ -27,7 +27,7 @@ from trainer import Refused
 from trainer.blocks import Amp, ASync, Clip, Ema, GradientMerge, Lamb, Recompute
 from trainer.blocks.a_sync.server import spread
 from trainer.chain import Site, resolve
-from trainer.chain.turns import Ask, Dispatcher
+from trainer.chain.asynchronous.dispatcher import Ask, Dispatcher
 
 SHAPES = {"a": (40, 30), "b": (30, 30), "c": (25, 30), "bias": (5,)}
 

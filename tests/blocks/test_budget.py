@@ -15,13 +15,13 @@ from tests.blocks.harness import assert_same
 from tests.blocks.memory import CPU, planner_for, run_pass
 from trainer.blocks import Recompute
 from trainer.blocks.recompute.estimating import estimate
-from trainer.blocks.recompute.planner.seams import FakeTensorMode
 from trainer.blocks.recompute.planner.stores import Disk
 from trainer.blocks.recompute.planner.tape import Tape
 from trainer.blocks.recompute.planner.timeline import Timeline, Way
+from trainer.blocks.recompute.planner.torch_internals import FakeTensorMode
 from trainer.blocks.recompute.runtime import Recomputing
 from trainer.chain import Refused, Site
-from trainer.chain.ranks import Ranks
+from trainer.chain.distributed.group import Ranks
 
 
 @cache

@@ -16,7 +16,7 @@ from trainer.blocks.recompute import cudnn
 from trainer.blocks.recompute.estimating import estimate
 from trainer.blocks.recompute.planner import kernels, stores
 from trainer.chain import Site
-from trainer.chain.ranks import Ranks
+from trainer.chain.distributed.group import Ranks
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 

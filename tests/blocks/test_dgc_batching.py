@@ -14,7 +14,7 @@ from trainer.blocks import Dgc, Lamb
 from trainer.blocks.dgc import exchange, tables
 from trainer.blocks.dgc.selection import top_k_indices
 from trainer.chain import Site, Step
-from trainer.chain.ranks import Ranks
+from trainer.chain.distributed.group import Ranks
 
 
 def started(shapes, device, rule):

@@ -5,8 +5,8 @@ from torch.overrides import TorchFunctionMode
 
 from tests.blocks.harness import rank
 from tests.processes import on_ranks
-from trainer.blocks._averaging import differing
-from trainer.chain.ranks import Ranks
+from trainer.blocks._common.averaging import differing
+from trainer.chain.distributed.group import Ranks
 
 
 def tensors():

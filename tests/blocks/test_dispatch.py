@@ -7,10 +7,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.blocks.harness import Scripted, adamw, assert_same, fit, random_tensors, sgd
-from trainer.blocks import Amp, Clip, Dgc, Ema, Lamb, Lars, _layerwise, _stacks
+from trainer.blocks import Amp, Clip, Dgc, Ema, Lamb, Lars
+from trainer.blocks._common import layerwise, stacks
 from trainer.blocks.dgc.selection import top_k_indices
 from trainer.blocks.lars import optimizer as lars_module
-from trainer.engine.running.divergence import DivergenceWatch
+from trainer.engine.callbacks.divergence import DivergenceWatch
 
 # Their results, or the shapes of those, must reach the host.
 WAITING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "is_nonzero", "_unique2", "tolist"}
@@ -91,7 +92,7 @@ def test_ten_times_the_tensors_take_the_same_calls_and_no_read(blocks, optimizer
 
 @pytest.mark.parametrize("block", [Lamb, Lars])
 def test_tensors_too_large_to_stack_take_no_read(monkeypatch, block):
-    monkeypatch.setattr(_stacks, "_MOST_STACKED_ON_CPU", 0)
+    monkeypatch.setattr(stacks, "_MOST_STACKED_ON_CPU", 0)
     counted = one_step([block()], adamw() if block is Lamb else sgd(), 6)
     assert counted.calls["linalg_vector_norm"] > 0 == counted.reads
 
@@ -160,10 +161,10 @@ def train(block, optimizer):
 @pytest.mark.parametrize(("block", "optimizer"), [(Lamb(), adamw()), (Lars(coeff=0.1), sgd())])
 def test_a_tensors_bits_do_not_depend_on_its_neighbours_in_a_table(monkeypatch, block, optimizer):
     together = train(block, optimizer)
-    monkeypatch.setitem(_layerwise._CHUNK_VALUES, "cpu", 1)
+    monkeypatch.setitem(layerwise._CHUNK_VALUES, "cpu", 1)
     assert_same(train(block, optimizer), together)
     for most in (0, 1 << 30):
-        monkeypatch.setattr(_stacks, "_MOST_STACKED_ON_CPU", most)
+        monkeypatch.setattr(stacks, "_MOST_STACKED_ON_CPU", most)
         torch.testing.assert_close(train(block, optimizer), together, rtol=0, atol=1e-6)
 
 

@@ -8,7 +8,8 @@ from torch.optim import lr_scheduler
 
 from tests.blocks.harness import Scripted, adamw, assert_same, fit, random_tensors, sgd
 from trainer import Refused
-from trainer.blocks import Lamb, Lars, _layerwise
+from trainer.blocks import Lamb, Lars
+from trainer.blocks._common import layerwise
 from trainer.blocks.lamb import optimizer as lamb_module
 from trainer.blocks.lars.optimizer import LarsOptimizer
 
@@ -39,7 +40,7 @@ def test_the_fused_path_equals_the_portable_one(monkeypatch, dtype, tolerance, d
 @BOTH
 def test_the_size_of_a_chunk_changes_no_bit(monkeypatch, block, base):
     whole = train(block(), base())[0]
-    monkeypatch.setitem(_layerwise._CHUNK_VALUES, "cpu", 40)
+    monkeypatch.setitem(layerwise._CHUNK_VALUES, "cpu", 40)
     assert_same(train(block(), base())[0], whole)
 
 
@@ -56,7 +57,7 @@ def test_kept_scratch_changes_no_bit_when_gradients_change_their_layout(monkeypa
         return torch.stack(list(weights)), optimizer._chunks(0, optimizer.param_groups[0])[0].scratch
 
     kept, scratch = steps()
-    monkeypatch.setattr(_layerwise, "_KEPT_VALUES", 0)
+    monkeypatch.setattr(layerwise, "_KEPT_VALUES", 0)
     fresh, none = steps()
     assert torch.equal(kept, fresh) and scratch is not None and none is None
 

@@ -15,7 +15,7 @@ from tests.blocks.tricky_layers import MODELS, Layer, Stack
 from tests.processes import on_ranks
 from trainer import Refused
 from trainer.blocks import Amp, Clip, Ema, GradientMerge, Recompute
-from trainer.blocks.recompute.layers import repeated_layers
+from trainer.blocks._common.repeated_layers import repeated_layers
 
 
 class Watching(Task):

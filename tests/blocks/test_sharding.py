@@ -16,7 +16,7 @@ from tests.processes import on_ranks
 from trainer import Refused
 from trainer.blocks import Amp, Clip, Compile, Dgc, Ema, GradientMerge, Lamb, Lars, Recompute, Sharding
 from trainer.chain import Block, Phase, Runtime, resolve
-from trainer.chain.shards import local
+from trainer.chain.distributed.dtensor import local
 
 WIDTH = 10
 

@@ -12,7 +12,7 @@ from tests.blocks.test_sharding import WIDTH, Layer, Net
 from tests.processes import on_ranks
 from trainer import ChainStrategy
 from trainer.blocks import Amp, Ema, GradientMerge, Recompute, Sharding
-from trainer.engine import sharded_files
+from trainer.engine.checkpoint.sharded import folder_format
 
 
 class Noisy(Layer):
@@ -61,7 +61,7 @@ def stop_and_go_on(folder):
     results = {}
     for stage in (1, 3):
         whole = run(stage, folder / str(stage))
-        with mock.patch.object(sharded_files, "read_tensors", wraps=sharded_files.read_tensors) as read:
+        with mock.patch.object(folder_format, "read_tensors", wraps=folder_format.read_tensors) as read:
             resumed = run(stage, resume=folder / str(stage) / "third.ckpt")
         targets = {key: target for call in read.call_args_list for key, target in call.args[0].items()}
         results[stage] = whole, resumed, {key: isinstance(target, DTensor) for key, target in targets.items()}

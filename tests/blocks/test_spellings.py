@@ -2,7 +2,7 @@ import pytest
 
 from trainer import Refused
 from trainer.blocks import Amp, Clip, GradientMerge
-from trainer.blocks._spellings import with_spellings
+from trainer.blocks._common.trainer_arguments import with_trainer_arguments
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ from trainer.blocks._spellings import with_spellings
     ],
 )
 def test_trainer_arguments_stand_for_blocks(blocks, arguments, expected):
-    assert with_spellings(blocks, **arguments) == expected
+    assert with_trainer_arguments(blocks, **arguments) == expected
 
 
 @pytest.mark.parametrize(
@@ -32,4 +32,4 @@ def test_trainer_arguments_stand_for_blocks(blocks, arguments, expected):
 )
 def test_two_spellings_that_disagree_are_refused(block, key, value):
     with pytest.raises(Refused, match=f"trainer.{key}.*disagrees with strategy.{block.name}"):
-        with_spellings([block], **{key: value})
+        with_trainer_arguments([block], **{key: value})

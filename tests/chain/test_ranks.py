@@ -2,8 +2,8 @@ import torch
 
 from tests.blocks.harness import CountedCollectives, assert_same, rank
 from tests.processes import on_ranks
-from trainer.chain import ranks as ranks_module
-from trainer.chain.ranks import Ranks
+from trainer.chain.distributed import group as ranks_module
+from trainer.chain.distributed.group import Ranks
 
 
 def mixed(value):

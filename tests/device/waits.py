@@ -12,10 +12,10 @@ from tasks.language_model import LanguageModel
 from tasks.models.gpt import GPT
 from tests.device.cases import README_CHAIN, Case
 from tests.device.training import trainer_on
-from trainer.engine.running.policy import CheckpointPolicy
-from trainer.engine.running.progress import Meter, Progress
-from trainer.engine.running.signals import StopRequests
-from trainer.engine.running.supervisor import Supervisor
+from trainer.engine.callbacks.progress import Meter, Progress
+from trainer.engine.callbacks.signals import StopRequests
+from trainer.engine.callbacks.supervisor import Supervisor
+from trainer.engine.checkpoint.policy import CheckpointPolicy
 
 ROOT = Path(package.__file__).parents[1]
 UPDATE = "the end of the update"

@@ -16,7 +16,7 @@ from omegaconf import OmegaConf
 from tests.engine.kit import Net, Run, assert_same, run_on
 from tests.processes import on_ranks
 from trainer import Refused
-from trainer.engine.checkpoint_io import FORMAT_VERSION, CheckpointNotWritten, SafeCheckpointIO
+from trainer.engine.checkpoint.io import FORMAT_VERSION, CheckpointNotWritten, SafeCheckpointIO
 
 IO = SafeCheckpointIO()
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from tests.engine.kit import Net, Run, check_every_resume, make_trainer, run_on, world_size
 from trainer import ChainStrategy, Refused
 from trainer.blocks import Amp, ASync, Clip, Ema, LocalSgd, Sharding
-from trainer.chain import shards
+from trainer.chain.distributed import dtensor
 
 X = torch.randn(16, 4, generator=torch.Generator().manual_seed(0))
 
@@ -69,7 +69,7 @@ def fit(blocks, path, module=Line):
     make_trainer(ChainStrategy()).validate(
         loaded, DataLoader(TensorDataset(X)), ckpt_path=path / "saved.ckpt", verbose=False
     )
-    return shards.gathered(module.state_dict()), loaded.state_dict(), validated
+    return dtensor.gathered(module.state_dict()), loaded.state_dict(), validated
 
 
 def fit_each(chains, path):

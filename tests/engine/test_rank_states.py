@@ -22,12 +22,12 @@ from tests.engine.test_checkpoint_io import room_for
 from tests.processes import on_ranks
 from trainer import ChainStrategy
 from trainer.blocks import Dgc, Ema, LocalSgd
-from trainer.chain.ranks import Ranks
-from trainer.engine import rank_states
-from trainer.engine.checkpoint_io import CheckpointNotWritten, SafeCheckpointIO
-from trainer.engine.rank_states import gather_for_checkpoint
-from trainer.engine.state_means import mean_of, mean_over_ranks
-from trainer.engine.writer import Writer
+from trainer.chain.distributed.group import Ranks
+from trainer.engine.checkpoint import rank_states
+from trainer.engine.checkpoint.async_writer import AsyncWriter
+from trainer.engine.checkpoint.io import CheckpointNotWritten, SafeCheckpointIO
+from trainer.engine.checkpoint.rank_states import gather_for_checkpoint
+from trainer.engine.checkpoint.state_means import mean_of, mean_over_ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -71,7 +71,7 @@ def peaks(folder):
             trainer.fit(Heavy(), DataLoader(range(32)))
         with measuring(results, (name, "blocking")):
             trainer.save_checkpoint(path)
-        trainer.strategy.writer = writer = Writer(lambda: 1 << 40)
+        trainer.strategy.writer = writer = AsyncWriter(lambda: 1 << 40)
         with measuring(results, (name, "background")):
             with writer.deferring():
                 trainer.save_checkpoint(folder / f"{name}-background.ckpt")

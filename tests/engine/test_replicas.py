@@ -12,7 +12,7 @@ from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from tests.engine.kit import Net, Run, SaveAtBoundaries, assert_same, rank, run_on
 from trainer.blocks import Clip, Dgc, Ema, Sharding
-from trainer.engine.replica_check import ReplicasDiffer
+from trainer.engine.distributed.replica_check import ReplicasDiffer
 
 
 class Changing(pl.Callback):

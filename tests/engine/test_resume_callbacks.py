@@ -155,7 +155,7 @@ def test_swa_with_batch_norm_ends_as_in_plain_lightning():
 def test_early_stopping_follows_the_users_present_settings(tmp_path):
     CASES["early stopping"].fit().trainer.save_checkpoint(path := tmp_path / "last.ckpt")
     again = CASES["early stopping"].fit(path)
-    assert "did not improve in the last 1 records" in again.trainer.strategy.continuation.stopped_early
+    assert "did not improve in the last 1 records" in again.trainer.strategy.resume_state.stopped_early
     patient = case(stopper(patience=3), epochs=9)
     assert assert_ends_alike(patient, path, patient.fit()).trainer.global_step == 8
     assert case(pl.Callback, epochs=3).fit(path).trainer.global_step == 6

@@ -17,9 +17,8 @@ from pytorch_lightning.trainer.connectors.logger_connector.result import _Metada
 from pytorch_lightning.utilities.combined_loader import _MaxSizeCycle
 
 import trainer.engine
-from trainer.engine.processes import ProcessStrategy
-from trainer.engine.seams import exact_epoch, exact_loops, loops, results
-from trainer.engine.seams import trainer as seams
+from trainer.engine.distributed.process_strategy import ProcessStrategy
+from trainer.engine.lightning import internals, loops, results, resume_epoch_loop, resume_fit_loop
 
 ENGINE = Path(trainer.engine.__file__).parent
 
@@ -33,18 +32,21 @@ OVERRIDES = {
         "_on_evaluation_start _evaluation_step _store_dataloader_outputs on_run_end",
     ),
     loops.PredictionLoop: (_PredictionLoop, "_on_predict_start"),
-    exact_epoch.ExactEpochLoop: (
+    resume_epoch_loop.ExactEpochLoop: (
         _TrainingEpochLoop,
         "reset on_run_start _on_before_fetch _on_after_fetch _should_accumulate "
         "advance update_lr_schedulers on_advance_end _should_check_val_fx",
     ),
-    exact_epoch.ExactValidationLoop: (_EvaluationLoop, "setup_data reset on_run_start _on_evaluation_end"),
-    exact_loops.ExactFitLoop: (
+    resume_epoch_loop.ExactValidationLoop: (
+        _EvaluationLoop,
+        "setup_data reset on_run_start _on_evaluation_end",
+    ),
+    resume_fit_loop.ExactFitLoop: (
         _FitLoop,
         "run teardown setup_data on_advance_start on_advance_end on_run_end",
     ),
-    seams._Loaders: (_DataConnector, "_prepare_dataloader"),
-    seams.ReturningLauncher: (_MultiProcessingLauncher, "get_extra_results update_main_process_results"),
+    internals._Loaders: (_DataConnector, "_prepare_dataloader"),
+    internals.ReturningLauncher: (_MultiProcessingLauncher, "get_extra_results update_main_process_results"),
     ProcessStrategy: (DDPStrategy, "_configure_launcher setup_distributed"),
 }
 

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from trainer.engine.snapshot import size_of, snapshot
-from trainer.engine.writer import Writer
+from trainer.engine.checkpoint.async_writer import AsyncWriter
+from trainer.engine.checkpoint.snapshot import size_of, snapshot
 
 PLENTY = 1 << 40
 
@@ -42,8 +42,8 @@ def test_a_snapshot_keeps_values_layouts_and_ties_and_shares_nothing_with_the_or
     ],
 )
 def test_without_a_copy_the_tasks_run_at_once_and_in_order(room, state, reason, monkeypatch):
-    said, done, writer = [], [], Writer(lambda: room)
-    monkeypatch.setattr("trainer.engine.writer.log.info", said.append)
+    said, done, writer = [], [], AsyncWriter(lambda: room)
+    monkeypatch.setattr("trainer.engine.checkpoint.async_writer.log.info", said.append)
     for _ in range(2):
         with writer.deferring():
             writer.run(lambda: done.append("before"))
@@ -54,7 +54,7 @@ def test_without_a_copy_the_tasks_run_at_once_and_in_order(room, state, reason, 
 
 
 def test_a_failed_task_cancels_the_rest_and_is_raised_before_the_next_save():
-    done, writer = [], Writer(lambda: PLENTY)
+    done, writer = [], AsyncWriter(lambda: PLENTY)
     with writer.deferring():
         writer.run(lambda: 1 / 0)
         writer.write(done.append, {})
@@ -72,9 +72,9 @@ def test_copies_from_a_gpu_take_turns_in_one_pinned_buffer_of_their_exact_size(m
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
     monkeypatch.setattr(torch.cuda, "check_error", lambda code: None)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
-    monkeypatch.setattr("trainer.engine.snapshot._gpus", lambda tensors: {"a GPU"})
+    monkeypatch.setattr("trainer.engine.checkpoint.snapshot._gpus", lambda tensors: {"a GPU"})
     # There is room for one copy, of which the host counts the pinned buffer as used.
-    writer, seen = Writer(lambda: (1 << 27) + 70_000 - sum(pinned.values())), []
+    writer, seen = AsyncWriter(lambda: (1 << 27) + 70_000 - sum(pinned.values())), []
 
     def note(copy):
         [(address, nbytes)] = pinned.items()

@@ -9,7 +9,7 @@ from tests.device.cases import CARRIED, EXEMPT
 from tests.device.training import assert_one_model, check_case, start_group
 from tests.gpu.device import DEVICE, ON_GPU, devices_and_backend, needs_a_gpu
 from tests.processes import on_ranks
-from trainer.chain.ranks import Ranks
+from trainer.chain.distributed.group import Ranks
 
 
 def tolerance(case):
@@ -55,10 +55,14 @@ def collectives_in_a_group_of_one(folder):
     ranks, results = GroupOfOne(host_group=dist.new_group(backend="gloo")), []
     for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.int32):
         values = torch.arange(8, device=DEVICE).to(dtype)
-        ranks.copy_from_first_([values])
-        results += [ranks.sum_(values.clone()), ranks.gather(values)[0], ranks.start_gather(values)()[0]]
-        results.append(ranks.start_deal(values[None])()[0])
-    return dist.get_backend(), [result.tolist() for result in results], ranks.combine([2.0])
+        ranks.broadcast_([values])
+        results += [
+            ranks.all_reduce_(values.clone()),
+            ranks.all_gather(values)[0],
+            ranks.start_all_gather(values)()[0],
+        ]
+        results.append(ranks.start_all_to_all(values[None])()[0])
+    return dist.get_backend(), [result.tolist() for result in results], ranks.all_reduce_numbers([2.0])
 
 
 def test_the_backend_takes_every_collective_and_type_that_blocks_send(tmp_path, record_property):

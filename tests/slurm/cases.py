@@ -148,7 +148,7 @@ def test_two_runs_in_one_allocation_get_two_folders(project):
 def test_an_interactive_shell_is_one_process_but_an_srun_typed_in_it_is_not(project):
     project.write(
         "count.py",
-        "from trainer.app.meeting import ClusterSettings, find_place\n"
+        "from trainer.app.launch.rendezvous import ClusterSettings, find_place\n"
         "place = find_place(ClusterSettings(), 1)\n"
         "print(f'processes={place.count if place else 1}')\n",
     )

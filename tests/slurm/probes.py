@@ -9,10 +9,10 @@ from unittest import mock
 
 import pytorch_lightning as pl
 
-from trainer.app import cluster
-from trainer.app.meeting import find_place
-from trainer.app.settings import ClusterSettings, TrainerSettings
-from trainer.engine.running.supervisor import Supervisor
+from trainer.app.config.schema import ClusterSettings, TrainerSettings
+from trainer.app.launch import topology as cluster
+from trainer.app.launch.rendezvous import find_launch_environment
+from trainer.engine.callbacks.supervisor import Supervisor
 
 PAUSED_STEP = 3
 
@@ -34,8 +34,10 @@ class NotePlacement(pl.Callback):
     def on_train_start(self, trainer, module):
         visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
         settings = SimpleNamespace(trainer=TrainerSettings(), cluster=ClusterSettings())
-        place = find_place(settings.cluster, 1)
+        place = find_launch_environment(settings.cluster, 1)
         with mock.patch.object(cluster, "count_gpus", return_value=len(visible)):
-            layout = cluster.plan_layout(settings, place, trainer.strategy.ranks.collect(place.node))
+            layout = cluster.plan_topology(
+                settings, place, trainer.strategy.ranks.all_gather_object(place.node)
+            )
         gpu = int(visible[layout.device(trainer.local_rank).index])
         Path(f"placement-{trainer.global_rank}.json").write_text(json.dumps([place.node, gpu, len(visible)]))

@@ -10,7 +10,7 @@ from tasks.language_model import LanguageModel
 from tasks.models.huggingface import causal_lm, classifier
 from trainer import ChainStrategy
 from trainer.blocks import Recompute
-from trainer.blocks.recompute.layers import repeated_layers
+from trainer.blocks._common.repeated_layers import repeated_layers
 
 transformers = pytest.importorskip("transformers", reason="needs the huggingface extra")
 

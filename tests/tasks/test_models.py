@@ -10,7 +10,7 @@ from tasks.models import huggingface, timm
 from tasks.models.cnn import CNN
 from tasks.models.gpt import GPT, GPTClassifier, rotate
 from tasks.models.resnet import ResNet
-from trainer.blocks.recompute.layers import repeated_layers
+from trainer.blocks._common.repeated_layers import repeated_layers
 
 
 def test_rotation_is_multiplication_by_a_complex_phase():

@@ -19,30 +19,30 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 import trainer
-from trainer.app import overrides as typed
+from trainer.app.commands.report import report
+from trainer.app.commands.sweep.jobs import Sweep
+from trainer.app.commands.sweep.optuna_study import sweeper_overrides
+from trainer.app.config import overrides as typed
+from trainer.app.config.compose import Hydra, get_args_parser, start_hydra
+from trainer.app.config.limits import check_grid_size, limited_interpolation
+from trainer.app.config.saved import RUN_FOLDER, SavedConfig, value_at
+from trainer.app.config.saved_paths import anchor_new_paths
+from trainer.app.config.schema import COMMANDS, COMMANDS_ON_A_RUN, Config, cluster_settings, validate
+from trainer.app.config.start_folder import working_in
+from trainer.app.config.trust import check_saved_calls
+from trainer.app.config.yaml_files import read_config
+from trainer.app.console import start_logging
 from trainer.app.help import help_text
 from trainer.app.importing import import_engine
-from trainer.app.limits import check_grid_size, limited_interpolation
-from trainer.app.loader import Hydra, get_args_parser, start_hydra
-from trainer.app.meeting import find_place, meet
-from trainer.app.optuna_study import sweeper_overrides
-from trainer.app.outcome import Outcome
-from trainer.app.output import start_logging
-from trainer.app.recipe import RUN_FOLDER, Recipe, value_at
-from trainer.app.report import report
-from trainer.app.resuming import AUTO, Source, primary_config
-from trainer.app.run_folder import RunFolder, runs_under, unwritable
-from trainer.app.run_name import new_run_name
-from trainer.app.saved_paths import anchor_new_paths
-from trainer.app.saved_run import SavedRun
-from trainer.app.settings import COMMANDS, COMMANDS_ON_A_RUN, Config, cluster_settings, validate
-from trainer.app.start_folder import working_in
-from trainer.app.sweep import Sweep
-from trainer.app.trust import check_saved_calls
-from trainer.app.yaml_files import read_config
+from trainer.app.launch.outcome import Outcome
+from trainer.app.launch.rendezvous import find_launch_environment, meet
+from trainer.app.run.folder import RunFolder, runs_under, unwritable
+from trainer.app.run.name import new_run_name
+from trainer.app.run.resume import AUTO, Source, primary_config
+from trainer.app.run.saved_run import SavedRun
 from trainer.chain import Refused
-from trainer.chain.problems import suggest
-from trainer.engine.running.signals import Stopped, StopRequests
+from trainer.chain.errors import suggest
+from trainer.engine.callbacks.signals import Stopped, StopRequests
 
 log = logging.getLogger("trainer")
 
@@ -105,21 +105,23 @@ class _Task:
         return None
 
     @contextmanager
-    def _prepared(self, composed: DictConfig, context: Any) -> Iterator[Recipe]:
+    def _prepared(self, composed: DictConfig, context: Any) -> Iterator[SavedConfig]:
         """The job's recipe, with the current directory and the import path that it needs."""
         choices = {key: value for key, value in context.runtime.choices.items() if "hydra/" not in key}
         overrides: Any = OmegaConf.to_container(context.overrides.task)
         if self.home not in sys.path:
             sys.path.insert(0, self.home)
         if self.saved is None:
-            yield replace(Recipe.of(composed, choices, self.home, overrides), code_folder=self.home)
+            yield replace(SavedConfig.of(composed, choices, self.home, overrides), code_folder=self.home)
             return
         saved = self.saved
         if saved.paths_from is not None or saved.recipe.working_folder != self.home:
             log.warning(f"Relative paths in the saved config start from {saved.paths_from or self.home}.")
         if saved.paths_from is not None:
             anchor_new_paths(composed, self.primary, overrides, saved.paths_from)
-        recipe = Recipe.of(composed, saved.recipe.choices | choices, saved.paths_from or self.home, overrides)
+        recipe = SavedConfig.of(
+            composed, saved.recipe.choices | choices, saved.paths_from or self.home, overrides
+        )
         trust = _is_true(value_at(recipe.config, ("checkpoint", "trust")))
         recipe.code_folder = saved.allow_imports(self.home, trust)
         with working_in(saved.paths_from):
@@ -130,20 +132,20 @@ class _Task:
                 check_saved_calls(recipe.config, OmegaConf.to_container(composed), saved.origin())
             yield recipe
 
-    def _run(self, recipe: Recipe, folder: RunFolder) -> Outcome:
+    def _run(self, recipe: SavedConfig, folder: RunFolder) -> Outcome:
         settings = validate(recipe.config)
         import_engine()
         if settings.command == "plan":
-            from trainer.app.planning.entry import plan
+            from trainer.app.commands.plan.command import plan
 
             return plan(recipe, folder)
         if settings.command in COMMANDS_ON_A_RUN:
-            from trainer.app.using import use_run
+            from trainer.app.commands.evaluate import use_run
 
             return use_run(recipe, settings)
-        from trainer.app.job import run_job
+        from trainer.app.commands.job import run_job
 
-        place = find_place(settings.cluster, settings.trainer.num_nodes)
+        place = find_launch_environment(settings.cluster, settings.trainer.num_nodes)
         if place is not None and folder.path.name == self.run_name:
             # Each process was given a name of its own, and the first one's will serve all.
             with suppress(OSError):
@@ -229,7 +231,7 @@ class Command:
         cluster = cluster_settings(
             {name: self.given(f"cluster.{name}") for name in ("address", "port", "node_rank", "timeout")}
         )
-        place = find_place(cluster, nodes=1) if key == "resume" else None
+        place = find_launch_environment(cluster, nodes=1) if key == "resume" else None
         if place is not None and place.index:
             saved = meet(place, cluster.timeout).hear("saved")
             self.saved = saved and SavedRun.from_first_node(saved)

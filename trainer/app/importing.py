@@ -10,11 +10,11 @@ def import_engine() -> None:
 
     Frozen, they are also left alone at exit, and in the forks that run a sweep's jobs.
     """
-    if "trainer.app.job" in sys.modules or not gc.isenabled():
+    if "trainer.app.commands.job" in sys.modules or not gc.isenabled():
         return
     gc.disable()
     try:
-        import_module("trainer.app.job")
+        import_module("trainer.app.commands.job")
         gc.freeze()
     finally:
         gc.enable()

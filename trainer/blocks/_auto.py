@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, PlainValidator
 
-from trainer.blocks.recompute.sizes import parse_bytes
+from trainer.blocks._common.sizes import parse_bytes
 from trainer.chain import Block, Phase, Refused, Runtime, Site
 from trainer.chain.block import one_or_many
 

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
-from trainer.blocks._tensors import as_real
+from trainer.blocks._common.tensors import as_real
 from trainer.chain import Block, Phase, Runtime, Site, Step
 from trainer.chain.block import Real
+from trainer.chain.distributed.dtensor import whole_norms
 from trainer.chain.lazy import torch
 from trainer.chain.optimizers import dense_values
-from trainer.chain.shards import whole_norms
 
 if TYPE_CHECKING:
     from torch import Tensor

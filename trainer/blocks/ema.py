@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import Field
 
-from trainer.blocks._tensors import Statistics, is_inexact
+from trainer.blocks._common.tensors import Statistics, is_inexact
 from trainer.chain import Block, Phase, Refused, Runtime, Site, Step
 from trainer.chain.block import Integer, Patterns, Real
 from trainer.chain.costs import Costs
+from trainer.chain.distributed.dtensor import is_distributed, local
 from trainer.chain.lazy import torch
 from trainer.chain.patterns import select_tensors
 from trainer.chain.runtime import State
-from trainer.chain.shards import is_distributed, local
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -69,7 +69,7 @@ class _Lists(NamedTuple):
 
 class _Averaging(Runtime):
     def __init__(self, settings: Ema, site: Site) -> None:
-        from trainer.blocks._derived import Derived
+        from trainer.blocks._common.derived import Derived
 
         self.settings, self.site = settings, site
         self.excluded = excluded = select_tensors(

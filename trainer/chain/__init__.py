@@ -1,7 +1,7 @@
 """What a block is, and how blocks become a chain. Knows no particular block."""
 
 from trainer.chain.block import Block, Needs, Pace, Phase, Split
-from trainer.chain.problems import Refused
+from trainer.chain.errors import Refused
 from trainer.chain.resolve import Context, Plan, resolve
 from trainer.chain.runtime import Runtime, Site, Step
 

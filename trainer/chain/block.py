@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from trainer.chain.costs import Costs
-from trainer.chain.problems import explain
+from trainer.chain.errors import explain
 from trainer.chain.runtime import Runtime, Site
 
 
@@ -35,10 +35,10 @@ class Pace(Enum):
     TOGETHER = "together"
     """They make every update jointly, and hold one model."""
     APART = "apart"
-    """They count the same steps, but each updates its own model. ``Runtime.agreed`` gives the common one."""
+    """They count the same steps, but each updates its own model. ``Runtime.averaged_model`` gives the common one."""
     FREE = "free"
-    """Each step is made by one of them, whichever ``Runtime.next_turn`` says. No hook may use a collective,
-    other than ``begin_turns``, ``gather`` and ``end_turns``."""
+    """Each step is made by one of them, whichever ``Runtime.next_step`` says. No hook may use a collective,
+    other than ``begin_async``, ``gather`` and ``end_async``."""
 
 
 class Split(IntEnum):

@@ -11,23 +11,30 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainer.chain.accumulation import AccumulationWindow
+from trainer.chain.asynchronous.dispatcher import Ask, Turn
 from trainer.chain.block import Block, Pace, Phase, Split
+from trainer.chain.distributed.group import Ranks
+from trainer.chain.distributed.timer import DeviceTimer
+from trainer.chain.errors import Problems, Refused
 from trainer.chain.optimizer_modes import OptimizerModes
 from trainer.chain.optimizers import add_l1
-from trainer.chain.problems import Problems, Refused
-from trainer.chain.ranks import Ranks
 from trainer.chain.resolve import Plan
 from trainer.chain.runtime import Runtime, Site, Step
-from trainer.chain.stopwatch import Stopwatch
-from trainer.chain.turns import Ask, Turn
-from trainer.chain.window import Window
 
 HOOKS = {
-    Phase.PRECISION: ("forward_context", "begin_compute", "end_compute", "loss_scale", "unscale", "conclude"),
+    Phase.PRECISION: (
+        "forward_context",
+        "begin_compute",
+        "end_compute",
+        "loss_scale",
+        "unscale",
+        "after_overflow_check",
+    ),
     Phase.ACCUMULATE: ("window",),
     Phase.EXCHANGE: (
-        *("compressed", "exchange", "before_backward", "after_backward", "agreed"),
-        *("begin_turns", "next_turn", "before_turn", "gather", "end_turns"),
+        *("compressed", "exchange", "before_backward", "after_backward", "averaged_model"),
+        *("begin_async", "next_step", "pull_weights", "gather", "end_async"),
     ),
     Phase.GRADIENT: ("transform",),
     Phase.UPDATE: ("replace_optimizer",),
@@ -54,13 +61,13 @@ class Chain:
         self.batches_per_update, average = self.holder(Phase.ACCUMULATE).window()
         self.exchange, self.pace = self.holder(Phase.EXCHANGE), plan.pace
         self.exchange_name = next((block.name for block in plan.holders(Phase.EXCHANGE)), "")
-        self.stopwatch = Stopwatch(site.device)
+        self.exchange_timer = DeviceTimer(site.device)
         """The time that steps have spent in the exchange, apart from what backward has hidden."""
         mixed = any(block.splits() == Split.WEIGHTS for block in plan.blocks)
         self.lets_ranks_skip = self.exchanges and not mixed
         """Whether a rank may go without a backward pass while the others make one."""
         partners = site.ranks if self.pace is Pace.TOGETHER else Ranks()
-        self.window = Window(partners, average, mixed, self.lets_ranks_skip)
+        self.window = AccumulationWindow(partners, average, mixed, self.lets_ranks_skip)
         self._followers = [
             (block, self.runtimes[block.name])
             for block in plan.holders(Phase.AFTER_UPDATE)
@@ -114,8 +121,10 @@ class Chain:
         with torch.no_grad():
             # The ranks agree before the exchange, so that it never has anything to take back.
             if overflow is not None:
-                overflowed = bool(overflow if self.pace is Pace.FREE else self.site.ranks.sum_(overflow))
-                self.precision.conclude(step, overflowed)
+                overflowed = bool(
+                    overflow if self.pace is Pace.FREE else self.site.ranks.all_reduce_(overflow)
+                )
+                self.precision.after_overflow_check(step, overflowed)
                 if overflowed:
                     return False
             exchange = self.exchange
@@ -132,7 +141,7 @@ class Chain:
 
     def _run(self, runtime: Runtime, hook: Callable[..., Any], *args: Any) -> Any:
         if runtime is self.exchange and self.exchanges:
-            with self.stopwatch.running():
+            with self.exchange_timer.running():
                 return hook(*args)
         return None if any(runtime is follower for _, follower in self._followers) else hook(*args)
 
@@ -141,15 +150,15 @@ class Chain:
         self._run(self.exchange, self.exchange.after_backward)
 
     @torch.no_grad()
-    def begin_turns(self, step: int) -> None:
-        self.exchange.begin_turns(step, self.updates[0], self._followers)
+    def begin_async(self, step: int) -> None:
+        self.exchange.begin_async(step, self.updates[0], self._followers)
 
-    def next_turn(self, ask: Ask) -> Turn:
-        return self._run(self.exchange, self.exchange.next_turn, ask)
+    def next_step(self, ask: Ask) -> Turn:
+        return self._run(self.exchange, self.exchange.next_step, ask)
 
     @torch.no_grad()
-    def before_turn(self) -> None:
-        if self._run(self.exchange, self.exchange.before_turn):
+    def pull_weights(self) -> None:
+        if self._run(self.exchange, self.exchange.pull_weights):
             self.weights_changed()
 
     def gather(self, saving: bool) -> None:
@@ -159,8 +168,8 @@ class Chain:
                 self.exchange.gather(saving)
                 self.weights_changed()
 
-    def agreed(self) -> AbstractContextManager[Any]:
-        return self.exchange.agreed()
+    def averaged_model(self) -> AbstractContextManager[Any]:
+        return self.exchange.averaged_model()
 
     def _transform(self, step: Step) -> None:
         for runtime in self._holders[Phase.GRADIENT]:
@@ -193,7 +202,7 @@ class Chain:
             for runtime in runtimes:
                 stack.enter_context(runtime.evaluating())
             # Last, so that it is the ranks' moving averages, say, that are brought together.
-            stack.enter_context(self.agreed())
+            stack.enter_context(self.averaged_model())
             self.weights_changed()
             yield
 

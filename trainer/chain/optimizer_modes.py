@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainer.chain.distributed.dtensor import local
 from trainer.chain.optimizers import has_modes
 from trainer.chain.runtime import Site
-from trainer.chain.shards import local
 
 STATE_KEY = "optimizer modes"
 """Where a checkpoint keeps the train-mode weights, beside the blocks' state."""

@@ -6,9 +6,9 @@ import inspect
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from trainer.chain.distributed.dtensor import is_distributed, local
 from trainer.chain.lazy import torch
 from trainer.chain.resolve import OptimizerFacts
-from trainer.chain.shards import is_distributed, local
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from trainer.chain.problems import Problems, suggest
+from trainer.chain.errors import Problems, suggest
 
 if TYPE_CHECKING:
     from torch import Tensor, nn

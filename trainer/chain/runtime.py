@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from torch import Tensor, device, dtype, nn
     from torch.optim import Optimizer
 
+    from trainer.chain.asynchronous.dispatcher import Ask, Turn
     from trainer.chain.block import Block
-    from trainer.chain.ranks import Ranks
-    from trainer.chain.turns import Ask, Turn
+    from trainer.chain.distributed.group import Ranks
 
 State = dict[str, Any]
 
@@ -94,7 +94,7 @@ class Runtime:
         """Brings the gradients to their true size. Returns a scalar that is non-zero on overflow."""
         return None
 
-    def conclude(self, step: Step, overflowed: bool) -> None:
+    def after_overflow_check(self, step: Step, overflowed: bool) -> None:
         """Learns what the ranks agreed: a step that overflowed ends here."""
 
     # Accumulate phase
@@ -120,24 +120,24 @@ class Runtime:
 
     # Exchange phase, under Pace.APART
 
-    def agreed(self) -> AbstractContextManager[Any]:
+    def averaged_model(self) -> AbstractContextManager[Any]:
         """Inside, all ranks hold the one model that is evaluated and saved, and that the run ends with."""
         return nullcontext()
 
     # Exchange phase, under Pace.FREE
 
-    def begin_turns(self, step: int, updates: int, followers: Sequence[tuple[Block, Runtime]]) -> None:
+    def begin_async(self, step: int, updates: int, followers: Sequence[tuple[Block, Runtime]]) -> None:
         """Runs on all ranks before the first batch, when any saved state is loaded.
 
         ``followers`` are the other after-update blocks. The chain does not call their update hooks: this
         block runs them where the weights are updated.
         """
 
-    def next_turn(self, ask: Ask) -> Turn:
-        """Which step is this worker's next. ``trainer.chain.turns.Dispatcher`` can decide that."""
+    def next_step(self, ask: Ask) -> Turn:
+        """Which step is this worker's next. ``trainer.chain.asynchronous.dispatcher.Dispatcher`` can decide that."""
         raise NotImplementedError(f"{type(self).__name__} must define next_turn under Pace.FREE.")
 
-    def before_turn(self) -> bool:
+    def pull_weights(self) -> bool:
         """Runs before each batch that this worker trains on. Returns whether it wrote to the weights."""
         return False
 
@@ -145,7 +145,7 @@ class Runtime:
         """Runs on all ranks, with no step under way. Puts the run's weights in the module and the followers'
         state in their runtimes; if ``saving``, also the optimizer's state in the first rank's."""
 
-    def end_turns(self) -> None:
+    def end_async(self) -> None:
         """Runs on all ranks after the last ``gather`` of a fit that has not failed."""
 
     # Gradient phase
@@ -173,7 +173,7 @@ class Runtime:
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
         """Sees the final optimizers, of which an evaluation has none. May raise ``Refused``."""
 
-    def rehearse(self, forward: Callable[[Any], Tensor], batch: Any) -> None:
+    def dry_run(self, forward: Callable[[Any], Tensor], batch: Any) -> None:
         """Sees each training batch before its forward pass. May raise ``Refused``.
 
         ``forward(batch)`` gives the loss without logging or exchanging anything.

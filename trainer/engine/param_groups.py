@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel, ConfigDict, Field
 
 from trainer.chain.block import Patterns, Real
+from trainer.chain.errors import Problems
 from trainer.chain.optimizers import OWN_DECAY, Group
 from trainer.chain.patterns import select_tensors
-from trainer.chain.problems import Problems
 
 if TYPE_CHECKING:
     from torch import nn

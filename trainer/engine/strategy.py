@@ -16,26 +16,37 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import IterableDataset
 
-from trainer.chain import Block, Pace, Refused, Split, shards
+from trainer.chain import Block, Pace, Refused, Split
 from trainer.chain.chain import Chain
+from trainer.chain.distributed import dtensor
 from trainer.chain.optimizer_modes import STATE_KEY, OptimizerModes
-from trainer.engine import assembly, block_state, optimizer_state, replicas, saved_state, split_state
-from trainer.engine.continuation import Continuation
+from trainer.engine.checkpoint import block_state, optimizer_state
+from trainer.engine.checkpoint.contents import (
+    add_to,
+    for_second_load,
+    load_blocks,
+    load_optimizers,
+    take_seed,
+)
+from trainer.engine.checkpoint.replica_states import ReplicaStates
+from trainer.engine.checkpoint.sharded.load import by_name, load_weights, with_stand_ins
+from trainer.engine.data.base import LoaderContext, ResumableLoader, is_ordinary
 from trainer.engine.data.evaluation import shard_for_evaluation, without_lasting_randomness
-from trainer.engine.data.indexed import IndexedLoader
-from trainer.engine.data.resumable import LoaderContext, ResumableLoader, is_ordinary
-from trainer.engine.data.streams import StreamLoader
-from trainer.engine.deferred_signals import DeferredSignals
-from trainer.engine.drift import Drift
-from trainer.engine.processes import ProcessStrategy
-from trainer.engine.rehearsal import quiet_forward
-from trainer.engine.replica_check import check_replicas
-from trainer.engine.seams import trainer as seams
-from trainer.engine.seams.exact_loops import make_exact
-from trainer.engine.seams.free_loops import make_free
-from trainer.engine.seams.loops import extend_loops
-from trainer.engine.seams.supervision import agree
-from trainer.engine.stepping import Stepper
+from trainer.engine.data.iterable import IterableLoader
+from trainer.engine.data.map_style import MapStyleLoader
+from trainer.engine.distributed.buffers import first_ranks_buffers
+from trainer.engine.distributed.deferred_signals import DeferredSignals
+from trainer.engine.distributed.process_strategy import ProcessStrategy
+from trainer.engine.distributed.replica_check import check_replicas
+from trainer.engine.dry_run import quiet_forward
+from trainer.engine.lightning import internals
+from trainer.engine.lightning.async_loops import make_async
+from trainer.engine.lightning.loops import extend_loops
+from trainer.engine.lightning.resume_fit_loop import make_exact
+from trainer.engine.lightning.supervision import agree
+from trainer.engine.resume.state import ResumeState
+from trainer.engine.setup import start_chain
+from trainer.engine.step import Stepper
 
 log = logging.getLogger("trainer")
 
@@ -84,10 +95,10 @@ class ChainStrategy(ProcessStrategy):
         self.last_step_skipped = False
         """Whether the latest optimizer step overflowed, and so moved nothing."""
         self.seed = 0
-        self.carried = block_state.Carried()
-        self.continuation: Continuation | None = None
-        self.drift: Drift | None = None
-        self.put_off_saves: list[tuple[str, bool]] = []
+        self.retained = block_state.RetainedState()
+        self.resume_state: ResumeState | None = None
+        self.replica_states: ReplicaStates | None = None
+        self.deferred_saves: list[tuple[str, bool]] = []
         """What a worker was asked to save on its own: the paths, and whether weights only."""
         self.built: dict[str, Any] = {}
         """The optimizers' settings at the start of the latest fit."""
@@ -131,16 +142,18 @@ class ChainStrategy(ProcessStrategy):
     def setup_distributed(self) -> None:
         super().setup_distributed()
         trainer, self._loaded, self._as_read = self._module.trainer, None, None
-        seams.route_loaders_through_strategy(trainer)
+        internals.route_loaders_through_strategy(trainer)
         extend_loops(trainer)
         if self._fitting:
-            self.continuation, self.last_step_skipped = None, False
+            self.resume_state, self.last_step_skipped = None, False
             if self.validate_every_n_steps is not None:
                 # EarlyStopping and ModelCheckpoint then act after each validation, and not each epoch.
                 trainer.check_val_every_n_epoch = None
             if self.exact_resume:
-                self.seed = self.ranks.share(int(os.environ.get("PL_GLOBAL_SEED", torch.initial_seed())))
-                (make_free if self._free and self.world_size > 1 else make_exact)(trainer)
+                self.seed = self.ranks.broadcast_object(
+                    int(os.environ.get("PL_GLOBAL_SEED", torch.initial_seed()))
+                )
+                (make_async if self._free and self.world_size > 1 else make_exact)(trainer)
 
     def setup(self, trainer: pl.Trainer) -> None:
         assert self.accelerator is not None
@@ -154,8 +167,8 @@ class ChainStrategy(ProcessStrategy):
             self._layer_sync.apply(module)
         self.precision_plugin.convert_module(module)
         self.replicate(module)
-        carrying = self._loaded is None and self.carried.fits(module)
-        self._chain = assembly.start_chain(self, trainer, fitting, self._undo)
+        carrying = self._loaded is None and self.retained.fits(module)
+        self._chain = start_chain(self, trainer, fitting, self._undo)
         self._fitted, self._carrying = fitting, carrying
         self._take_over_state(fitting)
         if fitting:
@@ -164,23 +177,23 @@ class ChainStrategy(ProcessStrategy):
             self.chain.precision.begin_compute()
             self._stepper = Stepper(self, self._start_exchange(), self.broadcasts_buffers)
             self.chain.precision.end_compute()
-            self.carried.state, self.drift = None, Drift(self)
+            self.retained.state, self.replica_states = None, ReplicaStates(self)
             if not self.is_stock:
                 self._signals = DeferredSignals(trainer)
                 self.chain.modes = OptimizerModes(self.chain.site, self.optimizers)
                 self.chain.modes.train()
             if self.exact_resume:
-                self.continuation = Continuation(trainer, self.chain)
+                self.resume_state = ResumeState(trainer, self.chain)
             if self.is_global_zero and self.chain.runtimes:
                 log.info("Chain:\n" + "\n".join(f"  {line}" for line in self.chain.describe()))
 
     def _take_over_state(self, fitting: bool) -> None:
-        loaded, self._loaded, carried = self._loaded, None, self.carried.state
+        loaded, self._loaded, carried = self._loaded, None, self.retained.state
         if loaded is not None:
-            split_state.load_weights(loaded["state_dict"], self.chain.site)
+            load_weights(loaded["state_dict"], self.chain.site)
             # The model has its weights. Freeing the file's makes room for the blocks to copy their state.
             loaded["state_dict"] = {}
-            saved_state.load_blocks(self, loaded, fitting)
+            load_blocks(self, loaded, fitting)
         elif carried is not None and self._carrying:
             block_state.load_shared_state(self.chain, carried["shared"])
             if fitting and carried["shares"]:
@@ -216,13 +229,13 @@ class ChainStrategy(ProcessStrategy):
         gathers = self.spawns or self.splits_weights
         keep = stepper is not None and not (gathers and self._module.trainer.interrupted)
         if keep:
-            own = shards.map_leaves(block_state.own_state(self.chain), lambda _, value: shards.local(value))
+            own = dtensor.map_leaves(block_state.own_state(self.chain), lambda _, value: dtensor.local(value))
             own = move_data_to_device(own, torch.device("cpu"))
             # Spawned ranks end here, so the first one takes everybody's state back.
-            shares = self.ranks.collect_on_first(own) if self.spawns else [own] * self.world_size
+            shares = self.ranks.gather_object(own) if self.spawns else [own] * self.world_size
         self._undo.close()
         if keep:
-            self.carried.keep(block_state.shared_state(self.chain), shares, self._module)
+            self.retained.keep(block_state.shared_state(self.chain), shares, self._module)
         super().teardown()
 
     # Training
@@ -236,8 +249,8 @@ class ChainStrategy(ProcessStrategy):
         if stage == RunningStage.TRAINING and self.exact_resume:
             context = LoaderContext(self.ranks, lambda: self.seed, self.allow_changed_data)
             if is_ordinary(loader) and not isinstance(loader.dataset, IterableDataset):
-                return IndexedLoader(loader, context, shard)
-            stream = StreamLoader(stock(loader), context)
+                return MapStyleLoader(loader, context, shard)
+            stream = IterableLoader(stock(loader), context)
             stream.given = loader
             return stream
         if stage == RunningStage.VALIDATING and self.exact_resume:
@@ -252,7 +265,7 @@ class ChainStrategy(ProcessStrategy):
         self.chain.precision.begin_compute()
         for runtime in self._stepper.rehearsing if self._stepper is not None and args else ():
             forward = quiet_forward(self._module, self.precision_plugin.train_step_context, *args[1:])
-            runtime.rehearse(forward, args[0])
+            runtime.dry_run(forward, args[0])
         output = self.chain.around_step(partial(super().training_step, *args, **kwargs))
         if self._stepper is not None:
             self._stepper.weigh(output)
@@ -288,11 +301,11 @@ class ChainStrategy(ProcessStrategy):
         """Leaves every rank's module with the run's result."""
         self._check_replicas()
         if self.chain.modes.optimizers:
-            with self.continuation.settling() if self.continuation else nullcontext():
+            with self.resume_state.settling() if self.resume_state else nullcontext():
                 self.chain.modes.eval()
                 self.chain.weights_changed()
-        assert self.drift is not None
-        self.drift.finish()
+        assert self.replica_states is not None
+        self.replica_states.finish()
 
     def _check_replicas(self) -> None:
         if self._stepper is not None and not self.is_stock and self.chain.pace is Pace.TOGETHER:
@@ -346,7 +359,7 @@ class ChainStrategy(ProcessStrategy):
         self._evaluation.enter_context(self.weights_to_evaluate())
         give_back = self._stepper is not None and not self.buffers_in_step
         if self.broadcasts_buffers and not (give_back and self.is_stock):
-            self._evaluation.enter_context(replicas.first_ranks_buffers(self._module, self.ranks, give_back))
+            self._evaluation.enter_context(first_ranks_buffers(self._module, self.ranks, give_back))
         # Ranks may differ in their number of batches, so DDP must not broadcast in a forward pass.
         self._evaluation.callback(setattr, self, "model", self.model)
         self.model = self._module
@@ -364,8 +377,8 @@ class ChainStrategy(ProcessStrategy):
     # Checkpoints
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        if self.ranks.alone:
-            self.put_off_saves.append((str(filepath), "optimizer_states" not in checkpoint))
+        if self.ranks.collectives_disabled:
+            self.deferred_saves.append((str(filepath), "optimizer_states" not in checkpoint))
             return
         with ExitStack() as stack:
             if self._evaluating:
@@ -374,22 +387,22 @@ class ChainStrategy(ProcessStrategy):
                 stack.callback(self.begin_evaluation)
                 if not self.is_stock:
                     self._retake_weights(checkpoint)
-            if self.drift is not None:
-                self.drift.before_saving(checkpoint)
+            if self.replica_states is not None:
+                self.replica_states.before_saving(checkpoint)
             self._check_replicas()
             shared, own = self._blocks_state()
             training_weights = self.chain.modes.training_weights() if self._fitted else {}
             if training_weights and own is not None and "optimizer_states" in checkpoint:
                 # Replicas that train apart each have their own.
                 (shared["blocks"] if self.chain.pace is Pace.TOGETHER else own)[STATE_KEY] = training_weights
-            saved_state.add_to(checkpoint, self, str(filepath), shared, own)
+            add_to(checkpoint, self, str(filepath), shared, own)
             if training_weights:
                 stack.enter_context(self.chain.in_eval_mode(training_weights))
                 self._retake_weights(checkpoint)
                 if "optimizer_states" in checkpoint:
                     checkpoint["optimizer_states"] = [self.optimizer_state(each) for each in self.optimizers]
-            if self.drift is not None:
-                self.drift.add_to(checkpoint, str(filepath))
+            if self.replica_states is not None:
+                self.replica_states.add_to(checkpoint, str(filepath))
             super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def _retake_weights(self, checkpoint: dict[str, Any]) -> None:
@@ -399,34 +412,34 @@ class ChainStrategy(ProcessStrategy):
 
     def _blocks_state(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
         """What all ranks share, and this rank's own part if there is a fit to go on with."""
-        carried = self.carried.state
+        carried = self.retained.state
         if self._fitted:
             return block_state.shared_state(self.chain), block_state.own_state(self.chain)
-        if carried is not None and (self._carrying if self._chain else self.carried.fits(self._module)):
+        if carried is not None and (self._carrying if self._chain else self.retained.fits(self._module)):
             return carried["shared"], carried["shares"][self.global_rank] if self.built else None
         return block_state.shared_state(self.chain) if self._chain else block_state.no_state([]), None
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
         if self.exact_resume and self._fitting:
-            self._as_read = saved_state.for_second_load(checkpoint, self._module)
+            self._as_read = for_second_load(checkpoint, self._module)
         return checkpoint
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         if self._stepper is not None:
             checkpoint = {
                 **checkpoint,
-                "state_dict": split_state.by_name(checkpoint["state_dict"], self.chain.site),
+                "state_dict": by_name(checkpoint["state_dict"], self.chain.site),
             }
-        super().load_model_state_dict(split_state.with_stand_ins(checkpoint, self._module), strict)
+        super().load_model_state_dict(with_stand_ins(checkpoint, self._module), strict)
         if self._stepper is None:
             self._loaded = checkpoint
         else:
             # The rate finder goes back to a checkpoint inside a fit.
             self.restore_weights(checkpoint["state_dict"])
-            saved_state.load_blocks(self, checkpoint, fitting=True)
+            load_blocks(self, checkpoint, fitting=True)
         if self.exact_resume and self._fitting:
-            saved_state.take_seed(self, checkpoint)
+            take_seed(self, checkpoint)
 
     def restore_weights(self, state: Mapping[str, Any]) -> None:
         """Loads a state dict into a model that is already set up."""
@@ -439,9 +452,9 @@ class ChainStrategy(ProcessStrategy):
 
     def load_optimizer_state_dict(self, checkpoint: Any) -> None:
         as_read, self._as_read = self._as_read, None
-        if self.continuation is not None:
-            self.continuation.load(checkpoint, as_read)
-        saved_state.load_optimizers(self, checkpoint)
+        if self.resume_state is not None:
+            self.resume_state.load(checkpoint, as_read)
+        load_optimizers(self, checkpoint)
         if self.chain.modes.optimizers:
             self.chain.modes.train(self._saved_training_weights(checkpoint.get("chain", {})))
             self.chain.weights_changed()
@@ -451,4 +464,4 @@ class ChainStrategy(ProcessStrategy):
         weights = saved.get("blocks", {}).get(STATE_KEY)
         if weights is None and len(shares) == self.world_size:
             weights = shares[self.global_rank]["blocks"].get(STATE_KEY)
-        return split_state.by_name(weights, self.chain.site)
+        return by_name(weights, self.chain.site)

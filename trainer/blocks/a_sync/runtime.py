@@ -8,14 +8,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.blocks._averaging import differing
-from trainer.blocks._derived import Derived
-from trainer.blocks._tensors import Statistics, is_inexact, refuse_lazy
+from trainer.blocks._common.averaging import differing
+from trainer.blocks._common.derived import Derived
+from trainer.blocks._common.tensors import Statistics, is_inexact, refuse_lazy
 from trainer.blocks.a_sync import ASync
 from trainer.blocks.a_sync.server import Rows, Server, Values, merged, spread
 from trainer.chain import Block, Refused, Runtime, Site
-from trainer.chain.service import Service
-from trainer.chain.turns import Ask, Dispatcher, Turn
+from trainer.chain.asynchronous.dispatcher import Ask, Dispatcher, Turn
+from trainer.chain.asynchronous.rpc import Service
 
 
 class Worker(Runtime):
@@ -51,7 +51,7 @@ class Worker(Runtime):
                     "of them. Make it a parameter of the module."
                 )
 
-    def begin_turns(self, step: int, updates: int, followers: Sequence[tuple[Block, Runtime]]) -> None:
+    def begin_async(self, step: int, updates: int, followers: Sequence[tuple[Block, Runtime]]) -> None:
         self.followers = followers
         self.homes = spread(self.site.weights, self.ranks.size)
         names = [name for name, home in self.homes.items() if home == self.ranks.rank]
@@ -73,7 +73,7 @@ class Worker(Runtime):
         if self.dispatcher is not None:
             self.dispatcher.fail(error)
 
-    def next_turn(self, ask: Ask) -> Turn:
+    def next_step(self, ask: Ask) -> Turn:
         assert self.service is not None
         turn = Turn(*self.service.ask({0: (tuple(ask), self.steps_in_stint > 0)})[0])
         # A bound counts from the turn, so the weights must be no older than that.
@@ -102,7 +102,7 @@ class Worker(Runtime):
             return
         self.flush()
         # From here until the next collective, no server changes.
-        self.most_staleness = int(self.ranks.combine([self.most_staleness], "max")[0])
+        self.most_staleness = int(self.ranks.all_reduce_numbers([self.most_staleness], "max")[0])
         survey = self.derived.survey()
         self.take(values := self.ask_all(pull_all=True))
         buffers = (self.statistics.get(name) for name in self.statistics.places)
@@ -114,7 +114,7 @@ class Worker(Runtime):
             runtime.load_state_dict(merged(states, self.homes))
         if saving:
             self.gather_optimizer()
-        self.ranks.combine([0])
+        self.ranks.all_reduce_numbers([0])
 
     def from_each_server(self, own: Any, to_all: bool = True) -> Iterator[Any]:
         """Each rank's value in turn, on all ranks or only on rank 0.
@@ -143,7 +143,7 @@ class Worker(Runtime):
     def gather_optimizer(self) -> None:
         """Gives the first rank's optimizer the state that a checkpoint should hold."""
 
-    def end_turns(self) -> None:
+    def end_async(self) -> None:
         self._stop(failed=False)
 
     def close(self) -> None:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.blocks._sparse import usable
+from trainer.blocks._common.sparse import usable
 from trainer.chain import Block, Refused, Runtime, Site, Step
+from trainer.chain.distributed.group import Ranks
 from trainer.chain.optimizers import Group
-from trainer.chain.ranks import Ranks
 from trainer.chain.runtime import State
 
 _CPU = torch.device("cpu")

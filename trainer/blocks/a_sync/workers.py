@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.blocks._sparse import make_usable
+from trainer.blocks._common.sparse import make_usable
 from trainer.blocks.a_sync import ASync
 from trainer.blocks.a_sync.runtime import Worker, put, rows_of
 from trainer.blocks.a_sync.server import Rows, Values
@@ -28,15 +28,15 @@ class GradientWorker(Worker):
         self.watched: dict[str, int] = {}
         """Checksums of weights as they were pulled, to notice a hook that changes them."""
 
-    def begin_turns(self, step: int, updates: int, followers: Sequence[tuple[Block, Runtime]]) -> None:
-        super().begin_turns(step, updates, followers)
+    def begin_async(self, step: int, updates: int, followers: Sequence[tuple[Block, Runtime]]) -> None:
+        super().begin_async(step, updates, followers)
         self.tables = Tables(self.site, self._fetch)
         self.optimizer.state.clear()
 
     def _fetch(self, name: str, indices: Tensor) -> None:
         self.write(self.ask({self.homes[name]: {"rows": {name: indices}}}))
 
-    def before_turn(self) -> bool:
+    def pull_weights(self) -> bool:
         assert self.tables is not None
         self.optimizer.state.clear()
         self.tables.fetched = {}
@@ -125,8 +125,8 @@ class GeoWorker(Worker):
         self.unsent: dict[str, Tensor] = {}
         """w − o, while the module holds the servers' weights."""
 
-    def begin_turns(self, step: int, updates: int, followers: Sequence[tuple[Block, Runtime]]) -> None:
-        super().begin_turns(step, updates, followers)
+    def begin_async(self, step: int, updates: int, followers: Sequence[tuple[Block, Runtime]]) -> None:
+        super().begin_async(step, updates, followers)
         self._follow_thawing()
 
     def _follow_thawing(self) -> None:
@@ -134,7 +134,7 @@ class GeoWorker(Worker):
             if weight.requires_grad and name not in self.reference:
                 self.reference[name] = weight.detach().clone()
 
-    def before_turn(self) -> bool:
+    def pull_weights(self) -> bool:
         self._follow_thawing()
         changes, unsent, self.unsent = self.must_pull or bool(self.unsent), self.unsent, {}
         for name, progress in unsent.items():

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from trainer.chain import Refused, Site
 from trainer.chain.checksums import checksums
-from trainer.chain.shards import is_distributed
+from trainer.chain.distributed.dtensor import is_distributed
 
 
 class MasterWeights:

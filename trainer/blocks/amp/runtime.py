@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.blocks._tensors import Statistics, as_real, refuse_lazy
-from trainer.blocks._wrapping import ForwardWrapper, callable_layers
+from trainer.blocks._common.tensors import Statistics, as_real, refuse_lazy
+from trainer.blocks._common.wrapping import ForwardWrapper, callable_layers
 from trainer.blocks.amp import Amp
 from trainer.blocks.amp.masters import MasterWeights, narrowed
 from trainer.blocks.amp.scaler import LossScaler
@@ -119,7 +119,7 @@ class MixedPrecision(Runtime):
                 torch._amp_foreach_non_finite_check_and_unscale_(grads, overflow, inverse)
         return overflow
 
-    def conclude(self, step: Step, overflowed: bool) -> None:
+    def after_overflow_check(self, step: Step, overflowed: bool) -> None:
         self.skipped += overflowed
         self._guard_buffers(overflowed)
         self._report_stall(overflowed and not (self.scaler and self.scaler.can_fall))

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainer.blocks._wrapping import ForwardWrapper
-from trainer.blocks.compile import Compile, seams
+from trainer.blocks._common.wrapping import ForwardWrapper
+from trainer.blocks.compile import Compile, torch_internals
 from trainer.chain import Refused, Site
 
 
 def uses_cuda_graphs(settings: Compile, device: torch.device) -> bool:
-    return device.type == "cuda" and seams.records_cuda_graphs(settings.backend, settings.mode)
+    return device.type == "cuda" and torch_internals.records_cuda_graphs(settings.backend, settings.mode)
 
 
 class CudaGraphs:
@@ -60,7 +60,7 @@ class CudaGraphs:
 
 def copy_outputs(output: Any) -> Any:
     """A task may keep a model's output for longer than a step, as metrics over an epoch do."""
-    return seams.tree_map_only(Tensor, Tensor.clone, output)
+    return torch_internals.tree_map_only(Tensor, Tensor.clone, output)
 
 
 def _wrappers(module: nn.Module) -> Iterator[ForwardWrapper]:

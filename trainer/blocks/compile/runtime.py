@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.blocks._wrapping import ForwardWrapper
-from trainer.blocks.compile import Compile, seams
+from trainer.blocks._common.wrapping import ForwardWrapper
+from trainer.blocks.compile import Compile, torch_internals
 from trainer.blocks.compile.cuda_graphs import CudaGraphs, copy_outputs, uses_cuda_graphs
 from trainer.chain import Refused, Runtime, Site, Step
-from trainer.chain.problems import suggest
+from trainer.chain.errors import suggest
 
 log = logging.getLogger("trainer")
 
@@ -26,7 +26,7 @@ class Compiling(Runtime):
     def __init__(self, settings: Compile, site: Site) -> None:
         self.settings, self.site = settings, site
         _check(settings, site.device)
-        self.backend = seams.find_backend(settings.backend, settings.mode)
+        self.backend = torch_internals.find_backend(settings.backend, settings.mode)
         self.cuda_graphs = CudaGraphs(settings, site) if uses_cuda_graphs(settings, site.device) else None
         self.wrappers: list[_Compiled] = []
         self.names: list[str] = []
@@ -132,15 +132,15 @@ class Compiling(Runtime):
 
 def _check(settings: Compile, device: torch.device) -> None:
     backend, mode = settings.backend, settings.mode
-    if backend not in (known := seams.backend_names()):
+    if backend not in (known := torch_internals.backend_names()):
         raise Refused(
             f"{settings.key('backend')}={backend}: unknown backend. {suggest(backend, known, 'Backends')}"
         )
     if mode is not None and backend != "inductor":
         raise Refused(f"{settings.key('mode')}={mode}: only the inductor backend has modes. Remove it.")
-    if mode is not None and mode not in (known := seams.inductor_modes()):
+    if mode is not None and mode not in (known := torch_internals.inductor_modes()):
         raise Refused(f"{settings.key('mode')}={mode}: unknown mode. {suggest(mode, known, 'Modes')}")
-    if backend == "inductor" and (missing := seams.missing_tool(device)):
+    if backend == "inductor" and (missing := torch_internals.missing_tool(device)):
         raise Refused(f"{settings.key('backend')}=inductor needs {missing}, or remove compile.")
 
 
@@ -195,11 +195,11 @@ class _Compiled(ForwardWrapper):
             self.compiled = torch.compile(self.inner, backend=runtime.compiler, dynamic=settings.dynamic)
         runtime.depth += 1
         try:
-            with seams.settings(_SPARE_GRAPHS + 4 * len(runtime.wrappers), runtime.site.device):
+            with torch_internals.settings(_SPARE_GRAPHS + 4 * len(runtime.wrappers), runtime.site.device):
                 output = self.compiled(*args, **kwargs)
             return copy_outputs(output) if runtime.cuda_graphs else output
         except Exception as error:
-            if runtime.updated or not seams.is_failure_to_compile(error):
+            if runtime.updated or not torch_internals.is_failure_to_compile(error):
                 raise
             cause = " ".join(str(error).strip().splitlines()[:2])
             raise Refused(

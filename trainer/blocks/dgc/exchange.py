@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.blocks._tensors import refuse_lazy
+from trainer.blocks._common.tensors import refuse_lazy
 from trainer.blocks.dgc import Dgc, rules, sent_values, transport_bytes
 from trainer.blocks.dgc.selection import top_k_indices
 from trainer.blocks.dgc.tables import Batch, Memory, Table, for_saving, new_tables
@@ -65,7 +65,7 @@ class SparseExchange(Runtime):
             )
 
     def _on_one_node(self) -> bool:
-        return len(set(self.site.ranks.collect(socket.gethostname()))) == 1
+        return len(set(self.site.ranks.all_gather_object(socket.gethostname()))) == 1
 
     def compressed(self, step: Step) -> Sequence[str]:
         if self.settings.sparsity_at(step.index) is None:
@@ -149,7 +149,7 @@ class SparseExchange(Runtime):
         indices = torch.cat([update.indices.view(-1) for update in updates if update.indices is not None])
         values = torch.cat([update.values.view(-1) for update in updates])
         # Values travel as 32-bit words beside the indices, so that one collective carries both.
-        gathered = self.site.ranks.gather(torch.cat([indices.int(), values.view(torch.int32)]))
+        gathered = self.site.ranks.all_gather(torch.cat([indices.int(), values.view(torch.int32)]))
         all_indices = gathered[:, : len(indices)].long().split(counts, dim=1)
         all_values = (
             gathered[:, len(indices) :].clone(memory_format=torch.contiguous_format).view(values.dtype)

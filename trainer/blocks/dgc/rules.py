@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.blocks._stacks import laid_out_alike
+from trainer.blocks._common.stacks import laid_out_alike
 from trainer.blocks.dgc.tables import Batch, Memory
 from trainer.chain.optimizers import Group, l1_of
 

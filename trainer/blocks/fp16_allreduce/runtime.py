@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from trainer.blocks._sparse import make_usable
-from trainer.blocks._tensors import refuse_lazy
+from trainer.blocks._common.sparse import make_usable
+from trainer.blocks._common.tensors import refuse_lazy
 from trainer.blocks.fp16_allreduce import Fp16Allreduce
 from trainer.blocks.fp16_allreduce.wire import Transfer
 from trainer.chain import Runtime, Site, Step
@@ -57,7 +57,7 @@ class HalvedExchange(Runtime):
         transfers = [*self.transfers, *map(self._send, self.buckets[len(self.transfers) :])]
         params, count = list(self.bucket_of), len(transfers)
         flags = [*(n in self.outdated for n in range(count)), *(param.grad is not None for param in params)]
-        anywhere = self.site.ranks.combine(flags, "max") if flags else []
+        anywhere = self.site.ranks.all_reduce_numbers(flags, "max") if flags else []
         used = {param for param, flag in zip(params, anywhere[count:], strict=True) if flag}
         for number in range(count):
             if anywhere[number]:

@@ -12,7 +12,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from trainer.chain.ranks import Ranks
+from trainer.chain.distributed.group import Ranks
 
 # A tensor's largest value is brought just below 2¹⁵. The limits keep the factors finite in fp32.
 _TOP, _LOWEST, _HIGHEST = 15, -110, 128
@@ -38,10 +38,10 @@ class Transfer:
         padding.zero_()
         tail.copy_(exponents)
         if self.pieces == 1:
-            self.received = ranks.start_gather(flat)
+            self.received = ranks.start_all_gather(flat)
         else:
             rows = flat[: -len(sizes)].view(self.pieces, self.width)
-            self.received = ranks.start_deal(torch.cat([rows, tail.expand(self.pieces, -1)], dim=1))
+            self.received = ranks.start_all_to_all(torch.cat([rows, tail.expand(self.pieces, -1)], dim=1))
 
     def reduce(self) -> None:
         """Waits for the others' values, and sums this rank's piece under each tensor's largest exponent."""
@@ -61,7 +61,7 @@ class Transfer:
                 for values, factor in zip(received[:, span], factors[:, number, None], strict=True):
                     total[span].addcmul_(values, factor)
         self.received = (
-            self.ranks.start_gather(total.to(received.dtype)) if self.pieces > 1 else lambda: total
+            self.ranks.start_all_gather(total.to(received.dtype)) if self.pieces > 1 else lambda: total
         )
 
     def write(self, targets: Sequence[Tensor | None]) -> None:

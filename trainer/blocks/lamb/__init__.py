@@ -21,7 +21,7 @@ class Lamb(Block):
     """Give excluded tensors a trust ratio too."""
 
     def start(self, site: Site) -> Runtime:
-        from trainer.blocks._layerwise import Replacing
+        from trainer.blocks._common.layerwise import Replacing
         from trainer.blocks.lamb.optimizer import LambOptimizer
 
         return Replacing(self, site, LambOptimizer)

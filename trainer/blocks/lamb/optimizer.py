@@ -2,12 +2,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.blocks._layerwise import Chunk, LayerwiseOptimizer
-from trainer.blocks._stacks import Stacks, is_stacked
-from trainer.blocks._stacks import laid_out_alike as _fusable
+from trainer.blocks._common.layerwise import Chunk, LayerwiseOptimizer
+from trainer.blocks._common.stacks import Stacks, is_stacked
+from trainer.blocks._common.stacks import laid_out_alike as _fusable
 from trainer.blocks.lamb import Lamb
+from trainer.chain.distributed.dtensor import local_parts
 from trainer.chain.optimizers import Group
-from trainer.chain.shards import local_parts
 
 
 class LambOptimizer(LayerwiseOptimizer):

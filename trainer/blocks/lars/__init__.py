@@ -21,7 +21,7 @@ class Lars(Block):
     """Tensors that take a plain momentum step, with no decay."""
 
     def start(self, site: Site) -> Runtime:
-        from trainer.blocks._layerwise import Replacing
+        from trainer.blocks._common.layerwise import Replacing
         from trainer.blocks.lars.optimizer import LarsOptimizer
 
         return Replacing(self, site, LarsOptimizer)

@@ -2,11 +2,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.blocks._layerwise import Chunk, LayerwiseOptimizer
-from trainer.blocks._stacks import Stacks, is_stacked, laid_out_alike, norms
+from trainer.blocks._common.layerwise import Chunk, LayerwiseOptimizer
+from trainer.blocks._common.stacks import Stacks, is_stacked, laid_out_alike, norms
 from trainer.blocks.lars import Lars
+from trainer.chain.distributed.dtensor import local_parts
 from trainer.chain.optimizers import Group
-from trainer.chain.shards import local_parts
 
 
 class LarsOptimizer(LayerwiseOptimizer):

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.blocks._averaging import differing
-from trainer.blocks._derived import Derived
-from trainer.blocks._sparse import make_usable
-from trainer.blocks._tensors import Statistics, is_inexact, refuse_lazy
+from trainer.blocks._common.averaging import differing
+from trainer.blocks._common.derived import Derived
+from trainer.blocks._common.sparse import make_usable
+from trainer.blocks._common.tensors import Statistics, is_inexact, refuse_lazy
 from trainer.blocks.localsgd import LocalSgd
 from trainer.chain import Runtime, Site, Step
 from trainer.chain.runtime import State
@@ -63,7 +63,9 @@ class Averaging(Runtime):
         rhythm.top_rate = max(rhythm.top_rate, rate)
         if rhythm.first_loss is not None and not due:
             return
-        total, count = self.site.ranks.combine([0, 0] if step.loss is None else [float(step.loss), 1])
+        total, count = self.site.ranks.all_reduce_numbers(
+            [0, 0] if step.loss is None else [float(step.loss), 1]
+        )
         if not count:
             return
         loss = total / count
@@ -87,7 +89,7 @@ class Averaging(Runtime):
         return [t for t in tensors if optimizer is None or owners.get(t, self.optimizers[0]) is optimizer]
 
     @contextmanager
-    def agreed(self) -> Iterator[None]:
+    def averaged_model(self) -> Iterator[None]:
         survey = self.derived.survey()
         with torch.no_grad():
             tensors = differing(self._following(None), self.site.ranks)

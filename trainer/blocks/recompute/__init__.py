@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import PlainValidator, model_validator
 
-from trainer.blocks.recompute.sizes import parse_bytes
+from trainer.blocks._common.sizes import parse_bytes
 from trainer.chain import Block, Needs, Phase, Runtime, Site
 from trainer.chain.block import Patterns
 

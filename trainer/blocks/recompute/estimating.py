@@ -13,7 +13,7 @@ from trainer.blocks.recompute.planner.planning import Planning
 from trainer.blocks.recompute.planner.trace import Trace
 from trainer.blocks.recompute.runtime import Recomputing
 from trainer.chain import Site
-from trainer.chain.ranks import Ranks
+from trainer.chain.distributed.group import Ranks
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,12 @@
 
 from pydantic import Field
 
-from trainer.blocks._tensors import refuse_lazy
+from trainer.blocks._common.tensors import refuse_lazy
 from trainer.chain import Block, Needs, Pace, Phase, Refused, Runtime, Site, Split, Step
 from trainer.chain.block import Integer, Patterns
 from trainer.chain.costs import Costs
+from trainer.chain.distributed.dtensor import is_distributed
 from trainer.chain.patterns import select_modules
-from trainer.chain.shards import is_distributed
 
 
 class Sharding(Block):

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.chain import Site, shards
+from trainer.chain import Site
+from trainer.chain.distributed import dtensor
 
 
 class MaxNorms:
@@ -26,11 +27,11 @@ class MaxNorms:
 
     def apply(self) -> None:
         for name, table in self.tables.items():
-            used = self.site.ranks.sum_(self.used[name])
-            rows = shards.own_rows(used, table.weight).nonzero().view(-1)
+            used = self.site.ranks.all_reduce_(self.used[name])
+            rows = dtensor.own_rows(used, table.weight).nonzero().view(-1)
             assert table.max_norm is not None
             torch.embedding_renorm_(
-                shards.local(table.weight).detach(), rows, table.max_norm, table.norm_type
+                dtensor.local(table.weight).detach(), rows, table.max_norm, table.norm_type
             )
             used.zero_()
 

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainer.blocks.sharding import seams
-from trainer.chain import shards
-from trainer.chain.ranks import Ranks
+from trainer.blocks.sharding import torch_internals
+from trainer.chain.distributed import dtensor
+from trainer.chain.distributed.group import Ranks
 
 
 class Reducer:
@@ -30,7 +30,7 @@ class Reducer:
         self.created.update(param for param in params if param.grad is None)
         self.contributed.update(param for param, grad in zip(params, grads, strict=True) if grad is not None)
         size, widths = self.ranks.size, [self._width(param) for param in params]
-        sent = shards.local(params[0]).new_zeros((size, sum(widths)))
+        sent = dtensor.local(params[0]).new_zeros((size, sum(widths)))
         for columns, grad, width in zip(sent.split(widths, dim=1), grads, widths, strict=True):
             if grad is not None:
                 flat = grad.to_dense().reshape(-1)
@@ -46,7 +46,7 @@ class Reducer:
             work = dist.all_to_all_single(received, sent, async_op=True)
         else:
             received = sent.new_empty((1, sent.shape[1]))
-            work = seams.collective("reduce_scatter")(received[0], sent.view(-1), async_op=True)
+            work = torch_internals.collective("reduce_scatter")(received[0], sent.view(-1), async_op=True)
         self.pending = work, sent, received, params
 
     @torch.no_grad()
@@ -57,14 +57,16 @@ class Reducer:
         work.wait()
         parts = received.sum(0).split([self._width(param) for param in params])
         for param, part in zip(params, parts, strict=True):
-            own = shards.local(param)
+            own = dtensor.local(param)
             accumulate(param, part[: own.numel()].view(own.shape))
 
     def end_pass(self, served_in_vain: Sequence[Tensor]) -> None:
         """Of ``served_in_vain``, a weight that no rank used gets no gradient, rather than zeros."""
         self.finish()
         if served_in_vain:
-            used = self.ranks.combine([param in self.contributed for param in served_in_vain], "max")
+            used = self.ranks.all_reduce_numbers(
+                [param in self.contributed for param in served_in_vain], "max"
+            )
             for param, anywhere in zip(served_in_vain, used, strict=True):
                 if param in self.created and not anywhere:
                     param.grad = None
@@ -76,6 +78,6 @@ class Reducer:
 
 def accumulate(param: Tensor, part: Tensor) -> None:
     if param.grad is None:
-        param.grad = shards.from_local(part, param)
+        param.grad = dtensor.from_local(part, param)
     else:
-        shards.local(param.grad).add_(part)
+        dtensor.local(param.grad).add_(part)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.blocks.sharding import seams
+from trainer.blocks.sharding import torch_internals
 from trainer.chain import Refused
 
 
@@ -39,7 +39,7 @@ class WritableInputs:
 
     def alias(self, given: Any, passed: Any) -> Any:
         """What the layer gets, where the caller gave ``given`` and ``fully_shard`` made ``passed`` of it."""
-        if type(given) is not Tensor or passed is given or given.is_leaf or seams.is_in_transform():
+        if type(given) is not Tensor or passed is given or given.is_leaf or torch_internals.is_in_transform():
             return passed
         self.pairs.append((given, alias := _Alias.apply(passed)))
         return alias
@@ -47,7 +47,7 @@ class WritableInputs:
     def pass_changes_back(self) -> None:
         """The caller's tensor has the new values already. This gives it their place in the graph too."""
         for given, alias in self.pairs:
-            if not seams.version(alias):
+            if not torch_internals.version(alias):
                 continue
             if sum(other is given for other, _ in self.pairs) > 1:
                 raise Refused(

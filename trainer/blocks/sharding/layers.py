@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from trainer.blocks._wrapping import callable_layers
-from trainer.blocks.recompute.layers import repeated_layers
-from trainer.blocks.sharding import seams
+from trainer.blocks._common.repeated_layers import repeated_layers
+from trainer.blocks._common.wrapping import callable_layers
+from trainer.blocks.sharding import torch_internals
 from trainer.chain.patterns import select_modules
 
 Kind = tuple[torch.dtype, torch.dtype]
@@ -55,13 +55,13 @@ def unsplittable(root: nn.Module) -> set[Tensor]:
             ordinary = (
                 type(param) is nn.Parameter and param.is_floating_point() and param.layout == torch.strided
             )
-            if not ordinary or not param.dim() or not param.numel() or seams.has_hooks(param):
+            if not ordinary or not param.dim() or not param.numel() or torch_internals.has_hooks(param):
                 found.add(param)
         for value in vars(module).values():
             # A recurrent layer keeps its own list up to date.
             if isinstance(value, list | tuple | dict) and not isinstance(module, nn.RNNBase):
                 items = value.values() if isinstance(value, dict) else value
-                if value is not seams.parameter_table(module):
+                if value is not torch_internals.parameter_table(module):
                     found.update(item for item in items if isinstance(item, nn.Parameter))
     return found
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from trainer.chain.ranks import Ranks
+from trainer.chain.distributed.group import Ranks
 
 
 class Action(IntEnum):

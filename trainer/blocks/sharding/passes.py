@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.blocks.sharding import seams
+from trainer.blocks.sharding import torch_internals
 from trainer.blocks.sharding.gradients import Reducer, accumulate
 from trainer.blocks.sharding.inputs import WritableInputs
 from trainer.blocks.sharding.lockstep import Action, Lockstep, Request
 from trainer.blocks.sharding.slots import Slots
 from trainer.blocks.sharding.units import Copies, Unit
-from trainer.chain.ranks import Ranks
+from trainer.chain.distributed.group import Ranks
 
 
 class Passes:
     def __init__(
-        self, ranks: Ranks, root: seams.Root, copies: Copies, slots: Slots, most_params: int
+        self, ranks: Ranks, root: torch_internals.Root, copies: Copies, slots: Slots, most_params: int
     ) -> None:
         self.ranks, self.root, self.copies, self.slots = ranks, root, copies, slots
         slots.stands_for.update(copies.pairs)
@@ -92,7 +92,7 @@ class Passes:
             if torch.is_inference_mode_enabled():
                 unit.gather()
             # Hooks that are there already belong to a checkpoint, which calls the layer again by itself.
-            if torch.is_grad_enabled() and not seams.saved_tensors_are_hooked():
+            if torch.is_grad_enabled() and not torch_internals.saved_tensors_are_hooked():
                 context = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, unit.unpack)
         context.__enter__()
         self._calls.append((context, opens, sys.exception()))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor, nn
 
-from trainer.blocks.sharding import seams
+from trainer.blocks.sharding import torch_internals
 from trainer.chain import Refused
 
 
@@ -23,7 +23,7 @@ class Slots:
 
     def check(self, owners: Iterable[nn.Module]) -> None:
         for owner in owners:
-            table = seams.parameter_table(owner)
+            table = torch_internals.parameter_table(owner)
             for name, weight in self.expected[owner].items():
                 held = dict.get(table, name) if isinstance(table, dict) else table[name]
                 if self.stands_for.get(held, held) is not weight:  # type: ignore[arg-type]

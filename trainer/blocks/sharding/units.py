@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from trainer.blocks.sharding import seams
+from trainer.blocks.sharding import torch_internals
 from trainer.blocks.sharding.inputs import WritableInputs
 from trainer.blocks.sharding.lockstep import Action
-from trainer.chain import Refused, shards
+from trainer.chain import Refused
+from trainer.chain.distributed import dtensor
 
 if TYPE_CHECKING:
     from trainer.blocks.sharding.passes import Passes
@@ -26,7 +27,7 @@ class Unit:
     ) -> None:
         """``owners`` hold the weights as attributes, and ``dtype`` is the type that they are gathered in."""
         self.passes, self.number, self.module, self.owners, self.dtype = passes, number, module, owners, dtype
-        self.group = seams.Group(module)
+        self.group = torch_internals.Group(module)
         self.pinned = False
         """Whether the whole weights stay until the pass ends, since they are used outside their layer."""
         self.bytes = sum(shard.numel() for shard in self.group.padded_shards()) * dtype.itemsize
@@ -63,7 +64,7 @@ class Unit:
         self.group.follow_shards()
         own = torch.cat(self.group.padded_shards()).to(self.dtype)
         self._count_gather()
-        seams.collective("all_gather")(own.new_empty(len(own) * self.passes.ranks.size), own)
+        torch_internals.collective("all_gather")(own.new_empty(len(own) * self.passes.ranks.size), own)
 
     def _count_gather(self) -> None:
         self.passes.ranks.bytes_sent += self.bytes * (self.passes.ranks.size - 1)
@@ -101,7 +102,7 @@ class Unit:
                     "another layer's weight, inside a sharded step. Write with .data.copy_(), or use stage 1."
                 )
             # Only what changed is taken, because a hook may have written to the shard meanwhile.
-            own, rows = shards.local(shard), shards.own_rows(whole, shard)
+            own, rows = dtensor.local(shard), dtensor.own_rows(whole, shard)
             own.copy_(torch.where(rows != old_rows, rows, own))
             if is_assigned:
                 buffer.copy_(whole.clone())
@@ -149,8 +150,8 @@ class Unit:
 
     def watch(self, on: bool) -> None:
         for owner in self.owners:
-            table = dict(dict.items(seams.parameter_table(owner)))
-            seams.set_parameter_table(owner, _Watched(table, self, owner) if on else table)
+            table = dict(dict.items(torch_internals.parameter_table(owner)))
+            torch_internals.set_parameter_table(owner, _Watched(table, self, owner) if on else table)
 
     def unpack(self, tensor: Tensor) -> Tensor:
         """Backward can enter a layer elsewhere than at its output, through an auxiliary loss."""
@@ -159,7 +160,7 @@ class Unit:
 
 
 def _own_state(whole: Tensor, shard: Tensor) -> tuple[Tensor, bool]:
-    return shards.own_rows(whole.detach(), shard).clone(), whole.requires_grad
+    return dtensor.own_rows(whole.detach(), shard).clone(), whole.requires_grad
 
 
 class _Watched(dict[str, Any]):
@@ -173,7 +174,7 @@ class _Watched(dict[str, Any]):
     def _table(self) -> dict[str, Any]:
         if self.unit.passes.in_forward:
             self.unit.pin()
-        return seams.parameter_table(self.owner)
+        return torch_internals.parameter_table(self.owner)
 
     def __getitem__(self, name: str) -> Any:
         return dict.__getitem__(self._table(), name)
@@ -208,11 +209,11 @@ class Copies:
             source, target = (copy, original) if plain else (original, copy)
             target.requires_grad = source.requires_grad
             # The two share their memory, until something assigns to the .data of the one that is shown.
-            if shards.local(copy).is_set_to(original):
+            if dtensor.local(copy).is_set_to(original):
                 continue
             if plain:
-                original.data = shards.local(copy)
+                original.data = dtensor.local(copy)
             else:
                 copy.data = original.detach()
         for owner, name, original in self.slots:
-            seams.parameter_table(owner)[name] = original if plain else self.pairs[original]
+            torch_internals.parameter_table(owner)[name] = original if plain else self.pairs[original]

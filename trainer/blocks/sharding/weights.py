@@ -14,14 +14,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.optim import Optimizer
 
-from trainer.blocks.sharding import Sharding, layers, seams
+from trainer.blocks.sharding import Sharding, layers, torch_internals
 from trainer.blocks.sharding.embeddings import MaxNorms
 from trainer.blocks.sharding.lockstep import Action
 from trainer.blocks.sharding.passes import Passes
 from trainer.blocks.sharding.slots import Slots
 from trainer.blocks.sharding.units import Copies, Unit
 from trainer.blocks.sharding.writes import whole_tensor_semantics
-from trainer.chain import Refused, Runtime, Site, Step, shards
+from trainer.chain import Refused, Runtime, Site, Step
+from trainer.chain.distributed import dtensor
 from trainer.chain.runtime import State
 
 
@@ -49,7 +50,7 @@ class ShardedWeights(Runtime):
         ]
         self.strides = {param: param.stride() for param in self.originals.values() if not param.is_sparse}
         self.mesh = DeviceMesh.from_group(cast(Any, dist.group.WORLD), site.device.type)
-        self.modules = [seams.Original(part) for part in module.modules()]
+        self.modules = [torch_internals.Original(part) for part in module.modules()]
         self.whole = layers.unsplittable(module)
         # A view that is changed in place loses fully_shard's hook, which Unit.unpack makes up for.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module")
@@ -78,9 +79,9 @@ class ShardedWeights(Runtime):
             if kind is not None:
                 taken.append((part, owners, kind[1]))
         copies = Copies([slot for slot in self.slots if slot[2] in self.whole], self.mesh)
-        root = seams.Root(holder)
+        root = torch_internals.Root(holder)
         copies.show(plain=False)
-        most = max((len(seams.Group(part).shards) for part, _, _ in taken), default=0)
+        most = max((len(torch_internals.Group(part).shards) for part, _, _ in taken), default=0)
         self.passes = passes = Passes(site.ranks, root, copies, Slots(module), most)
         passes.units += [Unit(passes, number, *unit) for number, unit in enumerate(taken)]
         units = {unit.module: unit for unit in passes.units}
@@ -102,7 +103,7 @@ class ShardedWeights(Runtime):
         for param in params:
             moved = param.data.to(self.site.device)
             param.data, param.grad = moved if param in self.whole else moved.contiguous(), None
-        self.site.ranks.copy_from_first_([param for param in params if param.numel()])
+        self.site.ranks.broadcast_([param for param in params if param.numel()])
         if kind is not None or isinstance(part, _Holder):
             fully_shard(
                 part,
@@ -133,7 +134,7 @@ class ShardedWeights(Runtime):
 
     def _refuse_gradient_hooks(self) -> None:
         for name, weight in self.site.weights.items():
-            if seams.has_hooks(weight):
+            if torch_internals.has_hooks(weight):
                 raise Refused(
                     f"{name} has a gradient hook that would never run, because it was added after sharding. "
                     f"Add it when the model is built, or set {self.settings.key('stage')}=1."
@@ -193,18 +194,18 @@ class ShardedWeights(Runtime):
         with torch.no_grad():
             for original, weight in self.current.items():
                 if original not in self.whole:
-                    whole = shards.gathered(weight.detach())
+                    whole = dtensor.gathered(weight.detach())
                     original.data = whole.new_empty_strided(whole.shape, self.strides[original]).copy_(whole)
                 else:
-                    original.data = shards.local(weight)
+                    original.data = dtensor.local(weight)
                 original.requires_grad = weight.requires_grad
         for owner, name, original in self.slots:
             held = getattr(owner, name, None)
             if held is self.current[original]:
                 setattr(owner, name, original)
-            elif held is not None and shards.is_distributed(held):
+            elif held is not None and dtensor.is_distributed(held):
                 # A hook put it there after the last step.
-                setattr(owner, name, nn.Parameter(shards.gathered(held.detach()), held.requires_grad))
+                setattr(owner, name, nn.Parameter(dtensor.gathered(held.detach()), held.requires_grad))
         for module in self.modules:
             module.restore()
         self.passes.lockstep.close()
@@ -219,5 +220,5 @@ class _Saving:
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
         self.slots.check([module])
         for name, weight in self.slots.expected[module].items():
-            if prefix + name in state and not shards.is_distributed(state[prefix + name]):
+            if prefix + name in state and not dtensor.is_distributed(state[prefix + name]):
                 state[prefix + name] = weight.detach()

@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from trainer.blocks.sharding import seams
-from trainer.chain import Refused, shards
+from trainer.blocks.sharding import torch_internals
+from trainer.chain import Refused
+from trainer.chain.distributed import dtensor
 
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
@@ -32,10 +33,10 @@ _ORIGIN = "_view_of"
 @contextmanager
 def whole_tensor_semantics(mesh: DeviceMesh) -> Iterator[None]:
     def handle(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with seams.without_torch_function():
+        with torch_internals.without_torch_function():
             return _call(mesh, function, args, kwargs or {})
 
-    with seams.dtensor_torch_function(handle):
+    with torch_internals.dtensor_torch_function(handle):
         yield
 
 
@@ -73,7 +74,7 @@ def _is_unsupported(error: RuntimeError) -> bool:
 
 
 def _on_wholes(function: Any, args: Any, kwargs: Any) -> Any:
-    args, kwargs = shards.map_leaves((args, kwargs), lambda _, value: _whole(value))
+    args, kwargs = dtensor.map_leaves((args, kwargs), lambda _, value: _whole(value))
     return function(*args, **kwargs)
 
 
@@ -130,7 +131,9 @@ def _assign_data(tensor: Any, value: Tensor) -> None:
         tensor.data = _whole(value).detach()
         return
     # What was read from .data before keeps the old values, so the memory is replaced and not overwritten.
-    seams.set_local_tensor(tensor, shards.local(_laid_out_as(tensor, value, "data")).detach().contiguous())
+    torch_internals.set_local_tensor(
+        tensor, dtensor.local(_laid_out_as(tensor, value, "data")).detach().contiguous()
+    )
 
 
 @torch.no_grad()
@@ -147,7 +150,7 @@ def _laid_out_as(like: Any, value: Any, attribute: str) -> Tensor:
         return value
     part = _own_part(_whole(value).to(like.device), like)
     # A view would keep the whole tensor in memory.
-    return shards.from_local(part.clone(memory_format=torch.contiguous_format), like)
+    return dtensor.from_local(part.clone(memory_format=torch.contiguous_format), like)
 
 
 def _write(function: Any, name: str, targets: list[Any], args: Any, kwargs: Any) -> Any:
@@ -157,7 +160,7 @@ def _write(function: Any, name: str, targets: list[Any], args: Any, kwargs: Any)
         def operand(_: Any, value: Any) -> Any:
             return _replicated(value, mesh) if _is_plain(value) and value.dim() else value
 
-        new_args, new_kwargs = shards.map_leaves((args, kwargs), operand)
+        new_args, new_kwargs = dtensor.map_leaves((args, kwargs), operand)
         with suppress(NotImplementedError):
             return function(*new_args, **new_kwargs)
     return _write_whole(function, targets, args, kwargs)
@@ -177,10 +180,10 @@ def _write_whole(function: Any, targets: list[Tensor], args: Any, kwargs: Any) -
             if source is not target:
                 copy.copy_(_whole(source))
             copies[id(copy)] = copy, source
-        args, kwargs = shards.map_leaves((args, kwargs), lambda _, value: operands.get(id(value), value))
+        args, kwargs = dtensor.map_leaves((args, kwargs), lambda _, value: operands.get(id(value), value))
         result = function(*args, **kwargs)
         for copy, source in copies.values():
-            shards.local(source).copy_(_own_part(copy, source))
+            dtensor.local(source).copy_(_own_part(copy, source))
     return targets[0] if isinstance(result, Tensor) else result
 
 
@@ -200,7 +203,7 @@ def _view(function: Callable[..., Any], tensor: DTensor, args: Any, kwargs: Any)
                 return view
     whole = _whole(tensor)
     origin = origin or (whole.detach(), tensor)
-    args, kwargs = shards.map_leaves((args, kwargs), lambda _, v: whole if v is tensor else _whole(v))
+    args, kwargs = dtensor.map_leaves((args, kwargs), lambda _, v: whole if v is tensor else _whole(v))
 
     def wrap(_: Any, part: Any) -> Any:
         view = _replicated(part, tensor.device_mesh)
@@ -208,7 +211,7 @@ def _view(function: Callable[..., Any], tensor: DTensor, args: Any, kwargs: Any)
             vars(view)[_ORIGIN] = origin
         return view
 
-    return shards.map_leaves(function(*args, **kwargs), wrap)
+    return dtensor.map_leaves(function(*args, **kwargs), wrap)
 
 
 # Between whole and sharded tensors
@@ -231,7 +234,9 @@ def _whole(value: Any) -> Any:
         return value
     if value.placements[0].is_replicate():
         return value.to_local()
-    return value.full_tensor() if value.requires_grad and torch.is_grad_enabled() else shards.unsharded(value)
+    return (
+        value.full_tensor() if value.requires_grad and torch.is_grad_enabled() else dtensor.unsharded(value)
+    )
 
 
 def _replicated(value: Any, mesh: DeviceMesh) -> Any:
@@ -244,4 +249,4 @@ def _own_part(whole: Tensor, like: DTensor) -> Tensor:
 
 
 def _shares_memory(first: Tensor, second: Tensor) -> bool:
-    return shards.local(first).untyped_storage() is shards.local(second).untyped_storage()
+    return dtensor.local(first).untyped_storage() is dtensor.local(second).untyped_storage()

@@ -11,9 +11,9 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from trainer.chain import randomness
-from trainer.chain.ranks import Ranks
+from trainer.chain.distributed.group import Ranks
+from trainer.engine.data.base import read_as
 from trainer.engine.data.fingerprint import digest
-from trainer.engine.data.resumable import read_as
 
 
 class EvaluationShard:

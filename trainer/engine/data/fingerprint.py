@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainer.chain.distributed.dtensor import local
 from trainer.chain.randomness import reachable
-from trainer.chain.shards import local
 
 # Larger arrays and lists are sampled at even steps.
 _MOST_VALUES = 1 << 20

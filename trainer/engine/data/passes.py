@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trainer.engine.data.lanes import START, Anchor, Note
+from trainer.engine.data.iterable_workers import START, Anchor, Note
 
 Pass = dict[str, Any]
 """How far one pass over the stream has come: its epoch, its cycle, and an entry for each lane."""

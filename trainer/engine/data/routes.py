@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from trainer.engine.data import passes
-from trainer.engine.data.lanes import START, Anchor, Item, Lanes
+from trainer.engine.data.iterable_workers import START, Anchor, Item, IterableWorkers
 from trainer.engine.data.passes import Pass
 from trainer.engine.data.stream_state import state_digest
 from trainer.engine.data.trial import in_forked_process
@@ -59,7 +59,13 @@ class Routes:
     """
 
     def __init__(
-        self, lanes: Lanes, opener: Opener, earlier: list[Pass], record: Pass, going_on: bool, seconds: float
+        self,
+        lanes: IterableWorkers,
+        opener: Opener,
+        earlier: list[Pass],
+        record: Pass,
+        going_on: bool,
+        seconds: float,
     ) -> None:
         self.lanes, self.open, self.earlier, self.record = lanes, opener, earlier, record
         self.going_on, self.seconds = going_on, seconds

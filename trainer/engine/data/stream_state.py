@@ -7,7 +7,7 @@ from typing import Any
 
 from trainer.chain import randomness
 from trainer.engine.data import fingerprint
-from trainer.engine.data.resumable import is_stateful
+from trainer.engine.data.base import is_stateful
 
 
 class StreamState:

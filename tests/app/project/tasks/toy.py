@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from trainer.chain import Block, Phase, Runtime
-from trainer.engine.writer import THREAD_NAME
+from trainer.engine.checkpoint.async_writer import THREAD_NAME
 
 
 class Noisy(torch.utils.data.Dataset):

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainer.blocks._common.sizes import show_bytes
 from trainer.blocks.recompute import Recompute, cudnn
 from trainer.blocks.recompute.planner.plan import Plan
 from trainer.blocks.recompute.planner.planning import Planning
@@ -16,7 +17,6 @@ from trainer.blocks.recompute.planner.shapes import Shape
 from trainer.blocks.recompute.planner.stores import Disk, Host, Store, is_in_memory
 from trainer.blocks.recompute.planner.tape import Tape
 from trainer.blocks.recompute.planner.trace import Trace
-from trainer.blocks.recompute.sizes import show_bytes
 from trainer.chain import Refused, Runtime, Site
 from trainer.chain.runtime import State
 
@@ -63,11 +63,13 @@ class Budgeted(Runtime):
     def _plan_for(self, shape: Shape) -> Plan | None:
         return next((plan for known, plan in self.plans if known.covers(shape)), None)
 
-    def rehearse(self, forward: Callable[[Any], Tensor], batch: Any) -> None:
+    def dry_run(self, forward: Callable[[Any], Tensor], batch: Any) -> None:
         self.close()
         shape = Shape.of(self.site.module, batch)
         # The ranks rehearse together, since a forward pass may hold collectives, and are refused together.
-        unplanned, surplus = self.site.ranks.combine([self._plan_for(shape) is None, self.surplus], "max")
+        unplanned, surplus = self.site.ranks.all_reduce_numbers(
+            [self._plan_for(shape) is None, self.surplus], "max"
+        )
         if surplus > self.room:
             self.room, self.plans = int(_ROOM_FACTOR * surplus), []
         if unplanned or self.restored or not self.plans:
@@ -91,25 +93,27 @@ class Budgeted(Runtime):
 
     def _trace(self, forward: Callable[[], Any], batch: Any) -> Trace:
         trace = self.planning.on_fake_tensors(forward, batch)
-        if self.site.ranks.combine([trace is None], "max")[0] or trace is None:
+        if self.site.ranks.all_reduce_numbers([trace is None], "max")[0] or trace is None:
             return self.planning.on_real_tensors(forward, batch)
         return trace
 
     def _plan(self, shape: Shape, trace: Trace) -> None:
         ranks, planner = self.site.ranks, self.planning.planner(trace)
         first = not self.basis
-        self.basis = int(ranks.combine([max(self.basis, trace.trains * planner.plain_peak)], "max")[0])
+        self.basis = int(
+            ranks.all_reduce_numbers([max(self.basis, trace.trains * planner.plain_peak)], "max")[0]
+        )
         limit, known = self.settings.limit(self.basis), self._plan_for(shape)
         if self.restored:
             # The machine, the precision or the model's code may have changed since the plans were saved.
             stale = known is not None and trace.trains and not planner.bears(known, limit)
-            if ranks.combine([stale], "max")[0]:
+            if ranks.all_reduce_numbers([stale], "max")[0]:
                 self.plans, known = [], None
             self.restored = False
         own = None
         if known is None and trace.trains:
             own = shape, planner.plan(None if limit is None else limit - self.room)
-        entries = [entry for entry in ranks.collect(own) if entry is not None]
+        entries = [entry for entry in ranks.all_gather_object(own) if entry is not None]
         highest = max((plan for _, plan in entries), key=lambda plan: plan.peak, default=None)
         if limit is not None and highest is not None and highest.peak > limit:
             batch = "this model and batch" if first else "this batch, which is unlike the earlier ones,"

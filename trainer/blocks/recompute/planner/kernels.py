@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainer.blocks.recompute.planner import seams
+from trainer.blocks.recompute.planner import torch_internals
 from trainer.blocks.recompute.planner.operations import (
     View,
     facts_of,
@@ -81,7 +81,7 @@ class Kernels:
             return 0, output
         if self.frugal and (flops > _MOST_FLOPS or sum(tensor.nbytes for tensor in tensors) > _MOST_BYTES):
             return 0, output
-        made_up = [t for t in inputs if isinstance(t, seams.FakeTensor) or self.is_stale(t)]
+        made_up = [t for t in inputs if isinstance(t, torch_internals.FakeTensor) or self.is_stale(t)]
         if self.rejection_is_fatal and not is_safe_with(func, made_up, inputs):
             return 0, output
         grad = torch.is_grad_enabled()
@@ -97,7 +97,7 @@ class Kernels:
             written = set(map(id, facts.writes(args, kwargs)))
             _known[key] = self.thread.submit(self._run, func, args, kwargs, sources, written, grad).result()
         scratch, views = _known[key]
-        return scratch, output if seams.schema(func).is_mutable else _corrected(output, views)
+        return scratch, output if torch_internals.schema(func).is_mutable else _corrected(output, views)
 
     def _run(
         self, func: Any, args: Any, kwargs: Any, sources: Any, written: set[int], grad: bool
@@ -112,13 +112,15 @@ class Kernels:
             memory = torch.full((max(span, 0),), fill, dtype=view.dtype, device=view.device)
             return memory.as_strided(view.shape, view.strides)
 
-        generators = [item for item in seams.tree_leaves((args, kwargs)) if isinstance(item, torch.Generator)]
+        generators = [
+            item for item in torch_internals.tree_leaves((args, kwargs)) if isinstance(item, torch.Generator)
+        ]
         if self.device.type == "cuda":
             generators += torch.cuda.default_generators
         try:
             with randomness.preserved(generators), torch.set_grad_enabled(grad):
-                args, kwargs = seams.tree_map_only(Tensor, sample, (args, kwargs))
-                scratch, output = seams.scratch_bytes(lambda: func(*args, **kwargs), self.device)
+                args, kwargs = torch_internals.tree_map_only(Tensor, sample, (args, kwargs))
+                scratch, output = torch_internals.scratch_bytes(lambda: func(*args, **kwargs), self.device)
         except (RuntimeError, IndexError, ValueError):
             return _Measure(0, [])  # The kernel rejects made-up values.
         return _Measure(scratch, _views(output))
@@ -133,7 +135,12 @@ def _corrected(output: Any, views: list[View | None]) -> Any:
     """Some fake kernels give another type, size or layout than the real ones, as LSTM's workspace shows."""
 
     def correct(item: Any, view: View | None) -> Any:
-        if not isinstance(item, seams.FakeTensor) or view is None or view.offset or view == View.of(item):
+        if (
+            not isinstance(item, torch_internals.FakeTensor)
+            or view is None
+            or view.offset
+            or view == View.of(item)
+        ):
             return item
         return view.fake(item.fake_mode)
 

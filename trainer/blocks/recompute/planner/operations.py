@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.utils import flop_counter
 
-from trainer.blocks.recompute.planner import seams
+from trainer.blocks.recompute.planner import torch_internals
 
 # Atomic additions, racing writes or hidden state can make a second run differ, at least on a GPU.
 _UNREPEATABLE = (
@@ -49,7 +49,7 @@ class Facts:
 
 @cache
 def facts_of(func: Any) -> Facts:
-    schema = seams.schema(func)
+    schema = torch_internals.schema(func)
     namespace, _, name = schema.name.partition("::")
     written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
     is_aten, collective = namespace == "aten", "c10d" in namespace
@@ -82,7 +82,9 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 def is_dense(tensor: Tensor) -> bool:
     """Whether the tensor's values lie in one ordinary storage."""
     cls = type(tensor)
-    wrapper = cls is not seams.FakeTensor and cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    wrapper = (
+        cls is not torch_internals.FakeTensor and cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    )
     return tensor.layout == torch.strided and not (wrapper or tensor.is_nested or tensor.is_quantized)
 
 
@@ -120,9 +122,9 @@ class View(NamedTuple):
         tensor: Any = torch.empty(0, dtype=self.dtype, device=self.device)
         return tensor.set_(storage, self.offset, self.shape, self.strides)
 
-    def fake(self, mode: seams.FakeTensorMode) -> Tensor:
+    def fake(self, mode: torch_internals.FakeTensorMode) -> Tensor:
         on_meta = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
-        return seams.fake_tensor(mode, on_meta, self.device)
+        return torch_internals.fake_tensor(mode, on_meta, self.device)
 
 
 def signature(value: Any) -> Any:

@@ -8,7 +8,7 @@ import zlib
 
 from torch import Tensor, UntypedStorage
 
-from trainer.blocks.recompute.planner import seams
+from trainer.blocks.recompute.planner import torch_internals
 from trainer.blocks.recompute.planner.operations import as_bytes
 from trainer.blocks.recompute.planner.stores import memory_of
 from trainer.blocks.recompute.planner.trace import Value
@@ -26,7 +26,7 @@ class OutsideWrites:
 
     def written(self, tensor: Tensor, value: Value, made: bool) -> None:
         """Learns of a value, which the pass either ``made`` or found."""
-        if isinstance(tensor, seams.FakeTensor):
+        if isinstance(tensor, torch_internals.FakeTensor):
             return
         storage = tensor.untyped_storage()
         if made:

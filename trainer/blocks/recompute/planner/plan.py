@@ -4,12 +4,12 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
+from trainer.blocks._common.sizes import show_bytes
 from trainer.blocks.recompute.planner.operations import split_place
 from trainer.blocks.recompute.planner.search import Search
 from trainer.blocks.recompute.planner.steps import Options
 from trainer.blocks.recompute.planner.timeline import Timeline, Way
 from trainer.blocks.recompute.planner.trace import Trace, collector_paused
-from trainer.blocks.recompute.sizes import show_bytes
 
 # For what a trace cannot see: Python numbers made into tensors, and what a trainer does to the loss.
 _UNSEEN_BYTES = 512

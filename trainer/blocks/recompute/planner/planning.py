@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.blocks._tensors import refuse_lazy
+from trainer.blocks._common.repeated_layers import repeated_layers
+from trainer.blocks._common.sizes import show_bytes
+from trainer.blocks._common.tensors import refuse_lazy
 from trainer.blocks.recompute import Recompute
-from trainer.blocks.recompute.layers import repeated_layers
-from trainer.blocks.recompute.planner import seams
+from trainer.blocks.recompute.planner import torch_internals
 from trainer.blocks.recompute.planner.plan import Plan, Planner
 from trainer.blocks.recompute.planner.steps import Options
 from trainer.blocks.recompute.planner.trace import Trace
 from trainer.blocks.recompute.planner.tracing import COMPILED, trace_pass
-from trainer.blocks.recompute.sizes import show_bytes
 from trainer.chain import Refused
 from trainer.chain.patterns import select_modules
 
@@ -39,7 +39,7 @@ class Planning:
                 "nothing. Use disk."
             )
         for name, member in module.named_modules():
-            if seams.is_compiled(member) or isinstance(member, torch.jit.ScriptModule):
+            if torch_internals.is_compiled(member) or isinstance(member, torch.jit.ScriptModule):
                 raise Refused(
                     f"{self.key} acts on single operations, which compilation hides in "
                     f"{name or 'the task'}. Do not compile it, or use only {settings.key('checkpoints')}."
@@ -57,7 +57,7 @@ class Planning:
         try:
             return trace_pass(self.module, forward, self.device, real=False, batch=batch)
         except Exception as error:
-            if any(isinstance(weight, seams.FakeTensor) for weight in self.module.parameters()):
+            if any(isinstance(weight, torch_internals.FakeTensor) for weight in self.module.parameters()):
                 raise Refused(
                     f"The model cannot run on fake tensors ({type(error).__name__}: {error}), so only a "
                     "real one can be planned."

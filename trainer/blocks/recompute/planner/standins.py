@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from trainer.blocks.recompute.planner import seams
+from trainer.blocks.recompute.planner import torch_internals
 from trainer.blocks.recompute.planner.operations import (
     View,
     as_bytes,
@@ -72,9 +72,9 @@ class Fake(Real):
     The rest, such as masks and token counts, is cheap and stays real, because models branch on it.
     """
 
-    def __init__(self, weights: Iterable[Tensor], mode: seams.FakeTensorMode | None) -> None:
+    def __init__(self, weights: Iterable[Tensor], mode: torch_internals.FakeTensorMode | None) -> None:
         super().__init__(None)
-        self.may_guess, self.mode = mode is not None, mode or seams.new_fake_mode()
+        self.may_guess, self.mode = mode is not None, mode or torch_internals.new_fake_mode()
         self.unknown = weakref.WeakSet(weight.untyped_storage() for weight in weights if is_dense(weight))
         """Real storages whose content must not be used."""
         self.stale: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
@@ -85,7 +85,10 @@ class Fake(Real):
         return tensor.untyped_storage() in self.stale
 
     def _is_known(self, tensor: Tensor) -> bool:
-        return not isinstance(tensor, seams.FakeTensor) and tensor.untyped_storage() not in self.unknown
+        return (
+            not isinstance(tensor, torch_internals.FakeTensor)
+            and tensor.untyped_storage() not in self.unknown
+        )
 
     def run(self, func: Any, args: Any, kwargs: Any, older: list[Tensor]) -> Any:
         facts, inputs = facts_of(func), list(tensors_in((args, kwargs)))
@@ -95,7 +98,7 @@ class Fake(Real):
             raise NotImplementedError("the model has sparse, nested or wrapped tensors")
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
-        if all(map(self._is_known, inputs)) and not seams.in_backward():
+        if all(map(self._is_known, inputs)) and not torch_internals.in_backward():
             size = 0
             with suppress(Exception):
                 output = self._fake(func, args, kwargs)
@@ -117,29 +120,33 @@ class Fake(Real):
         """Layers repeat, so most answers are known already."""
         key = (func, signature((args, tuple(kwargs.items()))))
         if key in self.answers:
-            return seams.tree_map_only(_Answer, lambda answer: answer.view.fake(self.mode), self.answers[key])
+            return torch_internals.tree_map_only(
+                _Answer, lambda answer: answer.view.fake(self.mode), self.answers[key]
+            )
         output = self._ask(func, args, kwargs)
         inputs, outputs = list(tensors_in((args, kwargs))), list(tensors_in(output))
         fresh = all(map(is_plain, outputs)) and len(results([], inputs, output)) == len(outputs) > 0
         if fresh and facts_of(func).is_aten and not facts_of(func).name.startswith(("_unsafe", "unsafe")):
-            self.answers[key] = seams.tree_map_only(Tensor, lambda tensor: _Answer(View.of(tensor)), output)
+            self.answers[key] = torch_internals.tree_map_only(
+                Tensor, lambda tensor: _Answer(View.of(tensor)), output
+            )
         return output
 
     def _ask(self, func: Any, args: Any, kwargs: Any) -> Any:
         originals: dict[int, Tensor] = {}
 
         def convert(tensor: Tensor) -> Tensor:
-            if isinstance(tensor, seams.FakeTensor):
+            if isinstance(tensor, torch_internals.FakeTensor):
                 return tensor
             fake = View.of(tensor).fake(self.mode)
             originals[id(fake)] = tensor
             return fake
 
-        args, kwargs = seams.tree_map_only(Tensor, convert, (args, kwargs))
+        args, kwargs = torch_internals.tree_map_only(Tensor, convert, (args, kwargs))
         with self.mode:
             output = func(*args, **kwargs)
         # An in-place operation returns its argument.
-        return seams.tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), output)
+        return torch_internals.tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), output)
 
     def set_aside(self, tensor: Tensor) -> Callable[[], Tensor]:
         return partial(View.of(tensor).fake, self.mode)

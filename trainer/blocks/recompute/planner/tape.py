@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from trainer.blocks.recompute.planner import operations, seams
+from trainer.blocks.recompute.planner import operations, torch_internals
 from trainer.blocks.recompute.planner.heap import heap_for
 from trainer.blocks.recompute.planner.operations import Facts, Places, View, is_dense, is_plain, tensors_in
 from trainer.blocks.recompute.planner.plain_paths import plain_paths
@@ -39,7 +39,7 @@ class _Saved:
     view: View | None = None
 
 
-class Tape(seams.Mode):
+class Tape(torch_internals.Mode):
     """Serves one forward pass."""
 
     def __init__(
@@ -59,7 +59,7 @@ class Tape(seams.Mode):
     def recording(self) -> Iterator[None]:
         try:
             hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
-            with self.places, plain_paths(self.module, seams.unseen), self, hooks:
+            with self.places, plain_paths(self.module, torch_internals.unseen), self, hooks:
                 yield
         finally:
             self.live.clear()
@@ -99,14 +99,18 @@ class Tape(seams.Mode):
     def _pack(self, tensor: Tensor) -> _Saved:
         self.heap.tidy()
         if not is_dense(tensor):
-            return _Saved(tensor.detach(), seams.version(tensor))
-        with seams.unseen():
+            return _Saved(tensor.detach(), torch_internals.version(tensor))
+        with torch_internals.unseen():
             memory = self._memory(tensor.untyped_storage())
             memory.saved = True
             self._keep(memory.value, tensor.untyped_storage())
             if isinstance(tensor, nn.Parameter) or not is_plain(tensor):
-                return _Saved(tensor if tensor.is_leaf else tensor.detach(), seams.version(tensor), memory)
-            return _Saved(seams.witness(tensor), seams.version(tensor), memory, View.of(tensor))
+                return _Saved(
+                    tensor if tensor.is_leaf else tensor.detach(), torch_internals.version(tensor), memory
+                )
+            return _Saved(
+                torch_internals.witness(tensor), torch_internals.version(tensor), memory, View.of(tensor)
+            )
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -153,8 +157,8 @@ class Tape(seams.Mode):
             self._keep(value, tensor.untyped_storage())
             if value.storage is not None and value.watch is None:
                 value.watch = (
-                    (tensor if tensor.is_inference() else seams.witness(tensor)),
-                    seams.version(tensor),
+                    (tensor if tensor.is_inference() else torch_internals.witness(tensor)),
+                    torch_internals.version(tensor),
                 )
             return Argument(value, View.of(tensor), any(tensor is other for other in written))
 
@@ -165,7 +169,11 @@ class Tape(seams.Mode):
             generator = facts.argument("generator", args, kwargs) or _default_generator(device)
         self.recipes += 1
         return Recipe(
-            self.recipes, place, func, seams.tree_map_only(Tensor, argument, (args, kwargs)), generator
+            self.recipes,
+            place,
+            func,
+            torch_internals.tree_map_only(Tensor, argument, (args, kwargs)),
+            generator,
         )
 
 
@@ -179,7 +187,7 @@ def _default_generator(device: torch.device) -> torch.Generator:
 
 def _restored(saved: _Saved) -> Tensor:
     # Autograd leaves this check to whoever installs hooks.
-    if seams.version(saved.tensor) != saved.version:
+    if torch_internals.version(saved.tensor) != saved.version:
         shape = list(saved.tensor.shape if saved.view is None else saved.view.shape)
         raise RuntimeError(
             f"A tensor of shape {shape} that is needed for gradient computation has been modified by an "
@@ -187,5 +195,5 @@ def _restored(saved: _Saved) -> Tensor:
         )
     if saved.memory is None or saved.view is None:
         return saved.tensor
-    with seams.unseen():
+    with torch_internals.unseen():
         return saved.view.on(saved.memory.value.get())

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from trainer.blocks.recompute.planner import operations, seams
+from trainer.blocks.recompute.planner import operations, torch_internals
 from trainer.blocks.recompute.planner.heap import Heap, trim
 from trainer.blocks.recompute.planner.kernels import Kernels
 from trainer.blocks.recompute.planner.operations import Facts, Places, is_dense, is_plain, tensors_in
@@ -44,10 +44,12 @@ def trace_pass(
     ``forward`` returns the loss, or a mapping with a ``loss`` whose other tensors live through backward.
     """
     weights = list(module.parameters())
-    mode = next((weight.fake_mode for weight in weights if isinstance(weight, seams.FakeTensor)), None)
+    mode = next(
+        (weight.fake_mode for weight in weights if isinstance(weight, torch_internals.FakeTensor)), None
+    )
     with ExitStack() as stack:
         stack.callback(trim)
-        stack.enter_context(seams.unset_fake_temporarily())
+        stack.enter_context(torch_internals.unset_fake_temporarily())
         stack.enter_context(untouched(module, batch))
         stack.enter_context(_quiet())
         stack.enter_context(collector_paused())
@@ -101,7 +103,7 @@ class _Saved:
     memory: _Memory | None = None
 
 
-class _Recorder(seams.Mode):
+class _Recorder(torch_internals.Mode):
     def __init__(self, module: nn.Module, runner: Real, kernels: Kernels) -> None:
         super().__init__()
         self.runner, self.kernels, self.places = runner, kernels, Places(module)
@@ -173,7 +175,7 @@ class _Recorder(seams.Mode):
         facts = operations.facts_of(func)
         if self.paused or facts.is_view:
             return func(*args, **kwargs)
-        if seams.in_compiled_function():
+        if torch_internals.in_compiled_function():
             raise RuntimeError(COMPILED)
         inputs, written = list(tensors_in((args, kwargs))), facts.writes(args, kwargs)
         if facts.name == "lift_fresh":
@@ -189,7 +191,7 @@ class _Recorder(seams.Mode):
         self.extras.append(scratch)
         results = operations.results(written, inputs, output)
         for tensor in tensors_in(output):
-            for part in seams.sparse_parts(tensor):
+            for part in torch_internals.sparse_parts(tensor):
                 self._memory(part, new=True)
         if self.forward:
             self._note(facts, inputs, [memory.value for memory in read], results, output, flops)
@@ -236,7 +238,7 @@ class _Recorder(seams.Mode):
             facts.repeatable
             and not self.hidden
             and all(map(is_plain, tensors))
-            and not seams.in_backward()
+            and not torch_internals.in_backward()
             # A custom autograd function may hand what it makes to a kernel that torch does not see.
             and (torch.is_grad_enabled() or not self.trace.real)
             and (not facts.random or self.kernels.device.type in ("cpu", "cuda"))
@@ -290,9 +292,9 @@ class _Recorder(seams.Mode):
         if not isinstance(loss, Tensor) or not loss.requires_grad:
             return
         leaves, self.trace.trains = _leaves(loss), True
-        with ExitStack() as stack, seams.without_autocast():
+        with ExitStack() as stack, torch_internals.without_autocast():
             for leaf in leaves:
-                stack.enter_context(seams.hooks_muted(leaf))
+                stack.enter_context(torch_internals.hooks_muted(leaf))
                 stack.enter_context(leaf.register_hook(partial(self._deliver, leaf)))
             # Unlike backward(), this reaches neither .grad nor DDP's hooks.
             gradients = torch.autograd.grad(loss, leaves, torch.ones_like(loss), allow_unused=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.blocks.recompute.inputs import is_plain_object
-from trainer.blocks.recompute.planner import seams
+from trainer.blocks.recompute.planner import torch_internals
 from trainer.blocks.recompute.planner.operations import View, is_dense
 from trainer.chain import randomness
 
@@ -37,7 +37,7 @@ class _State:
             for member in (*value.children(), *value.parameters(False), *value.buffers(False)):
                 self.visit(member, _DEPTH)
         elif isinstance(value, Tensor):
-            if is_dense(value) and value.is_leaf and not isinstance(value, seams.FakeTensor):
+            if is_dense(value) and value.is_leaf and not isinstance(value, torch_internals.FakeTensor):
                 self.tensors.append((value, value.data, value.requires_grad))
         elif randomness.is_generator(value):
             self.generators.append(value)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from trainer.blocks.recompute.planner import operations, seams
+from trainer.blocks.recompute.planner import operations, torch_internals
 from trainer.blocks.recompute.planner.operations import View
 from trainer.blocks.recompute.planner.stores import Load
 
@@ -42,7 +42,7 @@ class Value:
     def spoiled(self) -> bool:
         if self.watch is None or self.storage is None:
             return False
-        return seams.version(self.watch[0]) != self.watch[1] or self.storage.nbytes() != self.size
+        return torch_internals.version(self.watch[0]) != self.watch[1] or self.storage.nbytes() != self.size
 
 
 @dataclass(slots=True)
@@ -59,7 +59,7 @@ class Recipe:
         self, number: int, place: str, func: Any, call: Any, generator: torch.Generator | None
     ) -> None:
         self.number, self.place, self.func, self.call = number, place, func, call
-        self.inputs = [leaf.value for leaf in seams.tree_leaves(call) if isinstance(leaf, Argument)]
+        self.inputs = [leaf.value for leaf in torch_internals.tree_leaves(call) if isinstance(leaf, Argument)]
         self.outputs: dict[int, weakref.ref[Value]] = {}
         self.runs = 1
         """How often it is still to run."""
@@ -100,7 +100,7 @@ class Recipe:
                 "so its old value is lost. Change it after backward."
             )
         copies: dict[Value, UntypedStorage] = {}
-        for leaf in seams.tree_leaves(self.call):
+        for leaf in torch_internals.tree_leaves(self.call):
             if isinstance(leaf, Argument) and leaf.written and leaf.value not in copies:
                 copies[leaf.value] = leaf.value.get().clone()
 
@@ -109,7 +109,7 @@ class Recipe:
                 copies[argument.value] if argument.value in copies else argument.value.get()
             )
 
-        args, kwargs = seams.tree_map_only(Argument, tensor_for, self.call)
+        args, kwargs = torch_internals.tree_map_only(Argument, tensor_for, self.call)
         with self._as_it_was():
             output = self.func(*args, **kwargs)
         written = operations.facts_of(self.func).writes(args, kwargs)
@@ -123,7 +123,7 @@ class Recipe:
 
     @contextmanager
     def _as_it_was(self) -> Iterator[None]:
-        with seams.without_autocast(), torch.set_grad_enabled(self.grad_enabled):
+        with torch_internals.without_autocast(), torch.set_grad_enabled(self.grad_enabled):
             if self.random is None:
                 yield
                 return

@@ -1,0 +1,52 @@
+"""Users' Lightning loggers. After a resume, each goes on with its own run."""
+
+import csv
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning.loggers import CSVLogger, Logger, TensorBoardLogger
+
+from trainer.app.config import targets
+from trainer.app.config.schema import Config
+from trainer.chain import Refused
+
+# The arguments by which Lightning's loggers name a run.
+_RUN_ARGUMENTS = ("version", "id", "run_id", "experiment_key")
+
+
+def build_loggers(config: Any, versions: dict[str, Any], step: int, is_first: bool) -> dict[str, Logger]:
+    """By config key. ``versions`` holds what the run's checkpoint noted for each key."""
+    loggers = {}
+    for key, section in targets.sections_in("logger", config).items():
+        # The checkpoint may be somebody else's, and a mapping here could name a _target_.
+        version = versions.get(key) if isinstance(versions.get(key), str | int) else None
+        logger = targets.build(key, section if version is None else _continuing(key, section, version, step))
+        if not isinstance(logger, Logger):
+            raise Refused(f"{key}._target_ gave a {type(logger).__name__}, which is not a Lightning logger.")
+        if isinstance(logger, CSVLogger) and version is not None and is_first:
+            _keep_rows(logger, step)
+        loggers[key] = logger
+    return loggers
+
+
+def _continuing(key: str, section: Config, version: Any, step: int) -> Config:
+    target = targets.locate(key, section["_target_"])
+    extra = {}
+    if all(section.get(name) is None for name in _RUN_ARGUMENTS):
+        accepted = [name for name in _RUN_ARGUMENTS if name in targets.parameters(target)]
+        extra = {accepted[0]: version} if accepted else {}
+    if isinstance(target, type) and issubclass(target, TensorBoardLogger):
+        # Hides what a killed run logged after its last checkpoint.
+        extra["purge_step"] = step
+    return {**section, **extra}
+
+
+def _keep_rows(logger: CSVLogger, step: int) -> None:
+    """CSVLogger deletes its file when it opens a version again."""
+    path = Path(logger.log_dir, "metrics.csv")
+    if not path.exists():
+        return
+    with path.open(newline="") as file:
+        rows = [row for row in csv.DictReader(file) if int(row.get("step") or step) < step]
+    logger.experiment.metrics.extend(rows)
+    logger.experiment.save()

@@ -1,0 +1,137 @@
+"""The ``configure_optimizers`` that a config stands for."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from trainer.app.config import targets
+from trainer.app.config.schema import Config, Settings
+from trainer.chain import Refused
+from trainer.chain.optimizers import Group
+from trainer.engine.callbacks.progress import total_steps
+from trainer.engine.param_groups import apply_rate_scales, build_groups
+from trainer.engine.schedules import Constant
+
+_LIGHTNING_KEYS = ("interval", "frequency", "monitor")
+_RATE_KEYS = ("max_lr", "base_lr", "min_lr")
+
+
+def optimizer_section(settings: Settings) -> Config:
+    """Leaves out nulls, and what the built-in files add that another ``_target_`` would not take."""
+    section = {key: value for key, value in settings.optimizer.items() if value is not None}
+    if "amsgrad" not in targets.parameters(targets.locate("optimizer", section["_target_"])):
+        return {key: value for key, value in section.items() if (key, value) != ("amsgrad", False)}
+    return section
+
+
+def scheduler_section(settings: Settings) -> Config | None:
+    return settings.scheduler and {k: v for k, v in settings.scheduler.items() if k not in _LIGHTNING_KEYS}
+
+
+def install_optimizers(task: pl.LightningModule, settings: Settings) -> None:
+    own = task.configure_optimizers if settings.own_optimizer else None
+    vars(task)["configure_optimizers"] = functools.partial(_configure, task, settings, own)
+
+
+def _configure(task: pl.LightningModule, settings: Settings, own: Callable[[], Any] | None) -> Any:
+    section = scheduler_section(settings)
+    constant = not section or targets.locate("scheduler", section["_target_"]) is Constant
+    if own is None:
+        optimizer, scales = build_optimizer(task, settings)
+    elif constant:
+        return own()
+    else:
+        optimizer, scales = own(), []
+        if not isinstance(optimizer, Optimizer):
+            raise Refused(
+                "scheduler would have no effect: under optimizer=own, configure_optimizers returns more than "
+                "one optimizer or a schedule of its own. Remove one of the two."
+            )
+    if not task.automatic_optimization and not constant:
+        raise Refused(
+            "scheduler would never be stepped, because the task optimizes manually. Set scheduler=constant, "
+            "or use optimizer=own and step the task's own."
+        )
+    if not section or not task.automatic_optimization:
+        return optimizer
+    return {
+        "optimizer": optimizer,
+        "lr_scheduler": _schedule(task.trainer, optimizer, scales, section, settings),
+    }
+
+
+def build_optimizer(task: pl.LightningModule, settings: Settings) -> tuple[Optimizer, list[float]]:
+    section, groups = optimizer_section(settings), build_groups(task, settings.param_groups)
+    target = targets.locate("optimizer", section["_target_"])
+    chosen = section.keys() & {"fused", "foreach", "differentiable"}
+    if target in (torch.optim.Adam, torch.optim.AdamW) and not chosen and _fusable(groups):
+        section["fused"] = True
+    if isinstance(section.get("betas"), list):
+        section["betas"] = [float(beta) if type(beta) is int else beta for beta in section["betas"]]
+    optimizer = targets.build("optimizer", section, groups)
+    if not isinstance(optimizer, Optimizer):
+        raise Refused(
+            f"optimizer._target_ gave a {type(optimizer).__name__}, which is not a torch optimizer."
+        )
+    if "weight_decay" not in optimizer.defaults and any("weight_decay" in group for group in groups):
+        raise Refused(
+            f"param_groups: {type(optimizer).__name__} has no weight_decay. Remove it from the groups."
+        )
+    return optimizer, apply_rate_scales(optimizer.param_groups)
+
+
+def _fusable(groups: list[Group]) -> bool:
+    params = (param for group in groups for param in group["params"])
+    return all(not is_lazy(param) and param.is_floating_point() and param.is_contiguous() for param in params)
+
+
+def _schedule(
+    trainer: pl.Trainer, optimizer: Optimizer, scales: list[float], section: Config, settings: Settings
+) -> dict[str, Any]:
+    section = dict(section)
+    arguments = targets.parameters(targets.locate("scheduler", section["_target_"]))
+    if "total_steps" in arguments and not section.keys() & {"total_steps", "epochs"}:
+        section["total_steps"] = total_steps(trainer)
+        if section["total_steps"] is None:
+            raise Refused(
+                "scheduler needs the length of the run, which is not known. Set trainer.max_steps, or "
+                "use scheduler=constant."
+            )
+    if any(scale != 1 for scale in scales):
+        # These arguments would give every group the same rate.
+        for key in (key for key in _RATE_KEYS if isinstance(section.get(key), int | float)):
+            section[key] = [section[key] * scale for scale in scales]
+    scheduler = targets.build("scheduler", section, optimizer)
+    timing: Config = {"interval": "step"}
+    if isinstance(scheduler, ReduceLROnPlateau):
+        timing = {"interval": "epoch", "frequency": _BY_VALIDATION, "monitor": settings.checkpoint.monitor}
+    given = {key: value for key, value in (settings.scheduler or {}).items() if key in _LIGHTNING_KEYS}
+    if "interval" in given:
+        timing["frequency"] = 1
+    return {"scheduler": scheduler, **timing, **given}
+
+
+# A frequency at which Lightning never steps a scheduler.
+_BY_VALIDATION = sys.maxsize
+
+
+class PlateauStepper(pl.Callback):
+    """Steps a configured ReduceLROnPlateau after each validation. Lightning only knows epochs and batches."""
+
+    def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        if trainer.sanity_checking:
+            return
+        for config in trainer.lr_scheduler_configs:
+            if config.frequency == _BY_VALIDATION:
+                if config.monitor not in trainer.callback_metrics:
+                    raise Refused(
+                        f"scheduler.monitor: the task has not logged {config.monitor}. Name what it logs."
+                    )
+                config.scheduler.step(trainer.callback_metrics[config.monitor])  # type: ignore[arg-type]

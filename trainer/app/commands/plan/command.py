@@ -1,0 +1,148 @@
+"""Where planning meets a command: ``command=plan``, a run with ``auto``, and a run that ran out of memory."""
+
+import gc
+import logging
+import traceback
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from trainer.app.build.task import build_blocks
+from trainer.app.commands.plan.auto import Choice, Chooser
+from trainer.app.commands.plan.forecast import Forecast, Forecaster
+from trainer.app.commands.plan.machine import Machine, free_memory, probe_speeds
+from trainer.app.config.saved import SavedConfig
+from trainer.app.config.schema import Settings
+from trainer.app.console import format_table
+from trainer.app.launch.gpus import count_gpus
+from trainer.app.launch.outcome import Outcome, OutOfMemory
+from trainer.app.launch.ranks import RankContext
+from trainer.app.run.folder import RunFolder, unwritable, write_json
+from trainer.blocks import Auto
+from trainer.blocks._common.sizes import show_bytes
+from trainer.chain import Phase, Refused
+
+log = logging.getLogger("trainer")
+
+
+def plan(recipe: SavedConfig, folder: RunFolder) -> Outcome:
+    settings = Settings(**recipe.placed_in(folder.path))
+    wanted, gpus = settings.trainer, count_gpus()
+    devices = max(gpus, 1) if wanted.devices in ("auto", -1) else wanted.devices
+    per_node = len(devices) if isinstance(devices, list) else devices
+    on_gpu = wanted.accelerator in ("cuda", "gpu") or (wanted.accelerator == "auto" and gpus > 0)
+    forecaster = Forecaster(settings, per_node * wanted.num_nodes, on_gpu)
+    choice = Choice(build_blocks(settings))
+    if auto := choice.has(Auto.name):
+        device = torch.device("cuda" if on_gpu else "cpu")
+        if auto.memory is None and on_gpu and not gpus:
+            raise Refused("strategy.auto.memory: this machine has no GPU to measure. Give one GPU's memory.")
+        memory = free_memory(device, per_node) if auto.memory is None else None
+        choice = Chooser(forecaster, Machine(device, memory), auto).choose()
+        _announce(choice)
+    forecast = forecaster.forecast(choice.blocks, choice.batch)
+    figures = _figures(forecast) | ({"auto": choice.values} if auto else {})
+    log.info(_table(forecast))
+    try:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        write_json(folder.path / "plan.json", figures)
+    except OSError as error:
+        raise unwritable(folder, error) from error
+    log.info(f"The plan is in {folder}/plan.json")
+    return Outcome("finished")
+
+
+def _figures(forecast: Forecast) -> dict[str, Any]:
+    costs, training_pass = forecast.costs, forecast.training_pass
+    return {
+        "chain": list(forecast.actions),
+        "actions": forecast.actions,
+        "world_size": costs.world_size,
+        "weight_bytes": round(costs.weights),
+        "gradient_bytes": round(costs.gradients),
+        "optimizer_state_bytes": round(costs.optimizer_state),
+        "block_state_bytes": round(costs.block_state + costs.buffers),
+        "peak_activation_bytes": training_pass.peak_bytes,
+        "plain_peak_activation_bytes": training_pass.plain_peak_bytes,
+        "total_bytes": forecast.total_bytes,
+        "extra_flops": training_pass.extra_flops,
+        "bytes_sent_per_step": round(costs.sent_per_step),
+        "checkpoint_bytes": forecast.checkpoint_bytes,
+    }
+
+
+def _table(forecast: Forecast) -> str:
+    costs, training_pass = forecast.costs, forecast.training_pass
+    plain = f"peak, with new gradients; {show_bytes(training_pass.plain_peak_bytes)} without recompute"
+    rows = [
+        ["  weights", show_bytes(costs.weights), ""],
+        ["  gradients", show_bytes(costs.gradients), "counted in the activations' peak"],
+        ["  optimizer state", show_bytes(costs.optimizer_state), ""],
+        ["  block state", show_bytes(costs.block_state + costs.buffers), "with the exchange's buffers"],
+        ["  activations", show_bytes(training_pass.peak_bytes), plain],
+        ["  total", show_bytes(forecast.total_bytes), ""],
+        ["  extra compute", f"{training_pass.extra_flops:.1%}", "of a plain pass's FLOPs"],
+        ["  sent", show_bytes(costs.sent_per_step), "a step"],
+    ]
+    chain = (
+        format_table([[f"  {name}", action] for name, action in forecast.actions.items()]) or "  no blocks"
+    )
+    checkpoint = f"A checkpoint takes {show_bytes(forecast.checkpoint_bytes)}"
+    if costs.saved_rank_state:
+        checkpoint += f", of which each rank's block state is {show_bytes(costs.saved_rank_state)}"
+    return f"Chain:\n{chain}\nOn each of {costs.world_size} ranks:\n{format_table(rows)}\n{checkpoint}."
+
+
+def _announce(choice: Choice) -> None:
+    same = [f"The same by hand: {choice.overrides()}"] if choice.values else []
+    log.info("\n  ".join(["auto chose:", *choice.reasons, *same]))
+
+
+def _device(seat: RankContext) -> torch.device:
+    return (
+        torch.device("cuda", torch.cuda.current_device())
+        if seat.layout.accelerator == "cuda"
+        else torch.device("cpu")
+    )
+
+
+def resolve_auto(recipe: SavedConfig, settings: Settings, seat: RankContext) -> SavedConfig:
+    """The recipe with ``auto`` replaced by what the first rank chooses for all."""
+    auto, ranks, device = Auto(**settings.strategy[Auto.name]), seat.ranks, _device(seat)
+    in_16_bits = "amp" in auto.allow or any(
+        Phase.PRECISION in block.phases() for block in build_blocks(settings)
+    )
+    speeds = probe_speeds(device, ranks, in_16_bits) if ranks.size > 1 and auto.allow else (None, None)
+    forecaster = Forecaster(settings, ranks.size, device.type == "cuda") if ranks.rank == 0 else None
+    memory = int(ranks.all_reduce_numbers([free_memory(device, seat.layout.per_node)], "min")[0])
+    result: Any = None
+    if forecaster is not None:
+        try:
+            choice = Chooser(forecaster, Machine(device, memory, *speeds), auto).choose()
+            _announce(choice)
+            result = choice.values
+        except Refused as refusal:
+            result = refusal
+    if isinstance(result := ranks.broadcast_object(result), Refused):
+        raise result
+    return recipe.with_auto_resolved(result)
+
+
+def explain_out_of_memory(error: BaseException, settings: Settings, seat: RankContext) -> OutOfMemory:
+    """Names settings that would fit. The failed run's tensors are freed first."""
+    traceback.clear_frames(error.__traceback__)
+    error.__traceback__ = None
+    gc.collect()
+    advice = "Add +strategy=auto, and lower strategy.auto.memory if that is not enough."
+    with suppress(Exception):
+        device = _device(seat)
+        forecaster = Forecaster(settings, seat.ranks.size, device.type == "cuda")
+        choice = Chooser(
+            forecaster, Machine(device, free_memory(device, seat.layout.per_node)), Auto()
+        ).choose()
+        if choice.values:
+            advice = f"These settings would fit: {choice.overrides()} Or let +strategy=auto choose them."
+    return OutOfMemory(
+        f"Out of memory: {str(error).splitlines()[0] if str(error) else 'MemoryError'}\n{advice}"
+    )

@@ -1,0 +1,144 @@
+"""``command=report``: what a run, or each job of a sweep, did. It reads files only, and needs no torch."""
+
+import logging
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainer.app.commands import report_html
+from trainer.app.config.compose import leaves
+from trainer.app.config.overrides import key_of
+from trainer.app.console import format_table
+from trainer.app.run.folder import RunFolder, read_json, runs_under
+from trainer.chain import Refused
+from trainer.chain.errors import suggest
+from trainer.engine.callbacks.metrics_csv import MetricsCsv
+from trainer.engine.checkpoint import atomic
+from trainer.engine.checkpoint.policy import monitored
+
+log = logging.getLogger("trainer")
+
+
+@dataclass
+class Run:
+    name: str
+    summary: dict[str, Any]
+    settings: dict[str, Any]
+    curves: dict[str, list[tuple[int, float]]]
+
+    @classmethod
+    def read(cls, folder: RunFolder, name: str) -> "Run":
+        recipe = folder.read_recipe()
+        config = {**recipe.config, "resume": None} if recipe else {}
+        curves: dict[str, list[tuple[int, float]]] = {}
+        for row in MetricsCsv(folder.path / "metrics.csv").read():
+            for column in row.keys() - {"step", "epoch"}:
+                if math.isfinite(value := _number(row[column])):
+                    curves.setdefault(column, []).append((int(row["step"]), value))
+        settings = {
+            **dict(leaves(config)),
+            "blocks": ", ".join(sorted(config.get("strategy") or ())) or "none",
+        }
+        return cls(name, read_json(folder.summary), settings, curves)
+
+    @property
+    def monitor(self) -> str:
+        return self.settings.get("checkpoint.monitor") or "val_loss"
+
+    @property
+    def best(self) -> float | None:
+        choose = max if self.settings.get("checkpoint.mode") == "max" else min
+        return choose((value for _, value in monitored(self.curves, self.monitor) or ()), default=None)
+
+
+def report(name: str, overrides: Sequence[str]) -> int:
+    for line in overrides:
+        if key_of(line) not in ("command", "run"):
+            raise Refused(f"{key_of(line)} would have no effect on command=report. Leave it out.")
+    root = Path(os.path.abspath(os.path.expanduser(name)))
+    if not root.is_dir():
+        raise Refused(
+            f"run: {name} is not a folder. "
+            f"{suggest(root.name, [p.name for p in root.parent.glob('*/')], 'Beside it')}"
+        )
+    folders = runs_under(root)
+    if not folders:
+        raise Refused(f"run: {name} holds no run. Name the folder of a run or of a sweep.")
+    runs = [
+        Run.read(folder, str(folder.path.relative_to(root)).replace(".", root.name, folder.path == root))
+        for folder in folders
+    ]
+    varied = _varied_settings(runs)
+    table = _table(runs, varied)
+    log.info(format_table(table))
+    errors = {run.name: run.summary["error"] for run in runs if run.summary.get("error")}
+    for job, error in errors.items():
+        log.info(f"{job}: {error.splitlines()[0]}")
+    charts = {
+        metric: {run.name: run.curves.get(metric, []) for run in runs}
+        for metric in sorted({metric for run in runs for metric in run.curves}, key=lambda m: _place(m, runs))
+    }
+    shared = {key: _text(value) for key, value in runs[0].settings.items() if key not in varied}
+    try:
+        atomic.write_text(root / "report.html", report_html.render(root.name, table, errors, charts, shared))
+    except OSError as error:
+        raise Refused(f"run: {root / 'report.html'} cannot be written: {error.strerror}.") from error
+    log.info(f"The report is {RunFolder(root)}/report.html")
+    return 0
+
+
+def _place(metric: str, runs: list[Run]) -> tuple[bool, bool, str]:
+    return metric != runs[0].monitor, "loss" not in metric.replace("loss_scale", ""), metric
+
+
+def _varied_settings(runs: list[Run]) -> list[str]:
+    """A block's keys count where two jobs that both have the block differ in them."""
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    absent = object()
+
+    def values(key: str) -> set[str]:
+        found = [run.settings.get(key, absent) for run in runs]
+        return {repr(value) for value in found if value is not absent or not key.startswith("strategy")}
+
+    return [key for key in keys if len(values(key)) > 1]
+
+
+def _table(runs: list[Run], varied: list[str]) -> list[list[str]]:
+    monitors = " / ".join(dict.fromkeys(run.monitor for run in runs))
+    table = [["job", "status", "step", f"best {monitors}", "samples/s", "peak memory", "sent/step", *varied]]
+    for run in runs:
+        summary, speed = run.summary, run.summary.get("samples_per_second")
+        table.append(
+            [
+                run.name,
+                str(summary.get("status", "unknown")),
+                _text(summary.get("step")),
+                "-" if run.best is None else f"{run.best:.4f}",
+                "-" if speed is None else f"{speed:,.1f}",
+                _size(summary.get("peak_memory_bytes")),
+                _size(summary.get("bytes_sent_per_step")),
+                *(_text(run.settings.get(key)) for key in varied),
+            ]
+        )
+    return table
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def _text(value: Any) -> str:
+    return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def _size(count: int | None) -> str:
+    if count is None:
+        return "-"
+    power = min(3, int(math.log(max(count, 1), 1024)))
+    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB')[power]}"

@@ -1,0 +1,263 @@
+"""What a saved config may call without ``checkpoint.trust=true``. docs/trust.md has the rules."""
+
+import functools
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+from trainer.app.config import targets
+from trainer.app.config.coercion import stated_types
+from trainer.app.config.saved import value_at
+from trainer.app.config.schema import COMMANDS_ON_A_RUN, Config
+from trainer.chain import Refused
+from trainer.chain.errors import Problems
+
+_KINDS = {
+    "data": ["pytorch_lightning.LightningDataModule"],
+    "model": ["torch.nn.Module"],
+    "task": ["pytorch_lightning.LightningModule"],
+    "optimizer": ["torch.optim.Optimizer"],
+    "scheduler": ["torch.optim.lr_scheduler.LRScheduler"],
+    "strategy": ["trainer.chain.Block"],
+    "callbacks": ["pytorch_lightning.Callback"],
+    "logger": ["pytorch_lightning.loggers.Logger"],
+    "trainer.profiler": ["pytorch_lightning.profilers.Profiler"],
+    "trainer.plugins": [
+        "pytorch_lightning.plugins.Precision",
+        "pytorch_lightning.plugins.CheckpointIO",
+        "pytorch_lightning.plugins.ClusterEnvironment",
+        "pytorch_lightning.plugins.LayerSync",
+    ],
+}
+_ARGUMENT_KINDS = [
+    "torch.nn.Module",
+    "torch.optim.Optimizer",
+    "torch.optim.lr_scheduler.LRScheduler",
+    "torch.utils.data.Dataset",
+    "torch.utils.data.Sampler",
+    "transformers.PreTrainedConfig",
+]
+# Classes of the standard library that only hold a value. Those that could assemble options or calls
+# where this check cannot see them need a run that is in place.
+_VALUE_CLASSES = ("datetime.timedelta", "pathlib.Path", "builtins.tuple", "builtins.list", "builtins.float")
+_LOCAL_VALUE_CLASSES = (
+    *(f"builtins.{name}" for name in ("bool", "dict", "frozenset", "int", "range", "set", "slice", "str")),
+    "argparse.Namespace",
+    "collections.OrderedDict",
+    "fractions.Fraction",
+    "functools.partial",
+    "types.SimpleNamespace",
+)
+# These import the name that they are given, so that name is judged in their place.
+_LOOKUPS = tuple(f"hydra.utils.get_{what}" for what in ("class", "method", "static_method", "object"))
+
+_FIX = "If you trust the run, add checkpoint.trust=true."
+_ONLY_IN_PLACE = "Only a run folder that lies where it was written may use that."
+
+_Place = Literal["standard library", "trainer", "installed", "own"]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What is known of the run that a config comes from."""
+
+    saved: Config
+    local_calls: frozenset[str]
+    code_folder: str
+    foreign_folder: str | None
+
+
+@dataclass(frozen=True)
+class Call:
+    """A ``_target_``, or an option that lets a library run code from a file or a hub."""
+
+    path: tuple[Any, ...]
+    name: str
+
+    @property
+    def key(self) -> str:
+        return ".".join(map(str, self.path))
+
+
+def calls_in(value: Any, path: tuple[Any, ...] = ()) -> Iterator[Call]:
+    if not isinstance(value, dict | list):
+        return
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if key == "_target_":
+            yield Call((*path, key), str(item))
+        elif _runs_code(key, item):
+            yield Call((*path, key), f"{key}={item}")
+        yield from calls_in(item, (*path, key))
+
+
+def _runs_code(option: Any, value: Any) -> bool:
+    if option in ("trust_remote_code", "trust_repo", "allow_pickle", "allow_all_kernels"):
+        return value not in (False, None)
+    if option == "weights_only":
+        return value not in (True, None)
+    # transformers fetches an implementation that is named as a hub repository.
+    return str(option).endswith("_implementation") and "/" in str(value)
+
+
+def check_saved_calls(config: Config, unresolved: Any, origin: Origin) -> None:
+    """Refuses the calls in ``config`` that come from the saved run and need trust.
+
+    This looks at the config that will run, since a saved interpolation can take another value by then.
+    """
+    saved = {call.name for call in calls_in(origin.saved)}
+    given = {call for call in calls_in(unresolved) if call.name not in saved}
+    calls = [call for call in calls_in(config) if call not in given]
+    # Importing a target can initialize CUDA, after which this process could not fork its ranks.
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    with ProcessPoolExecutor(1, context) as child:
+        child.submit(_check_all, calls, config, origin).result()
+
+
+def _check_all(calls: list[Call], config: Config, origin: Origin) -> None:
+    problems = Problems()
+    for call in calls:
+        with problems.collect():
+            _Check(call, config, origin).run()
+    problems.refuse()
+
+
+class _Untrusted(Refused):
+    pass
+
+
+class _Check:
+    def __init__(self, call: Call, config: Config, origin: Origin) -> None:
+        self.call, self.config, self.origin = call, config, origin
+        self.is_local = call.name in origin.local_calls
+        self.section = value_at(config, call.path[:-1])
+        self.key = call.key.removesuffix("._target_")
+        self.name = call.name
+        # The section whose argument this is, if it is one, and the argument's name.
+        self.owner: Config | None = None
+        self.argument = None
+        for length in range(len(call.path) - 1):
+            if isinstance(outer := value_at(config, call.path[:length]), dict) and "_target_" in outer:
+                self.owner, self.argument = outer, call.path[length]
+
+    def refusal(self, reason: str) -> _Untrusted:
+        return _Untrusted(f"{self.call.key}: the saved config names {self.name}. {reason} {_FIX}")
+
+    def run(self) -> None:
+        if self.call.path[-1] != "_target_":
+            if not self.is_local:
+                raise self.refusal(f"That can run code from a file or a hub. {_ONLY_IN_PLACE}")
+            return
+        if self.owner is not None and self.name in _LOOKUPS:
+            self.name = str(self.section.get("path") or value_at(self.section, ("_args_", 0)))
+        is_value = self.name in _VALUE_CLASSES or (self.is_local and self.name in _LOCAL_VALUE_CLASSES)
+        if self.owner is not None and is_value:
+            return
+        if (target := self._find()) is not None:
+            self._judge(target)
+
+    def _find(self) -> Any:
+        if "__" in (part[:2] for part in self.name.split(".")):
+            raise self.refusal("That name leads through Python's internals.")
+        try:
+            return targets.find(self.key, self.name, self._import)
+        except _Untrusted:
+            raise
+        except Exception as error:
+            # What trained on a cluster can be used where its logger is not installed.
+            unused = self.call.path[0] in ("optimizer", "scheduler", "logger", "callbacks", "trainer")
+            if unused and self.config.get("command") in COMMANDS_ON_A_RUN:
+                return None
+            folder = self.origin.code_folder
+            if folder not in sys.path and PathFinder.find_spec(self.name.partition(".")[0], [folder]):
+                raise self.refusal(f"That is code in {folder}, which is not the current folder.") from None
+            if isinstance(error, Refused):
+                raise
+            raise self.refusal(f"It cannot be checked, because importing it raised {error!r}.") from None
+
+    def _import(self, module: str) -> Any:
+        """Importing runs a module, so where it lies is checked first."""
+        spec, foreign = find_spec(module), self.origin.foreign_folder
+        if spec and foreign and _leads_into(spec, Path(foreign)):
+            raise self.refusal(f"That is code in {foreign}, which may have come with the run.")
+        if spec and _place_of(spec) == "standard library":
+            raise self.refusal("That is part of Python's standard library.")
+        return import_module(module)
+
+    def _judge(self, target: Any) -> None:
+        if self.is_local and not callable(target):
+            return
+        while isinstance(target, functools.partial):
+            target = target.func
+        for option, value in zip(targets.parameters(target), self.section.get("_args_") or (), strict=False):
+            if _runs_code(option, value) and not self.is_local:
+                raise self.refusal(f"Its argument {option} can run code. {_ONLY_IN_PLACE}")
+        module = str(getattr(target, "__module__", None) or type(target).__module__)
+        place = _place_of(_spec_of(module))
+        if place == "standard library":
+            raise self.refusal("That is part of Python's standard library.")
+        if place == "own" or not callable(target) or self._is_of_its_kind(target):
+            return
+        if place == "trainer" and module.startswith("trainer.tasks.") and "._" not in self.name:
+            return
+        if place == "trainer" or module.startswith(("hydra.", "omegaconf.")):
+            raise self.refusal("That is not a class of the kind that this key takes.")
+        if not self.is_local:
+            raise self.refusal(f"That is not a class of the kind that this key takes. {_ONLY_IN_PLACE}")
+
+    def _is_of_its_kind(self, target: Any) -> bool:
+        if not isinstance(target, type):
+            return False
+        names = [name for key in _KINDS if f"{self.key}.".startswith(f"{key}.") for name in _KINDS[key]]
+        kinds = []
+        if self.owner is not None:
+            names += _ARGUMENT_KINDS
+            kinds = self._annotated_kinds(self.owner)
+        # A class cannot derive from one in a package that is not imported.
+        kinds += [targets.find(self.key, name) for name in names if name.partition(".")[0] in sys.modules]
+        return any(kind in target.__mro__ for kind in kinds)
+
+    def _annotated_kinds(self, owner: Config) -> list[type]:
+        """The classes that the argument's annotation names, except those as wide as ``object``."""
+        outer = targets.find(self.key, owner["_target_"], self._import)
+        parameter = targets.parameters(outer).get(str(self.argument))
+        stated = stated_types(outer, parameter) if parameter else None
+        return [
+            kind
+            for kind in stated or ()
+            if isinstance(kind, type) and _place_of(_spec_of(kind.__module__)) != "standard library"
+        ]
+
+
+def _leads_into(spec: ModuleSpec, folder: Path) -> bool:
+    """Whether the module's name walks into ``folder``. An import path inside it is the user's own choice."""
+    if not spec.origin or f"{spec.name}.".startswith("trainer.tasks."):
+        return False
+    file = Path(spec.origin).resolve()
+    depth = spec.name.count(".") + (1 if spec.submodule_search_locations else 0)
+    return folder in file.parents[:depth]
+
+
+def _spec_of(module: str) -> ModuleSpec | None:
+    """Parts of an extension module have no file of their own, so their package's stands in."""
+    specs = (getattr(sys.modules.get(name), "__spec__", None) for name in (module, module.partition(".")[0]))
+    return next((spec for spec in specs if spec is not None and spec.origin), None)
+
+
+def _place_of(spec: ModuleSpec | None) -> _Place:
+    if spec is None or spec.origin in ("built-in", "frozen"):
+        return "standard library"
+    if spec.name.partition(".")[0] == "trainer":
+        return "trainer"
+    # A namespace package has no file, and runs nothing.
+    file = Path(spec.origin or ".")
+    if {"site-packages", "dist-packages"} & set(file.parts):
+        return "installed"
+    return "standard library" if file.is_relative_to(Path(os.__file__).parent) else "own"

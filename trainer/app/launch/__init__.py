@@ -1,0 +1,1 @@
+"""Starting a job's ranks, on one machine or under torchrun or SLURM."""

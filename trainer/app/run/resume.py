@@ -1,0 +1,175 @@
+"""``resume=``: finding what to go on from, and judging what has changed since."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from trainer.app.config.compose import leaves
+from trainer.app.config.limits import MAX_VALUES, SizeLimit
+from trainer.app.config.overrides import key_of
+from trainer.app.config.saved import SavedConfig
+from trainer.app.config.schema import COMMANDS_ON_A_RUN, Config
+from trainer.app.run.folder import RunFolder
+from trainer.chain import Refused
+from trainer.chain.errors import Problems, suggest
+
+AUTO = "auto"
+
+_FIXED = {
+    "model": "the saved weights belong to the old model",
+    "task._target_": "the saved weights belong to the old task",
+    "optimizer._target_": "the saved state belongs to the old optimizer",
+    "optimizer.own": "the saved state belongs to the old optimizer",
+    "init_from": "the run has its own weights by now",
+    "seed": "the order of the data follows from it",
+}
+# Keys that the configs of earlier releases lack, with the value that those runs had.
+_ADDED_KEYS = {"trainer.matmul_precision": "highest"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """What ``resume=`` names."""
+
+    folder: RunFolder | None
+    """None for a checkpoint that lies outside any run."""
+    file: Path | None
+    """None for the folder's newest."""
+
+    key: str = "resume"
+
+    @classmethod
+    def named(cls, text: str, key: str = "resume") -> "Source":
+        path = Path(os.path.abspath(os.path.expanduser(text)))
+        if (path.suffix == ".ckpt" and path.exists()) or path.is_file():
+            owners = [RunFolder(parent.parent) for parent in path.parents[:2] if parent.name == "checkpoints"]
+            return cls(next((owner for owner in owners if owner.summary.exists()), None), path, key)
+        if not path.is_dir():
+            hint = suggest(path.name, sorted(other.name for other in path.parent.glob("[!.]*")), "Beside it")
+            raise Refused(f"{key}: {text} does not exist. {hint}")
+        folder = RunFolder(path.parent if path.name == "checkpoints" else path)
+        if (path / "multirun.yaml").exists():
+            again = f", or repeat its command with resume=auto hydra.sweep.dir={text}"
+            raise Refused(
+                f"{key}: {text} is a sweep. Name one of its jobs{again if key == 'resume' else ''}."
+            )
+        if not folder.has_checkpoint:
+            fix = "Name a run's folder or a checkpoint."
+            if key == "resume":
+                fix += " To start when there is none, use resume=auto with hydra.run.dir."
+            raise Refused(f"{key}: {text} holds no checkpoint. {fix}")
+        return cls(folder, None, key)
+
+    def recipe(self, trust: bool) -> SavedConfig | None:
+        """The saved config. None for a checkpoint that another program wrote."""
+        if self.file is None and self.folder is not None and (recipe := self.folder.read_recipe()):
+            return recipe
+        saved = read_record(self.checkpoint(), trust).get("recipe")
+        return SavedConfig(**saved) if saved else None
+
+    def checkpoint(self) -> Path:
+        from trainer.engine.checkpoint.io import find_damage
+        from trainer.engine.checkpoint.manager import CheckpointManager
+
+        if self.file is None:
+            assert self.folder is not None
+            return CheckpointManager(self.folder.checkpoints).newest_whole()
+        if damage := find_damage(self.file):
+            if self.folder is not None and self.file == CheckpointManager(self.folder.checkpoints).last:
+                return CheckpointManager(self.folder.checkpoints).newest_whole()
+            raise Refused(
+                f"{self.key}: {self.file} is damaged: {damage}. Name another checkpoint, or a run's folder."
+            )
+        return self.file
+
+
+def read_record(checkpoint: Path, trust: bool) -> dict[str, Any]:
+    """What a checkpoint says of its run, without its tensors."""
+    from trainer.engine.checkpoint.io import peek
+
+    contents = peek(checkpoint, not trust)
+    if not isinstance(contents, dict) or not {"global_step", "optimizer_states"} <= contents.keys():
+        raise Refused(
+            f"resume: {checkpoint} holds weights only, so a run cannot go on from it. Use a last.ckpt."
+        )
+    record = dict(contents.get("run", {}))
+    SizeLimit(f"The config in {checkpoint}", 2 * MAX_VALUES).add(record, depth=-2)
+    if "recipe" in record:
+        record["recipe"] = asdict(SavedConfig.from_saved(record["recipe"], checkpoint))
+    return {**record, "step": contents["global_step"], "epoch": contents["epoch"]}
+
+
+def primary_config(
+    recipe: SavedConfig, overrides: Sequence[str], groups: Sequence[str], in_place: bool
+) -> tuple[Config, list[str]]:
+    """The saved config as Hydra's primary one, and the overrides adapted to its lack of a defaults list."""
+    config, adapted = _without_users_keys(recipe, in_place).reopened(), []
+    for line in overrides:
+        key, value = key_of(line), line.partition("=")[2]
+        if key not in groups or key == "strategy" or line.startswith("~") or value.startswith("{"):
+            adapted.append(line)
+        elif recipe.choices.get(key) != value:
+            config.pop(key, None)
+            adapted.append(f"+{key}={value}")
+    return config, adapted
+
+
+def _without_users_keys(recipe: SavedConfig, in_place: bool) -> SavedConfig:
+    """What to do, what to trust and which host to call is for the user to say, not for a saved config."""
+    config = {key: value for key, value in recipe.config.items() if key not in COMMANDS_ON_A_RUN}
+    config |= {"command": "train", "run": None, "resume": None}
+    reset: dict[str, Config] = {"checkpoint": {"trust": False}}
+    if not in_place:
+        reset["cluster"] = dict.fromkeys(("address", "port", "node_rank"))
+    paths = [["command"], ["run"], ["resume"]]
+    for name, values in reset.items():
+        section = config.get(name)
+        config[name] = (section if isinstance(section, dict) else {}) | values
+        paths += [[name], *([name, key] for key in values)]
+    references = [(path, text) for path, text in recipe.references if path not in paths]
+    return replace(recipe, config=config, references=references)
+
+
+def differences(before: Config, now: Config) -> dict[str, tuple[Any, Any]]:
+    """By dotted key. A block that came or went counts once."""
+    old, new = (_ADDED_KEYS | dict(leaves({**config, "resume": None})) for config in (before, now))
+    found = {key: (old.get(key), new.get(key)) for key in {**old, **new} if old.get(key) != new.get(key)}
+    for name in before["strategy"].keys() ^ now["strategy"].keys():
+        found = {key: pair for key, pair in found.items() if not f"{key}.".startswith(f"strategy.{name}.")}
+        found[f"strategy.{name}"] = ("off", "on") if name in now["strategy"] else ("on", "off")
+    found.pop("strategy", None)
+    # Trust is given to one command, and is not a setting of the run.
+    found.pop("checkpoint.trust", None)
+    return found
+
+
+def judge_changes(before: Config, now: Config, step: int) -> list[str]:
+    """Refuses what the saved state cannot follow, and returns a line for each change that applies."""
+    problems, lines = Problems(), []
+    for key, (old, new) in differences(before, now).items():
+        if key == "init_from" and new is None:
+            continue
+        reason = next((why for fixed, why in _FIXED.items() if f"{key}.".startswith(f"{fixed}.")), None)
+        if key == "param_groups" and _layout(old) != _layout(new):
+            reason = (
+                "the optimizer's saved state follows the old groups. Only lr_scale, weight_decay and l1 can"
+            )
+        if reason:
+            problems.append(
+                f"{key} cannot change on resume, from {old} to {new}: {reason}. Keep it, or start anew."
+            )
+        lines.append(f"{key}: {old} -> {new}")
+        if key in ("trainer.max_steps", "trainer.max_epochs") and "warmup" in (now.get("scheduler") or {}):
+            verb = "fits" if None in (old, new) else "stretches" if new > old else "shortens"
+            lines[-1] += f", which {verb} the schedule to the new length"
+    limit = now["trainer"].get("max_steps")
+    if limit is not None and 0 <= limit < step:
+        problems.append(f"trainer.max_steps={limit}: the run is already at step {step}. Raise it.")
+    problems.refuse()
+    return lines
+
+
+def _layout(groups: list[Config] | None) -> list[Any]:
+    return [(group.get("match"), group.get("frozen", False)) for group in groups or ()]

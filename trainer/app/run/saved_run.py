@@ -1,0 +1,90 @@
+"""A saved run as a command finds it: its config, where its paths start, and how far it is trusted."""
+
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainer.app.config.saved import SavedConfig
+from trainer.app.config.saved_paths import first_with_files
+from trainer.app.config.trust import Origin, calls_in
+from trainer.app.run.resume import Source
+
+
+@dataclass
+class SavedRun:
+    """Holds plain data only, because the first node sends it to the others."""
+
+    recipe: SavedConfig
+    paths_from: str | None
+    """The folder that its relative paths start from. None is the current one."""
+    in_place: bool
+    """Whether its folder lies where it was written."""
+    code_folder: str
+    """The folder that it imported the user's code from."""
+    foreign_folder: str | None = None
+    """Code in this folder may have come with the run."""
+    local_calls: list[str] = field(default_factory=list)
+    """What the config of a folder that is in place calls."""
+
+    @classmethod
+    def open(cls, source: Source, trust: bool) -> "SavedRun | None":
+        """None for a checkpoint that another program wrote."""
+        recipe = source.recipe(trust)
+        if recipe is None:
+            return None
+        here, folder = os.getcwd(), source.folder
+        if folder is not None and folder.is_in_place():
+            # A branch holds copies of its parent's checkpoints, so only the folder's own config counts.
+            own = (source.file and folder.read_recipe()) or recipe
+            paths_from = recipe.working_folder if _can_enter(recipe.working_folder) else here
+            calls = [call.name for call in calls_in(own.config)]
+            return cls(recipe, _unless_here(paths_from), True, own.imports_from, None, calls)
+        moved_to = folder.moved_working_folder(recipe.working_folder) if folder else None
+        candidates = [path for path in (recipe.working_folder, moved_to, here) if path and _can_enter(path)]
+        paths_from = first_with_files(recipe.config, candidates) or (
+            recipe.working_folder if _can_enter(recipe.working_folder) else here
+        )
+        stayed = paths_from == recipe.working_folder and _can_enter(recipe.imports_from)
+        code_folder = recipe.imports_from if stayed else paths_from
+        run = folder.path if folder else source.checkpoint().parent
+        foreign = _foreign_folder(run.resolve(), is_own_project=here in (recipe.working_folder, moved_to))
+        return cls(recipe, _unless_here(paths_from), False, code_folder, foreign)
+
+    @classmethod
+    def from_first_node(cls, fields: dict[str, Any]) -> "SavedRun":
+        run = cls(**{**fields, "recipe": SavedConfig(**fields["recipe"])})
+        if run.paths_from is not None and not _can_enter(run.paths_from):
+            # Without a shared disk, this node's copy of the project is where its command was started.
+            run.paths_from = None
+        return run
+
+    def allow_imports(self, here: str, trust: bool) -> str:
+        """Lets Python import from the run's project, if that is the user's. Returns the user's folder."""
+        if not (self.in_place or trust) or not _can_enter(self.code_folder):
+            return here
+        if self.code_folder not in sys.path:
+            sys.path.insert(sys.path.index(here) + 1, self.code_folder)
+        return self.code_folder
+
+    def origin(self) -> Origin:
+        return Origin(self.recipe.config, frozenset(self.local_calls), self.code_folder, self.foreign_folder)
+
+
+def _can_enter(folder: str) -> bool:
+    return os.path.isabs(folder) and os.path.isdir(folder) and os.access(folder, os.X_OK)
+
+
+def _unless_here(folder: str) -> str | None:
+    return None if os.path.samefile(folder, ".") else folder
+
+
+def _foreign_folder(run: Path, is_own_project: bool) -> str | None:
+    """The run's folder, or the one that it was unpacked in. The current folder is always the user's."""
+    here = Path.cwd()
+    if here.is_relative_to(run):
+        return None
+    if run.is_relative_to(here) and not is_own_project:
+        return str(here / run.relative_to(here).parts[0])
+    return str(run)

@@ -1,0 +1,192 @@
+"""What LAMB and LARS share: taking over an optimizer's groups, and which tensors decay and adapt."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from trainer.blocks._common.stacks import Stacks, is_stacked
+from trainer.chain import Runtime, Site
+from trainer.chain.distributed.dtensor import local_parts, whole_norms
+from trainer.chain.optimizers import OWN_DECAY, Group
+from trainer.chain.patterns import select_tensors
+
+# On a CPU a chunk stays in cache between passes; on a GPU it bounds the scratch memory.
+_CHUNK_VALUES = {"cpu": 1 << 18}
+_ACCELERATOR_CHUNK_VALUES = 1 << 26
+# Views of a copy cost more than the arithmetic on small tensors, so this many values keep theirs.
+_KEPT_VALUES = 1 << 20
+_GRAD, _IS_SPARSE = attrgetter("grad"), attrgetter("is_sparse")
+
+
+@dataclass
+class Chunk:
+    """Parameters that are stepped together, with those of one shape and layout side by side."""
+
+    decay: float
+    adapt: bool
+    params: list[Any] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    """How many there are of each shape and layout."""
+    keeps_scratch: bool = False
+    scratch: Stacks | None = None
+
+    def grads(self) -> list[Tensor]:
+        grads = list(map(_GRAD, self.params))
+        if any(map(_IS_SPARSE, grads)):
+            grads = [grad.to_dense() if grad.is_sparse else grad for grad in grads]
+        return local_parts(grads)
+
+    def copy_of_grads(self) -> Stacks:
+        grads = self.grads()
+        copy = Stacks(grads, self.counts) if self.scratch is None else self.scratch.refilled(grads)
+        self.scratch = copy if self.keeps_scratch else None
+        return copy
+
+
+class LayerwiseOptimizer(Optimizer):
+    """Steps each tensor by its own trust ratio. Shares the groups of the optimizer that it replaces."""
+
+    site: Site | None = None
+
+    def __init__(
+        self, base: Optimizer, weight_decay: float, excluded: set[Tensor], always_adapt: bool
+    ) -> None:
+        for group in base.param_groups:
+            group.setdefault(OWN_DECAY, group["weight_decay"] != base.defaults["weight_decay"])
+            if not group[OWN_DECAY]:
+                group["weight_decay"] = weight_decay
+        super().__init__(base.param_groups, {**base.defaults, "weight_decay": weight_decay})
+        for hooks in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
+            setattr(self, hooks, getattr(base, hooks))
+        self.excluded, self.always_adapt = excluded, always_adapt
+        self.trust_ratios: list[Tensor] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            **super().__getstate__(),
+            **{k: v for k, v in vars(self).items() if k[0] != "_" and k not in ("step", "site")},
+        }
+
+    def treatment(self, param: Tensor, group: Group) -> tuple[float, bool]:
+        """The tensor's decay, and whether it adapts. A group's own zero decay counts as an exclusion."""
+        decay = group["weight_decay"]
+        if param in self.excluded or (
+            decay == 0 and group.get(OWN_DECAY, self.defaults["weight_decay"] != 0)
+        ):
+            return 0.0, self.always_adapt
+        return decay, True
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self.trust_ratios = []
+        with torch.no_grad():
+            for number, group in enumerate(self.param_groups):
+                for chunk in self._chunks(number, group):
+                    self._update(group, chunk)
+        if self.site is not None and self.site.layout.owners:
+            self._share_ratios(self.site)
+        return loss
+
+    def _share_ratios(self, site: Site) -> None:
+        """Each rank has stepped other tensors. Places that none filled hold -1."""
+        own = torch.full((len(site.weights),), -1.0, device=site.device)
+        if self.trust_ratios:
+            ratios = torch.cat(self.trust_ratios)
+            own[: len(ratios)] = ratios
+        self.trust_ratios = [site.ranks.all_gather(own).view(-1)]
+
+    def norm_pairs(self, chunk: Chunk, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+        """The norms of two whole tensors for each parameter, given those of this rank's parts."""
+        both = torch.stack([first, second])
+        both = both if self.site is None else whole_norms(both, chunk.params, self.site.ranks)
+        return both[0], both[1]
+
+    def _chunks(self, number: int, group: Group) -> list[Chunk]:
+        """Cutting takes a quarter of a step on small tensors, so it is kept until they change."""
+        params = [param for param in group["params"] if param.grad is not None]
+        places = list(map(id, params)), list(map(Tensor.data_ptr, params))
+        key = places, group["weight_decay"], group.get(OWN_DECAY)
+        # A copy of the optimizer starts without this.
+        kept = vars(self).setdefault("_kept_chunks", {})
+        if number not in kept or kept[number][0] != key:
+            kept[number], room = (key, list(self._cut(params, group))), _KEPT_VALUES // len(self.param_groups)
+            for chunk in kept[number][1]:
+                if chunk.params[0].is_cpu and is_stacked(chunk.params[0]):
+                    room -= sum(map(Tensor.numel, chunk.params))
+                    chunk.keeps_scratch = room >= 0
+        return kept[number][1]
+
+    def _cut(self, params: list[Tensor], group: Group) -> Iterator[Chunk]:
+        """The same on every rank that holds a part of the same tensors, whatever the sizes of the parts."""
+        runs: dict[Any, list[Tensor]] = {}
+        for p in params:
+            key = p.shape, p.stride(), p.dtype, p.device, p in self.excluded, getattr(p, "placements", None)
+            runs.setdefault(key, []).append(p)
+        kinds: dict[Any, list[list[Tensor]]] = {}
+        for run in runs.values():
+            kind = self.treatment(run[0], group), run[0].device, run[0].dtype, is_stacked(run[0])
+            kinds.setdefault(kind, []).append(run)
+        for (treatment, device, *_), of_kind in kinds.items():
+            limit = _CHUNK_VALUES.get(device.type, _ACCELERATOR_CHUNK_VALUES)
+            chunk, room = Chunk(*treatment), limit
+            for run in of_kind:
+                size = max(1, run[0].numel())
+                while run:
+                    count = min(len(run), -(-room // size))
+                    chunk.params += run[:count]
+                    chunk.counts.append(count)
+                    run, room = run[count:], room - count * size
+                    if room <= 0:
+                        yield chunk
+                        chunk, room = Chunk(*treatment), limit
+            if chunk.params:
+                yield chunk
+
+    def _update(self, group: Group, chunk: Chunk) -> None:
+        raise NotImplementedError
+
+
+class Replacing(Runtime):
+    """The runtime of a block that puts a ``LayerwiseOptimizer`` in place."""
+
+    def __init__(self, settings: Any, site: Site, optimizer: Callable[..., LayerwiseOptimizer]) -> None:
+        self.settings, self.site, self.build = settings, site, optimizer
+        key = settings.key("exclude_from_weight_decay")
+        names = select_tensors(site.module, settings.exclude_from_weight_decay, key)
+        self.excluded = {weight for name, weight in site.weights.items() if name in names}
+        self.optimizers: list[LayerwiseOptimizer] = []
+
+    def replace_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        decay = optimizer.defaults["weight_decay"]
+        unset = inspect.signature(type(optimizer)).parameters.get("weight_decay")
+        if unset is not None and decay not in (unset.default, self.settings.weight_decay):
+            self.site.say(
+                f"{self.settings.name} replaces the optimizer's weight_decay={decay:g} with its own, "
+                f"{self.settings.weight_decay:g}. To keep yours, set {self.settings.key('weight_decay')}."
+            )
+        self.optimizers.append(self.build(optimizer, self.settings, self.excluded))
+        self.optimizers[-1].site = self.site
+        return self.optimizers[-1]
+
+    def describe(self) -> str:
+        excluded = f", {len(self.excluded)} tensors excluded" if self.excluded else ""
+        return f"layer-wise rates, weight decay {self.settings.weight_decay:g}{excluded}"
+
+    def metrics(self) -> Mapping[str, float | Tensor]:
+        chunks = [chunk for optimizer in self.optimizers for chunk in optimizer.trust_ratios]
+        ratios = torch.cat([chunk.to(self.site.device) for chunk in chunks or [torch.empty(0)]])
+        ratios = ratios[ratios != -1]
+        if not len(ratios):
+            return {}
+        return {
+            "trust_ratio_min": ratios.min(),
+            "trust_ratio_mean": ratios.mean(),
+            "trust_ratio_max": ratios.max(),
+        }

@@ -1,0 +1,1 @@
+"""Support for blocks whose workers do not wait for each other."""

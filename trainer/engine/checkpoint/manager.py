@@ -1,0 +1,123 @@
+"""A run's checkpoints folder: last.ckpt, best.ckpt, and the newest few as step-N.ckpt."""
+
+import itertools
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainer.chain import Refused
+from trainer.engine.checkpoint import atomic
+from trainer.engine.checkpoint.io import find_damage, peek
+
+log = logging.getLogger("trainer")
+
+
+@dataclass(frozen=True)
+class Best:
+    monitor: str
+    mode: str
+    score: float
+    step: int
+
+    def beats(self, other: "Best | None") -> bool:
+        if other is None:
+            return True
+        return self.score < other.score if self.mode == "min" else self.score > other.score
+
+
+def best_of(checkpoint: dict[str, Any]) -> Best | None:
+    saved = checkpoint.get("supervisor", {}).get("best")
+    return Best(**saved) if saved else None
+
+
+class CheckpointManager:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.last, self.best = folder / "last.ckpt", folder / "best.ckpt"
+
+    def numbered(self) -> dict[int, Path]:
+        """The step files, newest first."""
+        matches = (re.fullmatch(r"step-(\d+)\.ckpt", path.name) for path in self.folder.glob("step-*.ckpt"))
+        return dict(sorted(((int(m[1]), self.folder / m[0]) for m in matches if m), reverse=True))
+
+    def candidates(self) -> list[Path]:
+        paths = self.last, atomic.previous_of(self.last), *self.numbered().values(), self.best
+        return [path for path in paths if path.exists()]
+
+    def newest_whole(self) -> Path:
+        """The checkpoint to resume from. Names each damaged one that it passes over."""
+        damaged: list[str] = []
+        for path in self.candidates():
+            damage = find_damage(path)
+            if damage is None:
+                for note in damaged:
+                    log.warning(f"{note} Using {path.name} instead.")
+                return path
+            damaged.append(f"{path} is damaged: {damage}.")
+        raise Refused(
+            *damaged, f"resume: {self.folder} holds no whole checkpoint. Restore one, or start anew."
+        )
+
+    def record(self, step: int, is_best: bool, keep: int | None) -> None:
+        """Files the last.ckpt that was just written."""
+        if is_best:
+            # A copy, so that damage to one of the two never takes both.
+            atomic.copy(self.last, self.best)
+        if keep != 0:
+            atomic.link(self.last, self.folder / f"step-{step}.ckpt")
+        for path in [] if keep is None else list(self.numbered().values())[keep:]:
+            atomic.remove(path)
+
+    def continue_from(self, source: Path, step: int) -> None:
+        """Makes ``source`` the newest checkpoint here. Later or damaged ones move aside, and none is lost."""
+        for leftover in self.folder.glob(f".*{atomic.PARTIAL}"):
+            atomic.erase(leftover)
+        if source.resolve() == self.last.resolve():
+            return
+        later = [path for number, path in self.numbered().items() if number > step]
+        if self.best.exists() and not find_damage(self.best) and _step_of(self.best) > step:
+            later.append(self.best)
+        later += [path for number, path in self.numbered().items() if number == step and find_damage(path)]
+        if later or self.last.exists():
+            aside = next(p for n in itertools.count(1) if not (p := self.folder / f"replaced-{n}").exists())
+            aside.mkdir()
+            for path in later:
+                path.rename(aside / path.name)
+            for path in (self.last, self.folder.parent / "metrics.csv"):
+                if path.exists():
+                    atomic.copy(path, aside / path.name)
+            log.info(f"The run goes on from step {step}. The files that this replaces are in {aside}.")
+        atomic.copy(source, self.last)
+
+    def recover_best(
+        self, claimed: Best | None, source: Path, step: int, rule: tuple[str, str], trust: bool
+    ) -> Best | None:
+        """Makes best.ckpt what ``source``, the checkpoint of ``step``, claims to be the best so far.
+
+        A kill can come before best.ckpt is written, and a branch starts without one.
+        """
+        if claimed is None or (claimed.monitor, claimed.mode) != rule:
+            return None
+        origin = CheckpointManager(source.parent)
+        numbered = (shelf.numbered().get(claimed.step) for shelf in (self, origin))
+        for path in dict.fromkeys((self.best, self.last if claimed.step == step else origin.best, *numbered)):
+            if path is None or not path.exists():
+                continue
+            if damage := find_damage(path):
+                log.warning(f"{path} is damaged: {damage}.")
+            elif peek(path, not trust).get("global_step") == claimed.step:
+                if path != self.best:
+                    atomic.copy(path, self.best)
+                return claimed
+        log.warning(f"The best checkpoint, of step {claimed.step}, is gone. The next one takes its place.")
+        return None
+
+
+def _step_of(path: Path) -> int:
+    """A file that holds objects is left where it is."""
+    try:
+        return peek(path).get("global_step", 0)
+    except Refused:
+        return 0

@@ -1,0 +1,180 @@
+"""Brings each rank's own state to rank 0 for a checkpoint, in memory that does not grow with the ranks."""
+
+import mmap
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+import torch.distributed as dist
+from pytorch_lightning.utilities import move_data_to_device
+from torch import Tensor
+
+from trainer.chain.distributed import dtensor
+from trainer.chain.distributed.group import Ranks
+from trainer.chain.runtime import State
+from trainer.engine.checkpoint import spool
+from trainer.engine.checkpoint.io import CheckpointNotWritten
+from trainer.engine.checkpoint.storages import Packed, Packing, Unpacking, is_plain
+
+_CPU = torch.device("cpu")
+_CHUNK_BYTES = 1 << 22
+# A state with less than this in tensors, such as a data position and random generators, is simply pickled.
+_LEAST_SPOOLED_BYTES = 1 << 16
+
+
+def gather_for_checkpoint(state: State, ranks: Ranks, path: str) -> list[State]:
+    """Every rank's state on rank 0, with its tensors on the CPU, and an empty list on the other ranks.
+
+    The ranks send their tensors in turn, and rank 0 writes them to a temporary file beside ``path`` as they
+    arrive. If that fails or a rank is lost, all ranks that are left raise the same error.
+    """
+    if not ranks.needs_collective():
+        return [move_data_to_device(state, _CPU)]
+    if ranks.rank != 0:
+        _send(state, ranks, path)
+        return []
+    receiver = _Receiver(ranks, path)
+    try:
+        others = receiver.receive_all()
+    finally:
+        receiver.close()
+    return [move_data_to_device(state, _CPU), *others]
+
+
+def _lost(rank: int, path: str, cause: RuntimeError) -> RuntimeError:
+    return RuntimeError(
+        f"Could not write {path}: rank {rank} has stopped or does not answer. Earlier checkpoints are whole: "
+        f"see that rank's log for the cause, then resume. ({cause})"
+    )
+
+
+def _send_object(value: Any, rank: int, ranks: Ranks) -> None:
+    dist.send_object_list([value], dst=rank, group=ranks.host_group, device=_CPU)
+
+
+def _receive_object(rank: int, ranks: Ranks) -> Any:
+    box = [None]
+    dist.recv_object_list(box, src=rank, group=ranks.host_group, device=_CPU)
+    return box[0]
+
+
+def _send(state: State, ranks: Ranks, path: str) -> None:
+    packing = Packing()
+    outline = dtensor.map_leaves(
+        state, lambda _, value: packing.add(value) if is_plain(value) and value.numel() else value
+    )
+    if packing.nbytes < _LEAST_SPOOLED_BYTES:
+        outline, packing = state, Packing()
+    outline = move_data_to_device(outline, _CPU)
+    try:
+        _send_object((outline, packing.nbytes), 0, ranks)
+        for chunk in _chunks(packing):
+            dist.send(chunk, dst=0, group=ranks.host_group)
+        failure = _receive_object(0, ranks)
+    except RuntimeError as error:
+        if not _is_from_gloo(error):
+            raise
+        raise _lost(0, path, error) from error
+    if failure is not None:
+        raise failure
+
+
+def _is_from_gloo(error: RuntimeError) -> bool:
+    return isinstance(error, dist.DistError) or "gloo" in str(error) or "pair closure" in str(error)
+
+
+def _chunks(packing: Packing) -> Iterator[Tensor]:
+    """The packed storages' bytes, ``_CHUNK_BYTES`` at a time. One storage at a time leaves the device."""
+    chunk, sent = torch.zeros(min(_CHUNK_BYTES, packing.nbytes), dtype=torch.uint8, device=_CPU), 0
+    for position, storage in packing.storages.items():
+        left = torch.empty(0, dtype=torch.uint8, device=_CPU).set_(storage.cpu())
+        while len(left):
+            if position == sent + _CHUNK_BYTES:
+                yield chunk
+                sent = position
+            room = chunk[position - sent :][: len(left)]
+            room.copy_(left[: len(room)])
+            position, left = position + len(room), left[len(room) :]
+    if packing.nbytes:
+        yield chunk[: packing.nbytes - sent]
+
+
+class _Receiver:
+    """Rank 0's side. After a failure it still takes what the others send, so that it can tell them of it."""
+
+    def __init__(self, ranks: Ranks, path: str) -> None:
+        self.ranks, self.path = ranks, path
+        self.folder = Path(tempfile.gettempdir()) if "://" in path else Path(path).parent
+        self.file: IO[bytes] | None = None
+        self.failure: Exception | None = None
+
+    def receive_all(self) -> list[State]:
+        outlines: dict[int, tuple[State, int]] = {}
+        size = 0
+        for rank in range(1, self.ranks.size):
+            try:
+                outline, nbytes = _receive_object(rank, self.ranks)
+                self._receive_bytes(rank, size, nbytes)
+            except RuntimeError as error:
+                if not _is_from_gloo(error):
+                    raise
+                self.failure = self.failure or _lost(rank, self.path, error)
+                continue
+            outlines[rank] = outline, size
+            size += -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        states = []
+        if self.failure is None:
+            with self._on_disk():
+                states = self._unpacked(list(outlines.values()))
+        for rank in outlines:
+            # A rank that is lost after it has sent its state fails the next collective.
+            with suppress(RuntimeError):
+                _send_object(self.failure, rank, self.ranks)
+        if self.failure is not None:
+            raise self.failure
+        return states
+
+    def _receive_bytes(self, rank: int, base: int, nbytes: int) -> None:
+        buffer = torch.empty(min(_CHUNK_BYTES, nbytes), dtype=torch.uint8, device=_CPU)
+        for position in range(0, nbytes, _CHUNK_BYTES):
+            chunk = buffer[: nbytes - position]
+            dist.recv(chunk, src=rank, group=self.ranks.host_group)
+            if self.failure is None:
+                with self._on_disk():
+                    self._write(chunk, base + position)
+
+    def _write(self, chunk: Tensor, position: int) -> None:
+        if self.file is None:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            # It has no name, so even a kill leaves nothing behind.
+            self.file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
+        self.file.seek(position)
+        self.file.write(chunk.numpy().data)
+
+    def _unpacked(self, outlines: list[tuple[State, int]]) -> list[State]:
+        if self.file is None:
+            return [outline for outline, _ in outlines]
+        mapping = spool.map_file(self.file)
+        return [_filled(outline, Unpacking(mapping, base)) for outline, base in outlines]
+
+    @contextmanager
+    def _on_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.failure = CheckpointNotWritten(self.folder / Path(self.path).name, error)
+
+    def close(self) -> None:
+        if self.file is not None:
+            # Closing flushes, which on a full disk fails once more.
+            with suppress(OSError):
+                self.file.close()
+
+
+def _filled(outline: State, block: Unpacking) -> State:
+    return dtensor.map_leaves(
+        outline, lambda _, value: block.tensor(value) if isinstance(value, Packed) else value
+    )

@@ -1,0 +1,1 @@
+"""Checkpoints that are folders, to which each rank writes its own shards."""

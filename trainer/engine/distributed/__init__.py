@@ -1,0 +1,1 @@
+"""Process groups and DDP under Lightning, and keeping the replicas equal."""

@@ -1,0 +1,67 @@
+"""Keeps the ranks' copies of the model equal where DDP does not."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from trainer.chain.distributed.group import Ranks
+
+# On a GPU, sending this much costs less than waiting for the result of a comparison.
+_ALWAYS_SENT_BYTES = 1 << 20
+
+
+class BufferSync:
+    """Gives every rank the buffers of rank 0, as DDP does, but leaves out those that stay constant."""
+
+    def __init__(self, module: nn.Module, ranks: Ranks) -> None:
+        self.module, self.ranks = module, ranks
+        buffers = dict(module.named_buffers())
+        on_device = not all(buffer.is_cpu for buffer in buffers.values())
+        if on_device and sum(buffer.nbytes for buffer in buffers.values()) <= _ALWAYS_SENT_BYTES:
+            buffers = {}
+        self.constant = {name: buffer.clone() for name, buffer in buffers.items()}
+
+    def __call__(self) -> None:
+        buffers = dict(self.module.named_buffers())
+        if self.constant:
+            changed = self.ranks.all_reduce_numbers(self._changed(buffers), "max")
+            self.constant = {
+                name: old
+                for (name, old), moved in zip(self.constant.items(), changed, strict=True)
+                if not moved
+            }
+        self.ranks.broadcast_([buffer for name, buffer in buffers.items() if name not in self.constant])
+
+    def _changed(self, buffers: dict[str, Tensor]) -> list[bool]:
+        """For each buffer that was constant so far, whether it has changed. Reads the device once."""
+        flags = []
+        for name, old in self.constant.items():
+            now = buffers.get(name)
+            comparable = now is not None and (now.shape, now.device) == (old.shape, old.device)
+            flags.append((now != old).any() if comparable else old.new_ones((), dtype=torch.bool))
+        return torch.stack([flag.to(flags[0].device) for flag in flags]).tolist()
+
+
+@contextmanager
+def first_ranks_buffers(module: nn.Module, ranks: Ranks, give_back: bool) -> Iterator[None]:
+    """Every rank evaluates the same model. With ``give_back``, training then goes on with its own buffers."""
+    own = {name: buffer.clone() for name, buffer in module.named_buffers() if give_back and ranks.rank}
+    copy_from_first(module.named_buffers(), module, ranks)
+    own = {name: value for name, value in own.items() if not value.equal(module.get_buffer(name))}
+    try:
+        yield
+    finally:
+        for name, value in own.items():
+            module.get_buffer(name).detach().copy_(value)
+
+
+def ignored_by_ddp(module: nn.Module) -> set[str]:
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def copy_from_first(named: Iterable[tuple[str, Tensor]], module: nn.Module, ranks: Ranks) -> None:
+    ignored = ignored_by_ddp(module)
+    with torch.no_grad():
+        ranks.broadcast_([tensor for name, tensor in named if name not in ignored and tensor.numel()])

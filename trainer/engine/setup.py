@@ -1,0 +1,144 @@
+"""Starts the chain that a Trainer asks for, with the checks that need Lightning to answer."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import pytorch_lightning as pl
+from pytorch_lightning.plugins.precision import MixedPrecision, Precision
+from torch import nn
+from torch.optim import Optimizer
+
+from trainer.blocks._common.trainer_arguments import with_trainer_arguments
+from trainer.chain import Block, Context, Phase, Plan, Site, resolve
+from trainer.chain.chain import Chain
+from trainer.chain.errors import Problems
+from trainer.chain.optimizers import facts_of, move_state_to_parameters, rule_of
+from trainer.engine.boundary import BoundaryCallback
+from trainer.engine.checkpoint import optimizer_state
+from trainer.engine.lightning.internals import clips_itself
+from trainer.engine.precision import ChainPrecision
+
+if TYPE_CHECKING:
+    from trainer.engine.strategy import ChainStrategy
+
+
+def start_chain(strategy: "ChainStrategy", trainer: pl.Trainer, fitting: bool, undo: ExitStack) -> Chain:
+    """Starts the blocks and, for a fit, builds the optimizers. ``undo`` takes every change back."""
+    module, plugin, problems = trainer.lightning_module, strategy.precision_plugin, Problems()
+    blocks, precision = list(strategy.blocks), strategy.requested_precision
+    # Lightning would run bf16 instead.
+    fp16_on_cpu = str(precision) in ("16", "16-mixed") and strategy.root_device.type == "cpu"
+    if blocks or strategy.exact_resume or fp16_on_cpu:
+        with problems.collect():
+            blocks = requested_blocks(trainer, blocks, precision, plugin)
+        problems.extend(plugin_problems(plugin, precision))
+    plan = resolve(blocks)
+    site = Site(module, strategy.root_device, strategy.ranks, dict(module.named_parameters()))
+    chain = Chain(plan, site, problems)
+    undo.callback(chain.close)
+    optimizers: list[Optimizer] = []
+    if fitting:
+        if plan.holders(Phase.ACCUMULATE):
+            undo.callback(setattr, trainer, "accumulate_grad_batches", trainer.accumulate_grad_batches)
+            trainer.accumulate_grad_batches = chain.batches_per_update
+        strategy.setup_optimizers(trainer)
+        for optimizer in strategy.optimizers:
+            move_state_to_parameters(optimizer)
+        facts = tuple(map(facts_of, strategy.optimizers))
+        plan = resolve(blocks, Context(facts, module.automatic_optimization, strategy.world_size))
+        problems.extend(callback_problems(trainer, strategy.exact_resume))
+    problems.extend(plan.problems)
+    problems.refuse()
+    if fitting:
+        for old in strategy.optimizers:
+            optimizers.append(new := chain.holder(Phase.UPDATE).replace_optimizer(old))
+            if new is not old:
+                optimizer_state.hand_over(old, new, strategy.lr_scheduler_configs)
+        strategy.optimizers = optimizers
+        if blocks or strategy.exact_resume:
+            problems.extend(sparse_gradient_problems(plan, site, optimizers))
+    chain.attach(optimizers, problems)
+    problems.refuse()
+    if plan.holders(Phase.PRECISION):
+        undo.callback(setattr, strategy, "precision_plugin", plugin)
+        strategy.precision_plugin = ChainPrecision(chain.precision, precision_name(plan))
+        if fp16_on_cpu:
+            site.say("The run uses fp16 as asked, whatever Lightning said about bf16.")
+    else:
+        strategy.setup_precision_plugin()
+    return chain
+
+
+def requested_blocks(
+    trainer: pl.Trainer, blocks: Sequence[Block], precision: Any, plugin: Precision
+) -> list[Block]:
+    if precision is None and type(plugin) is not Precision:
+        precision = (
+            plugin.precision if type(plugin) is MixedPrecision else f"{type(plugin).__name__} (a plugin)"
+        )
+    # A module that does its own clipping is handed Lightning's two arguments to use as it likes.
+    clips = not clips_itself(trainer.lightning_module)
+    algorithm = trainer.gradient_clip_algorithm
+    return with_trainer_arguments(
+        blocks,
+        precision,
+        trainer.gradient_clip_val if clips else None,
+        algorithm.value if clips and algorithm else None,
+        trainer.accumulate_grad_batches if trainer.accumulate_grad_batches > 1 else None,
+    )
+
+
+def precision_name(plan: Plan) -> str:
+    """What ``trainer.precision`` reports while a precision block runs."""
+    dtype = getattr(plan.holders(Phase.PRECISION)[0], "dtype", None)
+    return "16-mixed" if dtype == "fp16" else "bf16-mixed"
+
+
+def plugin_problems(plugin: Precision, precision: Any) -> Iterator[str]:
+    if type(plugin) is MixedPrecision:
+        if precision is None and plugin.scaler is not None:
+            yield (
+                "The MixedPrecision plugin's loss scaler would not be used, because the amp block does the "
+                "scaling. "
+                'Remove the plugin, and use Amp(dtype="fp16").'
+            )
+    elif type(plugin).optimizer_step is not Precision.optimizer_step:
+        yield (
+            f"The precision plugin {type(plugin).__name__} steps the optimizer itself, so no block could "
+            "act. Remove the plugin, and use the amp block."
+        )
+
+
+def callback_problems(trainer: pl.Trainer, exact_resume: bool) -> Iterator[str]:
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, BoundaryCallback) and not exact_resume:
+            yield (
+                f"{type(callback).__name__}.on_boundary would never be called. "
+                "Pass exact_resume=True to ChainStrategy."
+            )
+
+
+def sparse_gradient_problems(plan: Plan, site: Site, optimizers: Sequence[Optimizer]) -> Iterator[str]:
+    """Names the embeddings that would fail in the first step."""
+    tables = {
+        module.weight: name
+        for name, module in site.module.named_modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        and module.sparse
+        and module.weight.requires_grad
+    }
+    # An exchange block hands the optimizer dense gradients.
+    for optimizer in () if plan.holders(Phase.EXCHANGE) else optimizers:
+        rule = rule_of(optimizer)
+        for group in optimizer.param_groups:
+            for name in (tables[param] for param in group["params"] if param in tables):
+                if site.ranks.size > 1 and site.device.type == "cuda":
+                    cause = "NCCL cannot average"
+                elif rule in ("adam", "adamw") and not group.get("l1"):
+                    cause = f"{rule} cannot use"
+                elif rule == "sgd" and group["weight_decay"] and not group.get("l1"):
+                    cause = "sgd with weight decay cannot use"
+                else:
+                    continue
+                yield f"{name}.weight has sparse gradients, which {cause}. Build {name} with sparse=False."
