@@ -23,6 +23,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # Needs no network, and changes no environment. Without a GPU it runs at toy size. See docs/gpu.md.
 gpu:

@@ -46,7 +46,7 @@ def test_as_on_the_stand_in(case, tmp_path, record_property):
 class GroupOfOne(Ranks):
     """Makes the collectives that one rank would leave out."""
 
-    def has_company(self):
+    def needs_collective(self):
         return True
 
 

@@ -31,7 +31,7 @@ class _Merging(Runtime):
     def __init__(self, settings: GradientMerge) -> None:
         self.settings = settings
 
-    def window(self) -> tuple[int, bool]:
+    def accumulation(self) -> tuple[int, bool]:
         return self.settings.k_steps, self.settings.avg
 
     def describe(self) -> str:

@@ -1,14 +1,16 @@
 """What a block is, and how blocks become a chain. Knows no particular block."""
 
-from trainer.chain.block import Block, Needs, Pace, Phase, Split
+from trainer.chain.block import Block, Needs, Order, Pace, Phase, Split, Trait
 from trainer.chain.errors import Refused
 from trainer.chain.resolve import Context, Plan, resolve
-from trainer.chain.runtime import Runtime, Site, Step
+from trainer.chain.runtime import Runtime
+from trainer.chain.site import Site, Step
 
 __all__ = [
     "Block",
     "Context",
     "Needs",
+    "Order",
     "Pace",
     "Phase",
     "Plan",
@@ -17,5 +19,6 @@ __all__ = [
     "Site",
     "Split",
     "Step",
+    "Trait",
     "resolve",
 ]

@@ -23,6 +23,8 @@ class AccumulationWindow:
         ``skips``: a rank may count no batch, and so cannot tell whether the others' have weights.
         """
         self._skips = skips
+        self.correction = 1.0
+        """What the latest ``close`` multiplied the earlier batches' gradients by."""
         self._ranks, self._average, self._mixed = ranks, average, mixed
         self.reset()
 
@@ -56,7 +58,7 @@ class AccumulationWindow:
                 value / self._ranks.size for value in self._ranks.all_reduce_numbers([total, count])
             )
         divisor = total if self._average or not total else total / count
-        earlier = self._unit * k / divisor if divisor else 1.0
+        self.correction = earlier = self._unit * k / divisor if divisor else 1.0
         if k > 1 and earlier != 1.0 and (grads := dense_values(params)):
             torch._foreach_mul_(grads, earlier)
         self.reset()

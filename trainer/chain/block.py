@@ -1,28 +1,42 @@
-"""A block: frozen settings, and a declaration of what it claims, needs and conflicts with."""
+"""A block: frozen settings, and a declaration of what it does, needs and excludes."""
+
+from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from enum import Enum, IntEnum
-from typing import Annotated, Any, ClassVar
+from enum import Enum, IntEnum, StrEnum
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from trainer.chain.costs import Costs
+from trainer.chain.distributed.mesh import DATA_PARALLEL
 from trainer.chain.errors import explain
-from trainer.chain.runtime import Runtime, Site
+from trainer.chain.runtime import Runtime
+from trainer.chain.site import Site
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 class Phase(Enum):
-    """The parts of a step, in the order in which a chain lists them."""
+    """The parts of a training step, in the order in which their blocks start."""
 
     PRECISION = "precision"
+    """Autocast and loss scaling."""
     MODULE = "module"
+    """Changes to the model: converting, wrapping or sharding its layers."""
     ACCUMULATE = "accumulate"
+    """Gradient accumulation."""
     EXCHANGE = "exchange"
+    """Gradient synchronization, in place of DDP. Each mesh axis has one holder."""
     GRADIENT = "gradient"
+    """Changes to the gradients, such as clipping."""
     UPDATE = "update"
+    """The optimizer's update rule."""
     AFTER_UPDATE = "after update"
+    """Whatever follows the weights, such as a moving average."""
 
     @property
     def has_one_holder(self) -> bool:
@@ -30,27 +44,45 @@ class Phase(Enum):
 
 
 class Pace(Enum):
-    """How closely the ranks keep together under an exchange."""
+    """How closely the data-parallel replicas are synchronized."""
 
     TOGETHER = "together"
-    """They make every update jointly, and hold one model."""
+    """Synchronous training: they make every update jointly, and hold one model."""
     APART = "apart"
-    """They count the same steps, but each updates its own model. ``Runtime.averaged_model`` gives the common one."""
+    """As in local SGD: they count the same steps, but each updates its own model."""
     FREE = "free"
-    """Each step is made by one of them, whichever ``Runtime.next_step`` says. No hook may use a collective,
-    other than ``begin_async``, ``gather`` and ``end_async``."""
+    """Asynchronous training: each step is made by one of them. The runtime is an ``AsyncExchange``."""
 
 
 class Split(IntEnum):
-    """What a block divides among the ranks. Anything but ``NOTHING`` makes checkpoints folders."""
+    """What a block shards over the ranks. With anything but ``NOTHING``, a checkpoint is a folder."""
 
     NOTHING = 0
     STATE = 1
     """The optimizer's state: see ``Layout.owners``."""
     WEIGHTS = 2
-    """With several ranks, ``start`` finds the weights where they were built. It moves them to the device,
-    makes the ranks agree, and puts DTensors in the module and in ``Site.weights``. Gradients are averaged
-    over ranks in every backward pass."""
+    """The weights too. With several ranks, ``start`` finds them where they were built, and puts DTensors in
+    the module. If the block also synchronizes the data-parallel gradients, it does that in every backward
+    pass, and itself moves the weights to the device and makes the replicas equal."""
+
+
+class Trait(StrEnum):
+    """What a block is, for other blocks to exclude. Any other string can be a trait too."""
+
+    AVERAGES_WEIGHTS = "averages weights"
+    """It puts an average of the weights in the module for evaluation."""
+    PER_RANK_STATE = "keeps state of the weights' size on each rank"
+    DISPATCH_MODE = "runs under a dispatch mode"
+    """It records and replays single operations, by a plan that the ranks agree on at every batch."""
+
+
+class Order(IntEnum):
+    """Places for ``Block.order``. Any number between them works too."""
+
+    WRAP = 10
+    SPLIT = 20
+    DEFAULT = 50
+    LAST = 90
 
 
 @dataclass(frozen=True)
@@ -58,14 +90,15 @@ class Needs:
     """What a block requires of the run."""
 
     rules: tuple[str, ...] = ()
-    """The update rules it works over: sgd, adam, adamw, or a block's ``rule``. Empty means any."""
+    """The update rules that it works with: sgd, adam, adamw, or a block's ``rule``. Empty means any."""
     without_options: tuple[str, ...] = ()
-    """Optimizer options that it cannot honour, such as ``amsgrad``."""
+    """Optimizer options that it does not support, such as ``amsgrad``."""
     automatic: bool = False
     """Lightning's automatic optimization, and so a single optimizer."""
     one_evaluation: bool = False
     """An optimizer that evaluates the loss once a step, which LBFGS does not."""
     min_ranks: int = 1
+    """The fewest data-parallel ranks."""
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -94,12 +127,14 @@ class Block(BaseModel):
     name: ClassVar[str]
     """The key under ``strategy``. By default the class name in snake case."""
     claims: ClassVar[tuple[Phase, ...]] = ()
+    """The phases that the block acts in. Read it through ``phases()``."""
     needs: ClassVar[Needs] = Needs()
+    """Read it through ``requirements()``."""
     conflicts: ClassVar[Mapping[str, str]] = {}
     """Other blocks by name, each with the reason. One side declaring it is enough."""
     rule: ClassVar[str | None] = None
     """The update rule that a holder of the update phase puts in place. By default its name."""
-    order: ClassVar[int] = 50
+    order: ClassVar[int] = Order.DEFAULT
     """The place among the holders of a phase: lower first, then by name."""
     pace: ClassVar[Pace] = Pace.TOGETHER
     """For a holder of the exchange phase."""
@@ -120,31 +155,96 @@ class Block(BaseModel):
         except ValidationError as error:
             raise explain(error, f"strategy.{self.name}", lambda _: type(self).model_fields) from None
 
+    def key(self, setting: str) -> str:
+        """Returns the config key of one of this block's settings, for messages."""
+        return f"strategy.{self.name}.{setting}"
+
+    # Declarations
+
     def requirements(self) -> Needs:
-        """``needs``, for blocks whose needs follow from their settings."""
+        """Returns ``needs``. Override it if they depend on the settings."""
         return self.needs
 
     def phases(self) -> tuple[Phase, ...]:
-        """``claims``, for blocks whose claims follow from their settings."""
+        """Returns ``claims``. Override it if they depend on the settings."""
         return self.claims
 
-    def conflict(self, other: "Block") -> str | None:
-        """``conflicts``, for those that follow from either block's settings: the reason, if there is one."""
+    def traits(self) -> Collection[str]:
+        """Returns what this block is, such as ``{Trait.AVERAGES_WEIGHTS}``."""
+        return ()
+
+    def excludes(self) -> Mapping[str, str]:
+        """Returns the traits that no other block may have, each with the reason.
+
+        ``{other}`` in a reason stands for the other block's name.
+        """
+        return {}
+
+    def conflict(self, other: Block) -> str | None:
+        """Returns why this block cannot run beside ``other``, or None if it can."""
+        for trait, reason in self.excludes().items():
+            if trait in other.traits():
+                return reason.replace("{other}", other.name)
         return self.conflicts.get(other.name)
 
     def splits(self) -> Split:
+        """Returns what the block shards over the ranks."""
         return Split.NOTHING
 
-    def key(self, setting: str) -> str:
-        return f"strategy.{self.name}.{setting}"
+    def mesh_axes(self) -> Mapping[str, int]:
+        """Returns the sizes of the mesh axes that the block needs, such as ``{"tp": 2}``.
+
+        ``dp_shard`` divides the data-parallel ranks into groups of that size. Along an axis of any other
+        name, ranks split the model and see the same batches.
+        """
+        return {}
+
+    def exchange_axis(self) -> str:
+        """Returns the mesh axis along which a holder of the exchange phase synchronizes gradients.
+
+        ``dp`` is all data-parallel ranks. DDP takes whichever of ``dp_shard`` and ``dp_replicate`` is left.
+        """
+        return DATA_PARALLEL
+
+    def optimizer_overrides(self) -> Mapping[str, Any]:
+        """Returns the optimizer options, such as ``weight_decay``, that the block's own settings replace."""
+        return {}
 
     def forecast(self, costs: Costs) -> str | None:
         """Changes ``costs`` to what they will be with this block, for ``command=plan`` and ``auto``.
 
-        May return a few words on what it will do, in place of its runtime's ``describe``.
+        Returns:
+            A few words on what the block will do, or None to use its runtime's ``describe``.
         """
         return None
 
+    # The life of the model: convert, start, export
+
+    def convert(self, module: nn.Module) -> None:
+        """Adds or replaces layers and parameters of ``module``, the LightningModule, in place and for good.
+
+        It runs once for each module: after pretrained weights are loaded, and before a checkpoint is loaded,
+        the optimizer is built or any block starts. Random numbers are the same on all ranks here.
+        """
+
+    @classmethod
+    def converts(cls) -> bool:
+        """Whether the block defines ``convert``."""
+        return cls.convert is not Block.convert
+
     def start(self, site: Site) -> Runtime:
-        """Builds the run-time state. May raise ``Refused``."""
+        """Builds the block's state for one fit or evaluation. A block that only converts needs none.
+
+        Raises:
+            Refused: If the block cannot run on this model or these ranks.
+        """
+        if self.converts():
+            return Runtime()
         raise NotImplementedError(f"{type(self).__name__} must define start(site) and return a Runtime.")
+
+    def export(self, module: nn.Module) -> None:
+        """Turns ``module`` into the model to ship, in place, for example by merging adapters into weights.
+
+        It runs in one process and without autograd. No block is running, and the module holds the whole
+        weights that were chosen for export.
+        """

@@ -1,8 +1,8 @@
 """A started chain: calls its blocks' hooks in the fixed order of a step."""
 
 import difflib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,81 +12,105 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from trainer.chain.accumulation import AccumulationWindow
-from trainer.chain.asynchronous.dispatcher import Ask, Turn
 from trainer.chain.block import Block, Pace, Phase, Split
-from trainer.chain.distributed.group import Ranks
+from trainer.chain.distributed import dtensor
+from trainer.chain.distributed.mesh import DATA_AXES, named_axes
 from trainer.chain.distributed.timer import DeviceTimer
 from trainer.chain.errors import Problems, Refused
 from trainer.chain.optimizer_modes import OptimizerModes
 from trainer.chain.optimizers import add_l1
 from trainer.chain.resolve import Plan
-from trainer.chain.runtime import Runtime, Site, Step
+from trainer.chain.runtime import Runtime, overrides
+from trainer.chain.site import Site, Step
 
 HOOKS = {
     Phase.PRECISION: (
-        "forward_context",
-        "begin_compute",
-        "end_compute",
-        "loss_scale",
-        "unscale",
-        "after_overflow_check",
+        *("forward_context", "precision_name", "begin_compute", "end_compute"),
+        *("loss_scale", "unscale", "after_overflow_check"),
     ),
-    Phase.ACCUMULATE: ("window",),
-    Phase.EXCHANGE: (
-        *("compressed", "exchange", "before_backward", "after_backward", "averaged_model"),
-        *("begin_async", "next_step", "pull_weights", "gather", "end_async"),
-    ),
-    Phase.GRADIENT: ("transform",),
+    Phase.ACCUMULATE: ("accumulation",),
+    Phase.EXCHANGE: ("compressed", "exchange", "before_backward", "after_backward", "averaged_model"),
+    Phase.GRADIENT: ("reevaluate", "transform"),
     Phase.UPDATE: ("replace_optimizer",),
     Phase.AFTER_UPDATE: ("after_update",),
 }
-"""The hooks of ``Runtime`` that run only for the holders of a phase."""
+"""The hooks of ``Runtime`` that run only for the blocks that claim a phase."""
+
+Closure = Callable[[], Tensor | None]
 
 
 class Chain:
+    """The running blocks of one fit or evaluation.
+
+    Args:
+        plan: The blocks, in order.
+        site: Where they run. Its ``weights`` must be a dict, which is updated as blocks start.
+        problems: Receives whatever the blocks refuse as they start.
+    """
+
     def __init__(self, plan: Plan, site: Site, problems: Problems) -> None:
-        """Starts every block. What they refuse is added to ``problems``."""
-        self.plan, self.site = plan, site
+        self.plan, self.site, self.pace = plan, site, plan.pace
         self.runtimes: dict[str, Runtime] = {}
         for block in plan.blocks:
             with problems.collect():
                 if block.name not in self.runtimes:
-                    self.runtimes[block.name] = _start(block, site)
-                    _check_claims(block, self.runtimes[block.name])
+                    self._start(block)
         self._holders = {
             phase: [self.runtimes[block.name] for block in plan.holders(phase) if block.name in self.runtimes]
             for phase in Phase
         }
         self.precision = self.holder(Phase.PRECISION)
-        self.batches_per_update, average = self.holder(Phase.ACCUMULATE).window()
-        self.exchange, self.pace = self.holder(Phase.EXCHANGE), plan.pace
-        self.exchange_name = next((block.name for block in plan.holders(Phase.EXCHANGE)), "")
+        self.batches_per_update, average = self.holder(Phase.ACCUMULATE).accumulation()
+        self.reevaluating = [each for each in self._holders[Phase.GRADIENT] if overrides(each, "reevaluate")]
+
+        self.exchanges = self._holders[Phase.EXCHANGE]
+        """The runtimes that synchronize gradients, from the innermost mesh axis outwards."""
+        outermost = plan.data_exchanges[-1].name if plan.data_exchanges else ""
+        self.exchange_name, self.exchange = outermost, self.runtimes.get(outermost, Runtime())
+        """The outermost of them along the data-parallel axes, which sets the pace."""
+        taken = {axis for block in plan.data_exchanges for axis in named_axes(block.exchange_axis())}
+        self.ddp_ranks = site.mesh[tuple(axis for axis in DATA_AXES if axis not in taken)]
+        """The data-parallel ranks whose gradients no block synchronizes, so that the engine must."""
+        self.replaces_ddp = bool(taken) and self.ddp_ranks.size == 1
         self.exchange_timer = DeviceTimer(site.device)
-        """The time that steps have spent in the exchange, apart from what backward has hidden."""
-        mixed = any(block.splits() == Split.WEIGHTS for block in plan.blocks)
-        self.lets_ranks_skip = self.exchanges and not mixed
+        """The time spent on gradient synchronization, apart from what overlapped with backward passes."""
+
+        reduces_in_backward = any(block.splits() == Split.WEIGHTS for block in plan.blocks)
+        self.lets_ranks_skip = self.replaces_ddp and not reduces_in_backward
         """Whether a rank may go without a backward pass while the others make one."""
-        partners = site.ranks if self.pace is Pace.TOGETHER else Ranks()
-        self.window = AccumulationWindow(partners, average, mixed, self.lets_ranks_skip)
-        self._followers = [
-            (block, self.runtimes[block.name])
-            for block in plan.holders(Phase.AFTER_UPDATE)
-            if self.pace is Pace.FREE and self.runtimes.get(block.name, self.exchange) is not self.exchange
-        ]
+        self.partners = site.ranks if self.pace is Pace.TOGETHER else self.ddp_ranks
+        """The data-parallel ranks that make each update together with this one."""
+        self.window = AccumulationWindow(self.partners, average, reduces_in_backward, self.lets_ranks_skip)
+
         self.optimizers: list[Optimizer] = []
-        self.updates: list[int] = []
-        """Real updates so far, for each optimizer."""
         self.modes = OptimizerModes(site)
+        self.updates: list[int] = []
+        """For each optimizer, the number of updates so far that were not skipped."""
+        self.last_step_skipped = False
+        self.learning_rates: dict[str, float] = {}
+        """Those of the latest step, by the names under which they are logged."""
         self._names = {weight: name for name, weight in site.weights.items()}
 
-    def holder(self, phase: Phase) -> Runtime:
-        """The holder of a one-holder phase, or a runtime that does nothing."""
-        return next(iter(self._holders[phase]), Runtime())
+    def _start(self, block: Block) -> None:
+        site = self.site
+        runtime = block.start(replace(site, block_name=block.name))
+        if not isinstance(runtime, Runtime):
+            raise Refused(f"{type(block).__name__}.start must return a Runtime, but it returned {runtime!r}.")
+        self.runtimes[block.name] = runtime
+        _check_claims(block, runtime)
+        parameters = dict(site.module.named_parameters())
+        if added := parameters.keys() - site.weights.keys():
+            site.say(
+                f"{block.name} adds the parameter {min(added)} in start(), which comes after a checkpoint is "
+                f"loaded, so this run cannot be resumed. Add it in {type(block).__name__}.convert()."
+            )
+        assert isinstance(site.weights, dict)
+        site.weights.clear()
+        site.weights.update(parameters)
 
-    @property
-    def exchanges(self) -> bool:
-        """Whether a block takes the place of DDP."""
-        return bool(self._holders[Phase.EXCHANGE])
+    def holder(self, phase: Phase) -> Runtime:
+        """The runtime that holds a phase with one holder, or else one that does nothing."""
+        return next(iter(self._holders[phase]), Runtime())
 
     def attach(self, optimizers: Sequence[Optimizer], problems: Problems) -> None:
         self.optimizers, self.updates = list(optimizers), [0] * len(optimizers)
@@ -94,15 +118,32 @@ class Chain:
             with problems.collect():
                 runtime.attach(optimizers)
 
+    def close(self) -> None:
+        for runtime in reversed(self.runtimes.values()):
+            runtime.close()
+
+    # Forward and backward
+
     def around_step(self, run: Callable[[], Any]) -> Any:
         for runtime in self.runtimes.values():
-            if type(runtime).around_step is not Runtime.around_step:
+            if overrides(runtime, "around_step"):
                 run = partial(runtime.around_step, run)
         return run()
 
     def after_batches(self) -> None:
         for runtime in self.runtimes.values():
             runtime.after_batches()
+
+    def before_backward(self) -> None:
+        for runtime in self.exchanges:
+            runtime.before_backward()
+
+    @torch.no_grad()
+    def after_backward(self) -> None:
+        for runtime in self.exchanges:
+            self._call(runtime, runtime.after_backward)
+
+    # The update
 
     def begin_step(self, optimizer: Optimizer, loss: Tensor | None = None) -> Step:
         params = {
@@ -113,63 +154,71 @@ class Chain:
         }
         return Step(optimizer, self.updates[self.optimizers.index(optimizer)], params, loss=loss)
 
-    def prepare_update(self, step: Step, inspect_gradients: Callable[[], None]) -> bool:
-        """Everything between backward and the optimizer's arithmetic. False if the step overflowed."""
+    def prepare_update(
+        self, step: Step, inspect_gradients: Callable[[], None], evaluate_again: Closure | None = None
+    ) -> bool:
+        """Does everything between the backward pass and the optimizer's arithmetic.
+
+        Args:
+            step: The update under way.
+            inspect_gradients: Runs the user's hooks that see unscaled gradients.
+            evaluate_again: Repeats the update's forward and backward passes.
+
+        Returns:
+            False if the step overflowed, and so must be skipped.
+        """
         with torch.no_grad():
             overflow = self.precision.unscale(step)
+            if self.reevaluating and evaluate_again is not None:
+                overflow = self._reevaluate(step, overflow, evaluate_again)
         inspect_gradients()
         with torch.no_grad():
-            # The ranks agree before the exchange, so that it never has anything to take back.
+            # The ranks agree before any block communicates, so that no block has anything to undo.
             if overflow is not None:
-                overflowed = bool(
-                    overflow if self.pace is Pace.FREE else self.site.ranks.all_reduce_(overflow)
-                )
+                overflowed = self._any_rank(overflow)
                 self.precision.after_overflow_check(step, overflowed)
                 if overflowed:
                     return False
-            exchange = self.exchange
-            compressed = {name: step.params[name] for name in exchange.compressed(step)}
-            if compressed:
-                self._transform(replace(step, params=compressed, local=True))
-            self._run(exchange, exchange.exchange, step)
-            self._transform(
-                replace(step, params={n: p for n, p in step.params.items() if n not in compressed})
-            )
+            remaining = dict(step.params)
+            for runtime in self.exchanges:
+                if compressed := {name: remaining.pop(name) for name in runtime.compressed(step)}:
+                    self._transform(replace(step, params=compressed, local=True))
+                self._call(runtime, runtime.exchange, step)
+            self._transform(replace(step, params=remaining))
             for runtime in reversed(self.runtimes.values()):
-                self._run(runtime, runtime.before_update, step)
+                self._call(runtime, runtime.before_update, step)
         return True
 
-    def _run(self, runtime: Runtime, hook: Callable[..., Any], *args: Any) -> Any:
-        if runtime is self.exchange and self.exchanges:
-            with self.exchange_timer.running():
-                return hook(*args)
-        return None if any(runtime is follower for _, follower in self._followers) else hook(*args)
+    def _reevaluate(self, step: Step, overflow: Tensor | None, evaluate_again: Closure) -> Tensor | None:
+        """Returns the overflow flag of all passes. A later overflow waits until the weights are put back."""
+        if overflow is not None and self._any_rank(overflow.clone()):
+            return overflow
 
-    @torch.no_grad()
-    def after_backward(self) -> None:
-        self._run(self.exchange, self.exchange.after_backward)
-
-    @torch.no_grad()
-    def begin_async(self, step: int) -> None:
-        self.exchange.begin_async(step, self.updates[0], self._followers)
-
-    def next_step(self, ask: Ask) -> Turn:
-        return self._run(self.exchange, self.exchange.next_step, ask)
-
-    @torch.no_grad()
-    def pull_weights(self) -> None:
-        if self._run(self.exchange, self.exchange.pull_weights):
+        def closure() -> Tensor | None:
             self.weights_changed()
+            for param in step.params.values():
+                param.grad = None
+            with torch.enable_grad():
+                loss = evaluate_again()
+            with torch.no_grad():
+                later = self.precision.unscale(step)
+            if overflow is not None and later is not None:
+                overflow.add_(later)
+            return loss
 
-    def gather(self, saving: bool) -> None:
-        if self.pace is Pace.FREE:
-            # What is made here outlasts a validation.
-            with torch.inference_mode(False), torch.no_grad():
-                self.exchange.gather(saving)
-                self.weights_changed()
+        for runtime in self.reevaluating:
+            runtime.reevaluate(step, closure)
+            self.weights_changed()
+        return overflow
 
-    def averaged_model(self) -> AbstractContextManager[Any]:
-        return self.exchange.averaged_model()
+    def _any_rank(self, flag: Tensor) -> bool:
+        return bool(self.site.world.all_reduce_(flag))
+
+    def _call(self, runtime: Runtime, hook: Callable[..., Any], *args: Any) -> Any:
+        if runtime not in self.exchanges:
+            return hook(*args)
+        with self.exchange_timer.running():
+            return hook(*args)
 
     def _transform(self, step: Step) -> None:
         for runtime in self._holders[Phase.GRADIENT]:
@@ -177,32 +226,56 @@ class Chain:
         add_l1(step.optimizer, step.params.values())
 
     @torch.no_grad()
-    def finish_update(self, step: Step) -> None:
-        for runtime in self._holders[Phase.AFTER_UPDATE]:
-            self._run(runtime, runtime.after_update, step)
-        self.weights_changed()
-        self.updates[self.optimizers.index(step.optimizer)] += 1
+    def finish_update(self, step: Step, skipped: bool = False) -> None:
+        """Does everything after the optimizer's arithmetic."""
+        self.last_step_skipped = skipped
+        if not skipped:
+            for runtime in self._holders[Phase.AFTER_UPDATE]:
+                self._call(runtime, runtime.after_update, step)
+            self.weights_changed()
+            self.updates[self.optimizers.index(step.optimizer)] += 1
+        for runtime in self.runtimes.values():
+            runtime.after_step(step, skipped)
+
+    def note_learning_rates(self) -> None:
+        for number, optimizer in enumerate(self.optimizers):
+            if optimizer.param_groups and (lr := optimizer.param_groups[0].get("lr")) is not None:
+                self.learning_rates[f"lr_{number}" if number else "lr"] = float(lr)
+
+    # The weights
 
     @torch.no_grad()
     def weights_changed(self) -> None:
         for runtime in self.runtimes.values():
             runtime.weights_changed()
 
+    @torch.no_grad()
+    def load_weights(self, state: Mapping[str, Any]) -> None:
+        """Loads a state dict into the module while the blocks are running."""
+        self.site.module.load_state_dict(state, strict=False)
+        for name, weight in self.site.weights.items():
+            if name in state:
+                weight.copy_(state[name])
+        self.weights_changed()
+
+    @property
+    def has_dtensors(self) -> bool:
+        return any(map(dtensor.is_distributed, self.site.weights.values()))
+
     @contextmanager
     def evaluating(self, live: bool = False) -> Iterator[None]:
         """Inside, the module holds the weights to evaluate. With ``live``, no block puts in an average."""
-        self.gather(saving=False)
         runtimes = list(self.runtimes.values())
         if live:
-            # These two say how the weights are held, and not which weights they are.
-            runtimes = [runtime for runtime in runtimes if runtime in (self.precision, self.exchange)]
+            # These decide how the weights are held, and not which weights they are.
+            runtimes = [each for each in runtimes if each is self.precision or each in self.exchanges]
         with ExitStack() as stack:
             stack.callback(self.weights_changed)
             stack.enter_context(self.in_eval_mode())
             for runtime in runtimes:
                 stack.enter_context(runtime.evaluating())
-            # Last, so that it is the ranks' moving averages, say, that are brought together.
-            stack.enter_context(self.averaged_model())
+            # Last, so that it is the ranks' moving averages that are averaged, if there are any.
+            stack.enter_context(self.exchange.averaged_model())
             self.weights_changed()
             yield
 
@@ -218,7 +291,10 @@ class Chain:
             self.weights_changed()
             yield
 
+    # Reporting
+
     def metrics(self) -> dict[str, float | Tensor]:
+        """The values that the blocks log, by name."""
         return {
             name: value for runtime in self.runtimes.values() for name, value in runtime.metrics().items()
         }
@@ -228,29 +304,20 @@ class Chain:
         width = max(map(len, self.runtimes), default=0)
         return [f"{name:<{width}}  {runtime.describe()}".rstrip() for name, runtime in self.runtimes.items()]
 
-    def close(self) -> None:
-        for runtime in reversed(self.runtimes.values()):
-            runtime.close()
-
-
-def _start(block: Block, site: Site) -> Runtime:
-    runtime = block.start(site)
-    if not isinstance(runtime, Runtime):
-        raise Refused(f"{type(block).__name__}.start must return a Runtime, but it returned {runtime!r}.")
-    return runtime
-
 
 def _check_claims(block: Block, runtime: Runtime) -> None:
     """Refuses a hook that would never be called."""
-    cls = type(runtime)
-    helpers = [name for name in set(dir(cls)) - set(dir(Runtime)) if not name.startswith("_")]
+    helpers = [name for name in set(dir(type(runtime))) - set(dir(Runtime)) if not name.startswith("_")]
     for phase, hooks in HOOKS.items():
-        defined = [hook for hook in hooks if getattr(cls, hook) is not getattr(Runtime, hook)]
+        defined = [hook for hook in hooks if overrides(runtime, hook)]
         if defined and phase not in block.phases():
             raise Refused(
                 f"{block.name} defines {defined[0]}(), which runs only for holders of the {phase.value} "
                 f"phase. Add Phase.{phase.name} to {type(block).__name__}.claims."
             )
-        for hook in hooks if phase in block.phases() and not defined else ():
-            for near in difflib.get_close_matches(hook, helpers, n=1, cutoff=0.7):
-                raise Refused(f"{block.name} defines {near}(), which is never called. Did you mean {hook}()?")
+        if phase in block.phases() and not defined:
+            for hook in hooks:
+                if near := difflib.get_close_matches(hook, helpers, n=1, cutoff=0.7):
+                    raise Refused(
+                        f"{block.name} defines {near[0]}(), which is never called. Did you mean {hook}()?"
+                    )

@@ -20,6 +20,10 @@ class Refused(ValueError):
         return "\n".join([f"{len(self.problems)} problems:", *(f"- {problem}" for problem in self.problems)])
 
 
+class Diverged(RuntimeError):
+    """Training has gone wrong in a way that must not pass for a result."""
+
+
 class Problems(list[str]):
     """Collects refusals, so that the user sees all of them at once."""
 

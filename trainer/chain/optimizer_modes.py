@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from trainer.chain.distributed.dtensor import local
 from trainer.chain.optimizers import has_modes
-from trainer.chain.runtime import Site
+from trainer.chain.site import Site
 
 STATE_KEY = "optimizer modes"
 """Where a checkpoint keeps the train-mode weights, beside the blocks' state."""
@@ -77,4 +77,6 @@ class OptimizerModes:
             # Only the rank that keeps a weight's optimizer state can compute its eval-mode value.
             owners, ranks = self.site.layout.owners, self.site.ranks
             for rank in sorted(set(owners.values())):
-                ranks.copy_from_(rank, [self.site.weights[name] for name in owners if owners[name] == rank])
+                ranks.broadcast_from_(
+                    rank, [self.site.weights[name] for name in owners if owners[name] == rank]
+                )

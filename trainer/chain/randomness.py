@@ -1,6 +1,5 @@
 """Finding, saving and seeding random generators: the global ones, and those that objects keep."""
 
-import hashlib
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,14 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainer.chain.seeds import derive
+
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 # Longer collections hold data, not transforms.
 _MOST_ITEMS = 64
-
-
-def derive(*keys: object) -> int:
-    """A 63-bit seed that depends only on ``keys``."""
-    return int.from_bytes(hashlib.blake2b(repr(keys).encode(), digest_size=8).digest(), "little") >> 1
 
 
 def is_generator(value: object) -> bool:
@@ -92,4 +88,18 @@ def preserved(private: Iterable[Any] = ()) -> Iterator[None]:
         yield
     finally:
         for generator, state in zip(generators, states, strict=True):
+            set_state(generator, state)
+
+
+class GlobalState:
+    """The state of the global generators, and of that of ``device``, at the moment when this is made."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._generators: list[Any] = [torch.default_generator, random, np.random]
+        if device.type == "cuda":
+            self._generators.append(torch.cuda.default_generators[device.index])
+        self._states = [get_state(generator) for generator in self._generators]
+
+    def restore(self) -> None:
+        for generator, state in zip(self._generators, self._states, strict=True):
             set_state(generator, state)

@@ -1,16 +1,20 @@
 """The one pure function that turns blocks and a context into a plan, or into a list of problems."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
 from trainer.chain.block import Block, Pace, Phase, Split
+from trainer.chain.distributed.mesh import DATA_AXES, DATA_PARALLEL, named_axes
 
 _PHASES = list(Phase)
 
 
 @dataclass(frozen=True)
 class OptimizerFacts:
+    """What blocks may require of an optimizer."""
+
     rule: str
     """sgd, adam or adamw for torch's own classes; for any other, its name."""
     options: frozenset[str] = frozenset()
@@ -31,6 +35,8 @@ class Context:
 
 @dataclass(frozen=True)
 class Plan:
+    """The result of ``resolve``."""
+
     blocks: tuple[Block, ...]
     """In chain order, whatever order they were given in."""
     problems: tuple[str, ...]
@@ -42,23 +48,51 @@ class Plan:
 
     @property
     def pace(self) -> Pace:
-        return next((block.pace for block in self.holders(Phase.EXCHANGE)), Pace.TOGETHER)
+        return self.data_exchanges[-1].pace if self.data_exchanges else Pace.TOGETHER
+
+    @property
+    def axes(self) -> dict[str, int]:
+        """The mesh axes that the blocks declare, with their sizes."""
+        return {axis: size for block in self.blocks for axis, size in block.mesh_axes().items()}
+
+    @property
+    def model_parallel_size(self) -> int:
+        """How many ranks hold one replica of the model between them, and see the same batches."""
+        return math.prod(size for axis, size in self.axes.items() if axis not in DATA_AXES)
+
+    @property
+    def data_exchanges(self) -> list[Block]:
+        """The blocks that synchronize gradients between data-parallel ranks, innermost first."""
+        return [block for block in self.holders(Phase.EXCHANGE) if _exchange_axes(block) & set(DATA_AXES)]
 
     def holders(self, phase: Phase) -> list[Block]:
-        claimants = (block for block in self.blocks if phase in block.phases())
+        """The blocks that claim ``phase``, in the order in which they act."""
+        claimants = [block for block in self.blocks if phase in block.phases()]
+        if phase is Phase.EXCHANGE:
+            return sorted(claimants, key=lambda block: [axis in _exchange_axes(block) for axis in DATA_AXES])
         return sorted(claimants, key=lambda block: (block.order, block.name))
 
 
 def resolve(blocks: Iterable[Block], context: Context | None = None) -> Plan:
-    ordered = tuple(sorted(blocks, key=_place))
-    problems = [problem for first, second in combinations(ordered, 2) for problem in _clashes(first, second)]
-    for block in ordered:
-        problems.extend(_unmet_needs(block, ordered, context or Context()))
-    return Plan(ordered, tuple(dict.fromkeys(problems)))
+    """Orders ``blocks`` and finds every reason why they cannot run together in ``context``."""
+    context = context or Context()
+    plan = Plan(tuple(sorted(blocks, key=_place)), ())
+    problems = [
+        problem for first, second in combinations(plan.blocks, 2) for problem in _clashes(first, second)
+    ]
+    problems += mesh_problems(plan, context.world_size)
+    for block in plan.blocks:
+        problems += _unmet_needs(block, plan, context)
+        problems += _rule_problems(block, plan.blocks, context)
+    return Plan(plan.blocks, tuple(dict.fromkeys(problems)))
 
 
 def _place(block: Block) -> tuple[int, int, str]:
     return min(map(_PHASES.index, block.phases()), default=0), block.order, block.name
+
+
+def _exchange_axes(block: Block) -> set[str]:
+    return set(named_axes(block.exchange_axis()))
 
 
 def _clashes(first: Block, second: Block) -> Iterator[str]:
@@ -66,27 +100,58 @@ def _clashes(first: Block, second: Block) -> Iterator[str]:
         yield f"{first.name} is listed twice. Keep one."
         return
     reason = first.conflict(second) or second.conflict(first)
-    reason = reason or _outpaces(first, second) or _outpaces(second, first)
+    reason = reason or _pace_conflict(first, second) or _pace_conflict(second, first)
+    for axis, size in first.mesh_axes().items():
+        if second.mesh_axes().get(axis, size) != size:
+            reason = f"they give the mesh axis {axis} the sizes {size} and {second.mesh_axes()[axis]}"
     for phase in first.phases():
-        if phase.has_one_holder and phase in second.phases():
+        other_axis = phase is Phase.EXCHANGE and _exchange_axes(first).isdisjoint(_exchange_axes(second))
+        if phase.has_one_holder and phase in second.phases() and not other_axis:
             reason = f"both claim the {phase.value} phase, which has one holder"
     if reason:
         yield f"{first.name} and {second.name} cannot run together: {reason}. Remove one of them."
 
 
-def _outpaces(block: Block, other: Block) -> str | None:
+def _pace_conflict(block: Block, other: Block) -> str | None:
+    if block.pace is Pace.FREE and other.mesh_axes():
+        return f"the workers of {block.name} never wait for each other, as the ranks of a mesh axis must"
     if block.pace is not Pace.TOGETHER and other.splits() != Split.NOTHING:
-        return f"under {block.name} each rank has a model of its own, and {other.name} divides a single one"
+        return f"under {block.name} each rank has a model of its own, and {other.name} shards a single one"
     if block.pace is Pace.FREE and Phase.AFTER_UPDATE in other.phases() and len(other.phases()) > 1:
         return f"{other.name} would act after updates on the servers, and in its other phases on the workers"
     return None
+
+
+def mesh_problems(plan: Plan, world_size: int | None) -> Iterator[str]:
+    """Why the blocks' axes make no mesh of ``world_size`` ranks."""
+    for block in plan.blocks:
+        for axis, size in block.mesh_axes().items():
+            if axis in (DATA_PARALLEL, "dp_replicate") or size < 1:
+                yield (
+                    f"{block.name} declares the mesh axis {axis} of size {size}. Declare dp_shard or an axis "
+                    "of the model, of size 1 or more: dp_replicate takes the ranks that are left."
+                )
+                return
+        if Phase.EXCHANGE in block.phases():
+            if not _exchange_axes(block) <= {*DATA_AXES, *plan.axes}:
+                yield f"{block.name} synchronizes along {block.exchange_axis()}. Declare that in mesh_axes()."
+            if block.pace is not Pace.TOGETHER and "dp_replicate" not in _exchange_axes(block):
+                yield f"{block.name} lets replicas train apart, so its axis must be dp or dp_replicate."
+    needed = math.prod(plan.axes.values())
+    if world_size is not None and world_size % needed:
+        names = " and ".join(block.name for block in plan.blocks if block.mesh_axes())
+        shape = " x ".join(f"{axis}={size}" for axis, size in plan.axes.items())
+        yield (
+            f"The mesh of {names} ({shape}) needs a multiple of {needed} processes, but the run has "
+            f"{world_size}. Change trainer.devices, or the size of an axis."
+        )
 
 
 def _either(words: Sequence[str]) -> str:
     return " or ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
-def _unmet_needs(block: Block, blocks: Sequence[Block], context: Context) -> Iterator[str]:
+def _unmet_needs(block: Block, plan: Plan, context: Context) -> Iterator[str]:
     needs, name = block.requirements(), block.name
     if not block.phases():
         yield f"{name} claims no phase, so it would never act. Set `claims` on {type(block).__name__}."
@@ -95,30 +160,10 @@ def _unmet_needs(block: Block, blocks: Sequence[Block], context: Context) -> Ite
             f"{name}, with these settings, needs automatic optimization and its single optimizer, but the "
             f"module optimizes manually. Remove {name}, or set automatic_optimization = True."
         )
-    if context.world_size is not None and context.world_size < needs.min_ranks:
-        yield f"{name} needs at least {needs.min_ranks} processes. Raise trainer.devices, or remove {name}."
-
-    rules = _either(needs.rules)
-    replacers = [] if Phase.UPDATE in block.phases() else [b for b in blocks if Phase.UPDATE in b.phases()]
-    for other in replacers:
-        if needs.rules and (other.rule or other.name) not in needs.rules:
-            yield (
-                f"{name} and {other.name} cannot run together: {name} has a rule shown to converge over "
-                f"{rules} only. Remove one of them."
-            )
-    for other in () if replacers or Phase.UPDATE in block.phases() else blocks[blocks.index(block) + 1 :]:
-        theirs = other.requirements().rules
-        if needs.rules and theirs and set(needs.rules).isdisjoint(theirs):
-            yield (
-                f"{name} and {other.name} cannot run together: {name} works over {rules}, and {other.name} "
-                f"over {_either(theirs)}. Remove one of them."
-            )
+    fewest = needs.min_ranks * plan.model_parallel_size
+    if context.world_size is not None and needs.min_ranks > 1 and context.world_size < fewest:
+        yield f"{name} needs at least {fewest} processes. Raise trainer.devices, or remove {name}."
     for optimizer in context.optimizers:
-        if needs.rules and not replacers and optimizer.rule not in needs.rules:
-            yield (
-                f"{name} works over {rules}, but the optimizer is {optimizer.rule}. "
-                f"Choose one of those (optimizer={needs.rules[0]}), or remove {name}."
-            )
         for option in sorted(optimizer.options.intersection(needs.without_options)):
             yield f"{name} cannot honour optimizer.{option}. Switch {option} off, or remove {name}."
         if optimizer.has_modes and block.pace is Pace.FREE:
@@ -130,4 +175,34 @@ def _unmet_needs(block: Block, blocks: Sequence[Block], context: Context) -> Ite
             yield (
                 f"{name} needs one evaluation of the loss a step, but {optimizer.rule} makes several. "
                 f"Choose another optimizer, or remove {name}."
+            )
+
+
+def _rule_problems(block: Block, blocks: Sequence[Block], context: Context) -> Iterator[str]:
+    """Checks the update rules that ``block`` works with against the one that the run will use."""
+    rules, name = block.requirements().rules, block.name
+    if not rules:
+        return
+    if Phase.UPDATE not in block.phases():
+        replacers = [other for other in blocks if Phase.UPDATE in other.phases()]
+        for other in replacers:
+            if (other.rule or other.name) not in rules:
+                yield (
+                    f"{name} and {other.name} cannot run together: {name} has a rule shown to converge over "
+                    f"{_either(rules)} only. Remove one of them."
+                )
+        if replacers:
+            return
+        for other in blocks[blocks.index(block) + 1 :]:
+            theirs = other.requirements().rules
+            if theirs and set(rules).isdisjoint(theirs):
+                yield (
+                    f"{name} and {other.name} cannot run together: {name} works over {_either(rules)}, and "
+                    f"{other.name} over {_either(theirs)}. Remove one of them."
+                )
+    for optimizer in context.optimizers:
+        if optimizer.rule not in rules:
+            yield (
+                f"{name} works over {_either(rules)}, but the optimizer is {optimizer.rule}. "
+                f"Choose one of those (optimizer={rules[0]}), or remove {name}."
             )

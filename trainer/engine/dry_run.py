@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 @contextmanager
-def _muted(module: pl.LightningModule) -> Iterator[None]:
+def without_logging(module: pl.LightningModule) -> Iterator[None]:
     attributes = vars(module)
     before: dict[str, Any] = {name: attributes[name] for name in ("log", "log_dict") if name in attributes}
     attributes.update(log=_ignore, log_dict=_ignore)
@@ -30,7 +30,7 @@ def quiet_forward(
     """From a batch to its loss. ``rest`` holds ``training_step``'s other arguments."""
 
     def forward(batch: Any) -> Any:
-        with _muted(module), precision():
+        with without_logging(module), precision():
             output = module.training_step(batch, *rest)
         return output["loss"] if isinstance(output, Mapping) else output
 

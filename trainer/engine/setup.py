@@ -2,72 +2,105 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytorch_lightning as pl
 from pytorch_lightning.plugins.precision import MixedPrecision, Precision
+from pytorch_lightning.trainer.states import TrainerFn
 from torch import nn
 from torch.optim import Optimizer
 
 from trainer.blocks._common.trainer_arguments import with_trainer_arguments
-from trainer.chain import Block, Context, Phase, Plan, Site, resolve
+from trainer.chain import Block, Context, Pace, Phase, Plan, Site, Split, resolve
+from trainer.chain.asynchronous.exchange import AsyncChain
 from trainer.chain.chain import Chain
 from trainer.chain.errors import Problems
 from trainer.chain.optimizers import facts_of, move_state_to_parameters, rule_of
 from trainer.engine.boundary import BoundaryCallback
 from trainer.engine.checkpoint import optimizer_state
+from trainer.engine.distributed.process_strategy import ProcessStrategy
 from trainer.engine.lightning.internals import clips_itself
 from trainer.engine.precision import ChainPrecision
 
-if TYPE_CHECKING:
-    from trainer.engine.strategy import ChainStrategy
 
+def start_chain(
+    strategy: ProcessStrategy, site: Site, blocks: Sequence[Block], exact_resume: bool, undo: ExitStack
+) -> Chain:
+    """Starts the blocks and, for a fit, builds the optimizers.
 
-def start_chain(strategy: "ChainStrategy", trainer: pl.Trainer, fitting: bool, undo: ExitStack) -> Chain:
-    """Starts the blocks and, for a fit, builds the optimizers. ``undo`` takes every change back."""
-    module, plugin, problems = trainer.lightning_module, strategy.precision_plugin, Problems()
-    blocks, precision = list(strategy.blocks), strategy.requested_precision
+    Args:
+        strategy: Receives the optimizers and the precision plugin.
+        site: Where the blocks run.
+        blocks: Those that the user listed. Trainer arguments such as ``precision`` add more.
+        exact_resume: As for ``ChainStrategy``.
+        undo: Receives what takes every change back.
+
+    Raises:
+        Refused: With every reason why the chain cannot run.
+    """
+    assert strategy.lightning_module is not None
+    trainer, problems = strategy.lightning_module.trainer, Problems()
+    plugin, precision = strategy.precision_plugin, strategy.requested_precision
     # Lightning would run bf16 instead.
-    fp16_on_cpu = str(precision) in ("16", "16-mixed") and strategy.root_device.type == "cpu"
-    if blocks or strategy.exact_resume or fp16_on_cpu:
+    fp16_on_cpu = str(precision) in ("16", "16-mixed") and site.device.type == "cpu"
+    if blocks or exact_resume or fp16_on_cpu:
         with problems.collect():
             blocks = requested_blocks(trainer, blocks, precision, plugin)
         problems.extend(plugin_problems(plugin, precision))
     plan = resolve(blocks)
-    site = Site(module, strategy.root_device, strategy.ranks, dict(module.named_parameters()))
-    chain = Chain(plan, site, problems)
+    chain = (AsyncChain if plan.pace is Pace.FREE else Chain)(plan, site, problems)
     undo.callback(chain.close)
+    if strategy.splits_weights and not any(block.splits() == Split.WEIGHTS for block in plan.data_exchanges):
+        strategy.replicate_split_weights(site.module)
+
     optimizers: list[Optimizer] = []
-    if fitting:
+    if trainer.state.fn == TrainerFn.FITTING:
         if plan.holders(Phase.ACCUMULATE):
             undo.callback(setattr, trainer, "accumulate_grad_batches", trainer.accumulate_grad_batches)
             trainer.accumulate_grad_batches = chain.batches_per_update
-        strategy.setup_optimizers(trainer)
-        for optimizer in strategy.optimizers:
-            move_state_to_parameters(optimizer)
-        facts = tuple(map(facts_of, strategy.optimizers))
-        plan = resolve(blocks, Context(facts, module.automatic_optimization, strategy.world_size))
-        problems.extend(callback_problems(trainer, strategy.exact_resume))
-    problems.extend(plan.problems)
-    problems.refuse()
-    if fitting:
-        for old in strategy.optimizers:
-            optimizers.append(new := chain.holder(Phase.UPDATE).replace_optimizer(old))
-            if new is not old:
-                optimizer_state.hand_over(old, new, strategy.lr_scheduler_configs)
-        strategy.optimizers = optimizers
-        if blocks or strategy.exact_resume:
+        problems.extend(callback_problems(trainer, exact_resume))
+        optimizers = _build_optimizers(strategy, trainer, chain, problems)
+        if blocks or exact_resume:
             problems.extend(sparse_gradient_problems(plan, site, optimizers))
+    else:
+        problems.extend(plan.problems)
+        problems.refuse()
     chain.attach(optimizers, problems)
     problems.refuse()
+
     if plan.holders(Phase.PRECISION):
         undo.callback(setattr, strategy, "precision_plugin", plugin)
-        strategy.precision_plugin = ChainPrecision(chain.precision, precision_name(plan))
+        strategy.precision_plugin = ChainPrecision(chain.precision, chain.precision.precision_name())
         if fp16_on_cpu:
             site.say("The run uses fp16 as asked, whatever Lightning said about bf16.")
     else:
         strategy.setup_precision_plugin()
     return chain
+
+
+def _build_optimizers(
+    strategy: ProcessStrategy, trainer: pl.Trainer, chain: Chain, problems: Problems
+) -> list[Optimizer]:
+    """The user's optimizers, or those that a block puts in their place."""
+    strategy.setup_optimizers(trainer)
+    automatic = trainer.lightning_module.automatic_optimization
+    context = Context(tuple(map(facts_of, strategy.optimizers)), automatic, strategy.world_size)
+    problems.extend(resolve(chain.plan.blocks, context).problems)
+    for name, runtime in chain.runtimes.items():
+        if runtime in chain.reevaluating and not automatic:
+            problems.append(
+                f"{name} evaluates the loss again, which needs automatic optimization. Remove {name}, or set "
+                "automatic_optimization = True."
+            )
+    problems.refuse()
+    optimizers = []
+    for old in strategy.optimizers:
+        move_state_to_parameters(old)
+        optimizers.append(new := chain.holder(Phase.UPDATE).replace_optimizer(old))
+        if new is not old:
+            optimizer_state.hand_over(old, new, strategy.lr_scheduler_configs)
+    strategy.optimizers = optimizers
+    return optimizers
 
 
 def requested_blocks(
@@ -87,12 +120,6 @@ def requested_blocks(
         algorithm.value if clips and algorithm else None,
         trainer.accumulate_grad_batches if trainer.accumulate_grad_batches > 1 else None,
     )
-
-
-def precision_name(plan: Plan) -> str:
-    """What ``trainer.precision`` reports while a precision block runs."""
-    dtype = getattr(plan.holders(Phase.PRECISION)[0], "dtype", None)
-    return "16-mixed" if dtype == "fp16" else "bf16-mixed"
 
 
 def plugin_problems(plugin: Precision, precision: Any) -> Iterator[str]:
@@ -129,7 +156,9 @@ def sparse_gradient_problems(plan: Plan, site: Site, optimizers: Sequence[Optimi
         and module.weight.requires_grad
     }
     # An exchange block hands the optimizer dense gradients.
-    for optimizer in () if plan.holders(Phase.EXCHANGE) else optimizers:
+    if plan.data_exchanges:
+        return
+    for optimizer in optimizers:
         rule = rule_of(optimizer)
         for group in optimizer.param_groups:
             for name in (tables[param] for param in group["params"] if param in tables):

@@ -2,20 +2,26 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
+import pytorch_lightning as pl
 from pytorch_lightning.strategies import DDPStrategy
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from trainer.chain import Pace, Refused, Runtime, Step
+from trainer.chain import Refused, Step
+from trainer.chain.chain import Chain
+from trainer.chain.distributed import dtensor
+from trainer.chain.runtime import overrides
 from trainer.engine.distributed.buffers import BufferSync, ignored_by_ddp
+from trainer.engine.distributed.process_strategy import ProcessStrategy
+from trainer.engine.dry_run import quiet_forward
 from trainer.engine.lightning import internals
 from trainer.engine.precision import ChainPrecision
+from trainer.engine.reevaluation import BatchReplay
 from trainer.engine.resume.callback_state import in_batch_norm_epoch
-
-if TYPE_CHECKING:
-    from trainer.engine.strategy import ChainStrategy
 
 
 class _Overflow(Exception):
@@ -23,143 +29,203 @@ class _Overflow(Exception):
 
 
 class Stepper:
-    def __init__(self, strategy: "ChainStrategy", in_ddp: bool, sync_buffers: bool) -> None:
-        self.strategy, self.chain, self.ranks = strategy, strategy.chain, strategy.ranks
-        self.module: Any = self.chain.site.module
-        self.rehearsing = [r for r in self.chain.runtimes.values() if type(r).dry_run is not Runtime.rehearse]
-        self.loss_factor = 1.0
-        self.told_short_window = False
-        self.rates: dict[str, float] = {}
-        ignored = ignored_by_ddp(self.module)
-        params = {name: p for name, p in self.module.named_parameters() if in_ddp and name not in ignored}
-        self.ddp_bytes = sum(param.nbytes for param in params.values() if param.requires_grad)
-        # DDP never looks at these again, even if they are thawed later.
-        self.frozen = [param for param in params.values() if not param.requires_grad]
-        self.made_backward = False
-        self.reported: tuple[float, float, int] | None = None
-        alone = self.ranks.size == 1 or self.chain.pace is not Pace.TOGETHER
-        self.sync_buffers = (
-            None if in_ddp or alone or not sync_buffers else BufferSync(self.module, self.ranks)
-        )
+    """Runs the training steps of one fit through the chain.
 
-    def weigh(self, output: Any) -> None:
-        """Sets the factor on this batch's loss, from its weight and its place in the window."""
+    Args:
+        strategy: Its model is wrapped in DDP already, if DDP is used.
+        chain: The running blocks.
+        batch_share: Gives the size of this rank's current batch, relative to the mean over the ranks.
+    """
+
+    def __init__(self, strategy: ProcessStrategy, chain: Chain, batch_share: Callable[[], float]) -> None:
+        assert strategy.lightning_module is not None
+        self.strategy, self.chain, self.batch_share = strategy, chain, batch_share
+        self.module: pl.LightningModule = strategy.lightning_module
+        self.loss_factor = 1.0
+        self.made_backward = False
+        self._dry_running = [each for each in chain.runtimes.values() if overrides(each, "dry_run")]
+        self._replay = BatchReplay(strategy, chain) if chain.reevaluating else None
+        self._reported: tuple[float, float, int] | None = None
+
+        in_ddp, ignored = isinstance(strategy.model, DistributedDataParallel), ignored_by_ddp(self.module)
+        params = [param for name, param in self.module.named_parameters() if name not in ignored]
+        self._ddp_bytes = sum(param.nbytes for param in params if in_ddp and param.requires_grad)
+        # DDP cannot wrap DTensors, and never looks at frozen parameters again, even if they are unfrozen.
+        self._outside_ddp = [param for param in params if not (in_ddp and param.requires_grad)]
+        self._sync_buffers = None
+        ddp_syncs_buffers = in_ddp and chain.ddp_ranks.size == chain.partners.size
+        if strategy.broadcasts_buffers and chain.partners.size > 1 and not ddp_syncs_buffers:
+            self._sync_buffers = BufferSync(self.module, chain.partners)
+
+    def training_step(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Calls ``run``, Lightning's training step, inside the blocks' hooks."""
+        chain, trainer = self.chain, self.module.trainer
+        chain.site.generators.move_to("train", trainer.fit_loop.total_batch_idx)
+        chain.precision.begin_compute()
+        if args:
+            for runtime in self._dry_running:
+                context = self.strategy.precision_plugin.train_step_context
+                runtime.dry_run(quiet_forward(self.module, context, *args[1:]), args[0])
+        if self._replay is not None:
+            self._replay.record(run, args, kwargs)
+        output = chain.around_step(partial(run, *args, **kwargs))
+        if self.module.automatic_optimization:
+            if trainer.fit_loop.batch_idx % trainer.accumulate_grad_batches == 0:
+                chain.window.reset()
+            self.loss_factor = self._weigh(output)
+        if self._replay is not None:
+            self._replay.note_factor(self.loss_factor)
+        if output is None:
+            chain.precision.end_compute()
+        return output
+
+    def _weigh(self, output: Any) -> float:
+        """The factor on this batch's loss, from its weight and its place in the accumulation window."""
         trainer, window = self.module.trainer, self.chain.window
-        if not self.module.automatic_optimization:
-            return
-        k = trainer.accumulate_grad_batches
-        place = trainer.fit_loop.batch_idx % k
-        if place == 0:
-            window.reset()
-        own = _weight_of(output)
-        if self.strategy.is_stock and own is None and not window.count:
-            self.loss_factor = 1.0
-            if place < k - 1 and not internals.is_accumulating(trainer):
-                self._say_short_window(place + 1, k)
-            return
-        continuation = self.strategy.resume_state
-        weight = 0.0 if output is None else window.add(own, continuation.loop.share if continuation else 1.0)
+        weight = 0.0 if output is None else window.add(_weight_of(output), self.batch_share())
         if internals.is_accumulating(trainer):
-            self.loss_factor = window.early_factor(weight)
-        else:
-            # That epoch makes no backward pass, so the gradients are an earlier window's.
-            params = () if k > 1 and in_batch_norm_epoch(trainer) else self.module.parameters()
-            self.loss_factor = window.close(weight, k, params)
+            return window.early_factor(weight)
+        k = trainer.accumulate_grad_batches
+        # That epoch makes no backward pass, so the gradients are an earlier window's.
+        params = () if k > 1 and in_batch_norm_epoch(trainer) else self.module.parameters()
+        return window.close(weight, k, params)
 
     @contextmanager
     def backward(self, loss: Tensor) -> Iterator[Tensor]:
-        """Surrounds a backward pass, and gives the loss to make it from."""
-        chain, computed = self.chain, []
-        loss = loss if self.loss_factor == 1 else loss * self.loss_factor
-        if self.strategy.is_stock or internals.is_accumulating(self.module.trainer):
+        """Surrounds a backward pass, and gives the loss to start it from."""
+        chain = self.chain
+        loss = self._weighted(loss)
+        if internals.is_accumulating(self.module.trainer):
             yield loss
             return
         self.made_backward = True
-        chain.exchange.before_backward()
-        if self.ranks.size > 1 and loss.requires_grad:
+        chain.before_backward()
+        computed = []
+        if chain.site.ranks.size > 1 and loss.requires_grad:
             internals.once_gradients_are_computed(loss, lambda: computed.append(chain.exchange_timer.now()))
         yield loss
         if computed:
-            # From then on, backward only waited for what DDP had started.
+            # From then on, backward only waited for the all-reduces that DDP had started.
             chain.exchange_timer.add_since(computed[-1])
         chain.after_backward()
 
-    def traffic(self) -> dict[str, float]:
-        before, self.reported = self.reported, self._totals()
-        if before is None or self.ranks.size == 1 or self.reported[2] <= before[2]:
-            return {}
-        sent, seconds, steps = (now - then for now, then in zip(self.reported, before, strict=True))
-        return {"bytes_sent_per_step": round(sent / steps, 3), "exchange_seconds_per_step": seconds / steps}
-
-    def _totals(self) -> tuple[float, float, int]:
-        return self.ranks.bytes_sent, self.chain.exchange_timer.seconds, self.module.trainer.global_step
-
-    def _say_short_window(self, count: int, k: int) -> None:
-        if not self.told_short_window:
-            self.told_short_window = True
-            self.chain.site.say(
-                f"The epoch's last update has {count} of {k} batches, and Lightning still divides by {k}. "
-                f"To divide by the real count, use GradientMerge(k_steps={k})."
-            )
+    def _weighted(self, loss: Tensor) -> Tensor:
+        return loss if self.loss_factor == 1 else loss * self.loss_factor
 
     def step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
-        strategy, chain = self.strategy, self.chain
-        self.reported = self.reported or self._totals()
-        self.ranks.count_all_reduce(self.ddp_bytes)
-        known = optimizer in chain.optimizers
-        if not known and not strategy.is_stock:
+        """Steps ``optimizer``. ``closure`` makes the forward and backward pass of the last batch."""
+        chain = self.chain
+        if optimizer not in chain.optimizers:
             raise Refused(
                 f"{type(optimizer).__name__} took the place of the optimizer during the run, so the blocks "
                 "and the checkpoints would lose track of it. Return every optimizer from "
                 "configure_optimizers."
             )
-        if strategy.is_stock:
-            if known:
-                chain.updates[chain.optimizers.index(optimizer)] += 1
-            return DDPStrategy.optimizer_step(strategy, optimizer, closure, **kwargs)
+        self._reported = self._reported or self._totals()
+        chain.ddp_ranks.count_all_reduce(self._ddp_bytes)
         steps: list[Step] = []
-
-        def show_gradients() -> None:
-            if isinstance(strategy.precision_plugin, ChainPrecision):
-                strategy.precision_plugin.unscaled = True
-            internals.show_gradients(self.module.trainer, optimizer)
 
         def evaluate() -> Any:
             self.made_backward = False
             loss = closure()
             if self.module.automatic_optimization and not self.made_backward:
-                chain.exchange.before_backward()
+                chain.before_backward()
                 chain.after_backward()
-            if thawed := [param for param in self.frozen if param.requires_grad]:
-                self.ranks.average_gradients_(thawed)
+            self._average_outside_ddp()
             steps.append(chain.begin_step(optimizer, loss if isinstance(loss, Tensor) else None))
-            self.note_rates()
-            if not chain.prepare_update(steps[-1], show_gradients):
+            chain.note_learning_rates()
+            if not chain.prepare_update(
+                steps[-1], partial(self._show_gradients, optimizer), self._evaluate_again
+            ):
                 raise _Overflow
             return loss
 
+        result, skipped = None, False
         try:
             result = optimizer.step(closure=evaluate, **kwargs)
         except _Overflow:
-            result, strategy.last_step_skipped = None, True
-        else:
-            if not steps:
-                raise Refused(
-                    f"{type(optimizer).__name__}.step never called its closure, so no block could act."
-                )
-            strategy.last_step_skipped = False
-        if isinstance(strategy.precision_plugin, ChainPrecision):
-            strategy.precision_plugin.unscaled = False
-        if self.sync_buffers is not None:
-            self.sync_buffers()
-        if not strategy.last_step_skipped:
-            chain.finish_update(steps[-1])
+            skipped = True
+        if not steps:
+            raise Refused(f"{type(optimizer).__name__}.step never called its closure, so no block could act.")
+        self._mark_unscaled(False)
+        if self._sync_buffers is not None:
+            self._sync_buffers()
+        chain.finish_update(steps[-1], skipped)
         return result
 
-    def note_rates(self) -> None:
-        for number, optimizer in enumerate(self.chain.optimizers):
-            if optimizer.param_groups and optimizer.param_groups[0].get("lr") is not None:
-                self.rates[f"lr_{number}" if number else "lr"] = float(optimizer.param_groups[0]["lr"])
+    def _evaluate_again(self) -> Tensor | None:
+        assert self._replay is not None
+        self.chain.ddp_ranks.count_all_reduce(self._ddp_bytes)
+        loss = self._replay.run()
+        self._average_outside_ddp()
+        return loss
+
+    def _average_outside_ddp(self) -> None:
+        chain = self.chain
+        if chain.site.mesh.splits_model:
+            dtensor.match_gradient_placements(chain.site.weights.values())
+        if chain.ddp_ranks.size > 1 and (params := [p for p in self._outside_ddp if p.requires_grad]):
+            chain.ddp_ranks.average_gradients_(params)
+
+    def _show_gradients(self, optimizer: Optimizer) -> None:
+        self._mark_unscaled(True)
+        internals.show_gradients(self.module.trainer, optimizer)
+
+    def _mark_unscaled(self, unscaled: bool) -> None:
+        if isinstance(plugin := self.strategy.precision_plugin, ChainPrecision):
+            plugin.unscaled = unscaled
+
+    def metrics(self) -> dict[str, Any]:
+        """The learning rate of the latest step, and what each block logs."""
+        return {**self.chain.learning_rates, **self.chain.metrics()}
+
+    def traffic(self) -> dict[str, float]:
+        """The bytes and seconds of communication for each step since the last call."""
+        before, self._reported = self._reported, self._totals()
+        if before is None or self.chain.site.world.size == 1 or self._reported[2] <= before[2]:
+            return {}
+        sent, seconds, steps = (now - then for now, then in zip(self._reported, before, strict=True))
+        return {"bytes_sent_per_step": round(sent / steps, 3), "exchange_seconds_per_step": seconds / steps}
+
+    def _totals(self) -> tuple[float, float, int]:
+        return self.chain.site.world.bytes_sent, self.chain.exchange_timer.seconds, self.module.global_step
+
+
+class StockStepper(Stepper):
+    """Steps as plain Lightning does, for a run with no blocks. Only a batch's ``weight`` is honoured."""
+
+    _told_short_window = False
+
+    def _weigh(self, output: Any) -> float:
+        if _weight_of(output) is not None or self.chain.window.count:
+            return super()._weigh(output)
+        trainer = self.module.trainer
+        k = trainer.accumulate_grad_batches
+        count = trainer.fit_loop.batch_idx % k + 1
+        if count < k and not internals.is_accumulating(trainer) and not self._told_short_window:
+            self._told_short_window = True
+            self.chain.site.say(
+                f"The epoch's last update has {count} of {k} batches, and Lightning still divides by {k}. "
+                f"To divide by the real count, use GradientMerge(k_steps={k})."
+            )
+        return 1.0
+
+    @contextmanager
+    def backward(self, loss: Tensor) -> Iterator[Tensor]:
+        yield self._weighted(loss)
+
+    def step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
+        chain = self.chain
+        chain.ddp_ranks.count_all_reduce(self._ddp_bytes)
+        if optimizer in chain.optimizers:
+            chain.updates[chain.optimizers.index(optimizer)] += 1
+        return DDPStrategy.optimizer_step(self.strategy, optimizer, closure, **kwargs)
+
+    def metrics(self) -> dict[str, Any]:
+        return {}
+
+    def traffic(self) -> dict[str, float]:
+        return {}
 
 
 def _weight_of(output: Any) -> float | None:

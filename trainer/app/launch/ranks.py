@@ -16,8 +16,8 @@ from trainer.app.launch.outcome import Outcome
 from trainer.app.launch.spawn import Launcher
 from trainer.app.launch.topology import Topology, join
 from trainer.chain.distributed.group import Ranks
+from trainer.chain.errors import Diverged
 from trainer.engine.callbacks import signals
-from trainer.engine.callbacks.divergence import Diverged
 from trainer.engine.checkpoint.io import CheckpointNotWritten
 
 

@@ -15,10 +15,11 @@ from trainer.blocks.a_sync import ASync
 from trainer.blocks.a_sync.server import Rows, Server, Values, merged, spread
 from trainer.chain import Block, Refused, Runtime, Site
 from trainer.chain.asynchronous.dispatcher import Ask, Dispatcher, Turn
+from trainer.chain.asynchronous.exchange import AsyncExchange
 from trainer.chain.asynchronous.rpc import Service
 
 
-class Worker(Runtime):
+class Worker(AsyncExchange):
     optimizer: Optimizer
     server: Server
 
@@ -97,7 +98,7 @@ class Worker(Runtime):
         for name, value in values.items():
             put(self.site.weights[name].data, value)
 
-    def gather(self, saving: bool) -> None:
+    def synchronize(self, saving: bool) -> None:
         if self.service is None:
             return
         self.flush()

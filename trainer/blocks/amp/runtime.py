@@ -95,6 +95,9 @@ class MixedPrecision(Runtime):
         # With the cache of cast weights, a shared layer's gradients would be summed in 16 bits.
         return torch.autocast(self.site.device.type, _DTYPES[self.format], cache_enabled=False)
 
+    def precision_name(self) -> str:
+        return "16-mixed" if self.format == "fp16" else "bf16-mixed"
+
     def loss_scale(self) -> float:
         return self.scaler.scale if self.scaler else 1.0
 

@@ -28,7 +28,7 @@ class MaxNorms:
     def apply(self) -> None:
         for name, table in self.tables.items():
             used = self.site.ranks.all_reduce_(self.used[name])
-            rows = dtensor.own_rows(used, table.weight).nonzero().view(-1)
+            rows = dtensor.own_shard(used, table.weight).nonzero().view(-1)
             assert table.max_norm is not None
             torch.embedding_renorm_(
                 dtensor.local(table.weight).detach(), rows, table.max_norm, table.norm_type

@@ -43,10 +43,12 @@ class Reducer:
         if sent.is_cpu:
             # gloo's reduce-scatter is an all-reduce inside, which sends twice as much.
             received = torch.empty_like(sent)
-            work = dist.all_to_all_single(received, sent, async_op=True)
+            work = dist.all_to_all_single(received, sent, group=self.ranks.group, async_op=True)
         else:
             received = sent.new_empty((1, sent.shape[1]))
-            work = torch_internals.collective("reduce_scatter")(received[0], sent.view(-1), async_op=True)
+            work = torch_internals.collective("reduce_scatter")(
+                received[0], sent.view(-1), group=self.ranks.group, async_op=True
+            )
         self.pending = work, sent, received, params
 
     @torch.no_grad()

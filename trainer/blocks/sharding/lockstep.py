@@ -48,7 +48,7 @@ class Lockstep:
     def __init__(self, ranks: Ranks, serve: Callable[[Request], None], most_flags: int) -> None:
         """``serve`` joins a collective that only other ranks need."""
         self.serve, self.most_flags, self.size = serve, most_flags, ranks.size
-        self.group = dist.new_group(backend="gloo", timeout=ranks.timeout)
+        self.group = ranks.new_group("gloo")
         self.orders: dict[Key, tuple[list[Request], bool]] = {}
         """Each segment's latest requests after the first, and whether they were the same the time before."""
         self.served_in_vain = False

@@ -53,7 +53,7 @@ class ShardedStates(Runtime):
         ranks = self.site.ranks
         for rank in range(ranks.size):
             owned = [p for name, p in step.params.items() if self.owners.get(name) == rank and p.numel()]
-            ranks.copy_from_(rank, owned)
+            ranks.broadcast_from_(rank, owned)
 
     def describe(self) -> str:
         return (

@@ -181,7 +181,7 @@ def dtensor_torch_function(handler: Callable[..., Any]) -> Iterator[None]:
 
 
 def without_torch_function() -> AbstractContextManager[Any]:
-    return torch._C.DisableTorchFunctionSubclass()  # type: ignore[attr-defined]
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def saved_tensors_are_hooked() -> bool:

@@ -64,7 +64,8 @@ class Unit:
         self.group.follow_shards()
         own = torch.cat(self.group.padded_shards()).to(self.dtype)
         self._count_gather()
-        torch_internals.collective("all_gather")(own.new_empty(len(own) * self.passes.ranks.size), own)
+        ranks = self.passes.ranks
+        torch_internals.collective("all_gather")(own.new_empty(len(own) * ranks.size), own, group=ranks.group)
 
     def _count_gather(self) -> None:
         self.passes.ranks.bytes_sent += self.bytes * (self.passes.ranks.size - 1)
@@ -102,7 +103,7 @@ class Unit:
                     "another layer's weight, inside a sharded step. Write with .data.copy_(), or use stage 1."
                 )
             # Only what changed is taken, because a hook may have written to the shard meanwhile.
-            own, rows = dtensor.local(shard), dtensor.own_rows(whole, shard)
+            own, rows = dtensor.local(shard), dtensor.own_shard(whole, shard)
             own.copy_(torch.where(rows != old_rows, rows, own))
             if is_assigned:
                 buffer.copy_(whole.clone())
@@ -160,7 +161,7 @@ class Unit:
 
 
 def _own_state(whole: Tensor, shard: Tensor) -> tuple[Tensor, bool]:
-    return dtensor.own_rows(whole.detach(), shard).clone(), whole.requires_grad
+    return dtensor.own_shard(whole.detach(), shard).clone(), whole.requires_grad
 
 
 class _Watched(dict[str, Any]):

@@ -8,9 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.optim import Optimizer
 
@@ -49,7 +47,7 @@ class ShardedWeights(Runtime):
             for name, param in owner.named_parameters(recurse=False, remove_duplicate=False)
         ]
         self.strides = {param: param.stride() for param in self.originals.values() if not param.is_sparse}
-        self.mesh = DeviceMesh.from_group(cast(Any, dist.group.WORLD), site.device.type)
+        self.mesh = site.mesh.device_mesh(site.device.type, "dp")
         self.modules = [torch_internals.Original(part) for part in module.modules()]
         self.whole = layers.unsplittable(module)
         # A view that is changed in place loses fully_shard's hook, which Unit.unpack makes up for.

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from trainer.blocks.sharding import torch_internals
 from trainer.chain import Refused
 from trainer.chain.distributed import dtensor
+from trainer.chain.trees import map_leaves
 
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
@@ -74,7 +75,7 @@ def _is_unsupported(error: RuntimeError) -> bool:
 
 
 def _on_wholes(function: Any, args: Any, kwargs: Any) -> Any:
-    args, kwargs = dtensor.map_leaves((args, kwargs), lambda _, value: _whole(value))
+    args, kwargs = map_leaves((args, kwargs), lambda _, value: _whole(value))
     return function(*args, **kwargs)
 
 
@@ -160,7 +161,7 @@ def _write(function: Any, name: str, targets: list[Any], args: Any, kwargs: Any)
         def operand(_: Any, value: Any) -> Any:
             return _replicated(value, mesh) if _is_plain(value) and value.dim() else value
 
-        new_args, new_kwargs = dtensor.map_leaves((args, kwargs), operand)
+        new_args, new_kwargs = map_leaves((args, kwargs), operand)
         with suppress(NotImplementedError):
             return function(*new_args, **new_kwargs)
     return _write_whole(function, targets, args, kwargs)
@@ -180,7 +181,7 @@ def _write_whole(function: Any, targets: list[Tensor], args: Any, kwargs: Any) -
             if source is not target:
                 copy.copy_(_whole(source))
             copies[id(copy)] = copy, source
-        args, kwargs = dtensor.map_leaves((args, kwargs), lambda _, value: operands.get(id(value), value))
+        args, kwargs = map_leaves((args, kwargs), lambda _, value: operands.get(id(value), value))
         result = function(*args, **kwargs)
         for copy, source in copies.values():
             dtensor.local(source).copy_(_own_part(copy, source))
@@ -203,7 +204,7 @@ def _view(function: Callable[..., Any], tensor: DTensor, args: Any, kwargs: Any)
                 return view
     whole = _whole(tensor)
     origin = origin or (whole.detach(), tensor)
-    args, kwargs = dtensor.map_leaves((args, kwargs), lambda _, v: whole if v is tensor else _whole(v))
+    args, kwargs = map_leaves((args, kwargs), lambda _, v: whole if v is tensor else _whole(v))
 
     def wrap(_: Any, part: Any) -> Any:
         view = _replicated(part, tensor.device_mesh)
@@ -211,7 +212,7 @@ def _view(function: Callable[..., Any], tensor: DTensor, args: Any, kwargs: Any)
             vars(view)[_ORIGIN] = origin
         return view
 
-    return dtensor.map_leaves(function(*args, **kwargs), wrap)
+    return map_leaves(function(*args, **kwargs), wrap)
 
 
 # Between whole and sharded tensors

@@ -1,13 +1,13 @@
-"""Tensors that are split by rows over the ranks: torch's DTensors. All of this takes whole ones too."""
+"""Working with DTensors of any placement. Every function here takes plain tensors too."""
 
 from __future__ import annotations
 
-import copy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from trainer.chain.lazy import torch
+from trainer.chain.trees import map_leaves
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,18 +16,27 @@ if TYPE_CHECKING:
 
 
 def is_distributed(value: Any) -> bool:
+    """Whether ``value`` is a DTensor."""
     # Importing DTensor takes time, and none exists until something has done so.
     cls = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     return cls is not None and isinstance(value, cls)
 
 
+def sharded_mesh_dims(tensor: Any) -> list[int]:
+    """The dimensions of its device mesh along which ``tensor`` is sharded."""
+    if not is_distributed(tensor):
+        return []
+    placements = enumerate(tensor.placements)
+    return [dim for dim, placement in placements if not (placement.is_replicate() or placement.is_partial())]
+
+
 def is_split(tensor: Any) -> bool:
-    """Whether each rank has only some rows. A DTensor may also be a full copy on each."""
-    return is_distributed(tensor) and tensor.placements[0].is_shard(0)
+    """Whether each rank has only a shard. A DTensor may also be replicated."""
+    return bool(sharded_mesh_dims(tensor))
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's part as a plain tensor. Writing to it changes ``tensor``."""
+    """This rank's shard as a plain tensor. Writing to it changes ``tensor``."""
     if not is_distributed(tensor):
         return tensor
     with torch.no_grad():
@@ -35,25 +44,34 @@ def local(tensor: Any) -> Tensor:
 
 
 def local_parts(tensors: list[Any]) -> list[Tensor]:
-    """``local`` of each, at little cost when none is distributed."""
+    """``local`` of each, at little cost when none is a DTensor."""
     return list(map(local, tensors)) if _any_distributed(tensors) else tensors
 
 
 def _any_distributed(tensors: Sequence[Any]) -> bool:
-    return any(map(is_distributed, dict(zip(map(type, tensors), tensors, strict=True)).values()))
+    one_of_each_type = dict(zip(map(type, tensors), tensors, strict=True)).values()
+    return any(map(is_distributed, one_of_each_type))
 
 
-def own_rows(whole: Tensor, like: Any) -> Tensor:
-    """The view of ``whole`` that matches this rank's part of ``like``."""
+def own_shard(whole: Tensor, like: Any) -> Tensor:
+    """The part of ``whole`` that this rank holds of ``like``. Under plain ``Shard`` it is a view."""
     if not is_split(like):
         return whole
-    mesh = like.device_mesh
-    rows = -(-len(whole) // mesh.size())
-    return whole[mesh.get_local_rank() * rows :][:rows]
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    mesh, dims = like.device_mesh, sharded_mesh_dims(like)
+    if any(type(like.placements[dim]) is not Shard for dim in dims):
+        return local(distribute_tensor(whole, mesh, like.placements, src_data_rank=None))
+    for mesh_dim in dims:
+        dim = like.placements[mesh_dim].dim
+        size = -(-whole.size(dim) // mesh.size(mesh_dim))
+        start = min(size * mesh.get_local_rank(mesh_dim), whole.size(dim))
+        whole = whole.narrow(dim, start, min(size, whole.size(dim) - start))
+    return whole
 
 
 def from_local(part: Tensor, like: Any) -> Tensor:
-    """The tensor, laid out as ``like``, of which this rank has ``part``."""
+    """The tensor with the placements of ``like``, of which this rank holds ``part``."""
     if not is_distributed(like):
         return part
     from torch.distributed.tensor import DTensor
@@ -61,39 +79,54 @@ def from_local(part: Tensor, like: Any) -> Tensor:
     return DTensor.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
 
 
-def whole_norms(norms: Tensor, tensors: Sequence[Tensor], ranks: Ranks) -> Tensor:
-    """From the L2 norms of this rank's parts of ``tensors``, along the last axis, to those of the wholes."""
-    split = [is_split(tensor) for tensor in tensors] if _any_distributed(tensors) else []
-    if not any(split):
+def distribute_like(whole: Tensor, like: Any) -> Tensor:
+    """``whole``, which is the same on every rank, with the device and the placements of ``like``."""
+    return from_local(own_shard(whole, like).to(like.device).contiguous(), like)
+
+
+def match_gradient_placements(params: Iterable[Any]) -> None:
+    """Gives each gradient the placements of its parameter. That sums a gradient that is partial."""
+    for param in params:
+        if is_distributed(param.grad) and param.grad.placements != param.placements:
+            param.grad = param.grad.redistribute(placements=param.placements)
+
+
+def whole_norms(norms: Tensor, tensors: Sequence[Any], ranks: Ranks | None = None) -> Tensor:
+    """Turns the L2 norms of this rank's shards into the norms of the whole tensors.
+
+    Args:
+        norms: One norm for each of ``tensors``, along the last dimension.
+        tensors: The norms are reduced along each mesh dimension that these are sharded on.
+        ranks: Counts the bytes that are sent.
+    """
+    if not _any_distributed(tensors):
         return norms
-    total = ranks.all_reduce_(norms.double().square()).sqrt().to(norms.dtype)
-    if all(split):
-        return total
-    # A blocking copy would make the host wait for the device.
-    return torch.where(torch.tensor(split).to(norms.device, non_blocking=True), total, norms)
-
-
-def map_leaves(tree: Any, function: Callable[[tuple[Any, ...], Any], Any], path: tuple[Any, ...] = ()) -> Any:
-    """A copy of nested dicts, lists and tuples, with ``function(keys, value)`` in place of each value."""
-    if isinstance(tree, dict):
-        result = copy.copy(tree)
-        for key, value in tree.items():
-            result[key] = map_leaves(value, function, (*path, key))
-        return result
-    if type(tree) in (list, tuple):
-        return type(tree)(map_leaves(value, function, (*path, place)) for place, value in enumerate(tree))
-    return function(path, tree)
+    sharded_over: dict[Any, list[bool]] = {}
+    for position, tensor in enumerate(tensors):
+        for dim in sharded_mesh_dims(tensor):
+            sharded_over.setdefault(tensor.device_mesh.get_group(dim), [False] * len(tensors))[position] = (
+                True
+            )
+    squares = norms.double().square()
+    for group, sharded in sharded_over.items():
+        total = squares.clone()
+        torch.distributed.all_reduce(total, group=group)
+        if ranks is not None:
+            ranks.count_all_reduce(total.nbytes, group.size())
+        # A blocking copy would make the host wait for the device.
+        squares = torch.where(torch.tensor(sharded).to(norms.device, non_blocking=True), total, squares)
+    return squares.sqrt().to(norms.dtype)
 
 
 def gathered(tree: Any) -> Any:
-    """``tree`` with each distributed tensor whole and on the CPU. All ranks must call this."""
+    """``tree`` with each DTensor unsharded and on the CPU. All ranks must call this."""
     return map_leaves(tree, lambda _, value: unsharded(value).cpu() if is_distributed(value) else value)
 
 
 def unsharded(tensor: Any) -> Tensor:
     """All-gathers a DTensor into a plain tensor. All ranks of its mesh must call this."""
     mesh = tensor.device_mesh
-    if not is_split(tensor) or mesh.ndim > 1:
+    if mesh.ndim > 1 or not tensor.placements[0].is_shard(0):
         return tensor.full_tensor()
     # full_tensor() uses a coalesced all-gather, which crashes under gloo when the tensor is on a GPU.
     part = local(tensor)

@@ -10,10 +10,6 @@ from torch import Tensor, nn
 from trainer.chain.distributed.dtensor import local
 
 
-class Diverged(RuntimeError):
-    pass
-
-
 class PendingLoss:
     """A loss on its way to the host. Read a step later, it is there, and the host does not wait."""
 

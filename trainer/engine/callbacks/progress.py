@@ -121,7 +121,7 @@ class Meter(BoundaryCallback):
         with suppress(Exception):
             self._batch_size = self._batch_size if batch is None else extract_batch_size(batch)
         free = trainer.strategy.chain.pace is Pace.FREE
-        self.samples += self._batch_size * (1 if free else trainer.world_size)
+        self.samples += self._batch_size * (1 if free else trainer.strategy.ranks.size)
 
     def figures(self, trainer: pl.Trainer) -> dict[str, Any]:
         if not self.steps:

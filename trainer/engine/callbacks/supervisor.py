@@ -14,9 +14,9 @@ import pytorch_lightning as pl
 
 from trainer.chain import Pace, Refused
 from trainer.chain.distributed.group import Ranks
-from trainer.chain.errors import suggest
+from trainer.chain.errors import Diverged, suggest
 from trainer.engine.boundary import BoundaryCallback
-from trainer.engine.callbacks.divergence import Diverged, DivergenceWatch, PendingLoss, is_bad
+from trainer.engine.callbacks.divergence import DivergenceWatch, PendingLoss, is_bad
 from trainer.engine.callbacks.metrics_logger import MetricsLogger
 from trainer.engine.callbacks.signals import Stopped, StopRequests
 from trainer.engine.checkpoint.async_writer import AsyncWriter
@@ -268,7 +268,7 @@ class Supervisor(BoundaryCallback):
 
 
 def _ranks(trainer: Any) -> Ranks:
-    return trainer.strategy.ranks
+    return trainer.strategy.world
 
 
 def _crossed(before: int, step: int, interval: int | None) -> bool:

@@ -45,7 +45,7 @@ def load_shared_state(chain: Chain, saved: State) -> None:
 
 def load_own_state(chain: Chain, states: Sequence[State]) -> None:
     """Takes this rank's entry of ``states``, or their mean if the number of ranks has changed."""
-    ranks = chain.site.ranks
+    ranks = chain.site.world
     for name, runtime in chain.runtimes.items():
         if name in states[0]:
             shares = [state[name] for state in states]

@@ -1,72 +1,224 @@
-"""What the strategy adds to a Lightning checkpoint, and takes from one."""
+"""What the chain adds to a Lightning checkpoint, takes from one, and keeps between Trainer calls."""
 
-import copy
-import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
 
-import pytorch_lightning as pl
-from pytorch_lightning.utilities.model_helpers import is_overridden
+import torch
+from pytorch_lightning.strategies import Strategy
+from pytorch_lightning.utilities import move_data_to_device
+from torch import Tensor, nn
 
-from trainer.chain import Refused, Split
+from trainer.chain import Pace, Refused
+from trainer.chain.asynchronous.exchange import AsyncChain
+from trainer.chain.chain import Chain
+from trainer.chain.conversion import converted_by
+from trainer.chain.distributed import dtensor
+from trainer.chain.optimizer_modes import STATE_KEY
 from trainer.chain.runtime import State
+from trainer.chain.trees import map_leaves
 from trainer.engine.checkpoint import block_state, optimizer_state, serialize
 from trainer.engine.checkpoint.io import FORMAT_VERSION
 from trainer.engine.checkpoint.rank_states import gather_for_checkpoint
-from trainer.engine.checkpoint.sharded.load import for_optimizers
-
-if TYPE_CHECKING:
-    from trainer.engine.strategy import ChainStrategy
-
-_STANDARD_KEYS = {"state_dict", "optimizer_states", "lr_schedulers", "callbacks", "loops", "chain"}
+from trainer.engine.checkpoint.replica_states import ReplicaStates
+from trainer.engine.checkpoint.sharded.load import by_name, for_optimizers, load_weights
 
 
-def add_to(checkpoint: State, strategy: "ChainStrategy", path: str, shared: State, own: State | None) -> None:
-    """``shared`` and ``own`` are the blocks' state. Without ``own``, no rank's share is saved."""
-    checkpoint["format_version"] = FORMAT_VERSION
-    checkpoint["chain"] = chain = dict(shared)
-    if own is not None and "optimizer_states" in checkpoint:
-        chain |= {
-            "built": strategy.built,
-            "members": optimizer_state.members(strategy.optimizers, strategy.weights),
-        }
-        share = {"blocks": own}
-        if strategy.resume_state is not None:
-            chain["seed"], share["continuation"] = strategy.seed, strategy.resume_state.state_dict(path)
-        if strategy.splits != Split.NOTHING:
-            # Each rank writes its own share into the folder.
-            chain["ranks"] = [share]
-        elif own or strategy.resume_state is not None:
-            chain["ranks"] = gather_for_checkpoint(share, strategy.ranks, path)
-    for prefix in ("", "datamodule_"):
-        if (key := f"{prefix}hyper_parameters") in checkpoint:
-            checkpoint[key] = serialize.plain(checkpoint[key], keep_objects=not strategy.exact_resume)
-            if f"{prefix}hparams_type" in checkpoint:
-                # A class cannot be loaded safely. Given any name, Lightning makes an AttributeDict.
-                checkpoint[f"{prefix}hparams_type"] = "AttributeDict"
+@dataclass
+class _Fit:
+    """The latest fit. A checkpoint that is saved after it can still continue it."""
+
+    chain: Chain
+    built: State
+    """The optimizers' settings at its start."""
+    replicas: ReplicaStates | None
 
 
-def for_second_load(checkpoint: State, module: pl.LightningModule) -> State | None:
-    """A copy for ``on_load_checkpoint``, if the module keeps state there that an epoch's start may change."""
-    if not (is_overridden("on_load_checkpoint", module) and is_overridden("on_train_epoch_start", module)):
-        return None
-    return {
-        key: copy.copy(value) if key in _STANDARD_KEYS else copy.deepcopy(value)
-        for key, value in checkpoint.items()
-    }
+class ChainCheckpoints:
+    """The chain's state across the Trainer calls of one strategy.
+
+    Args:
+        strategy: Gives the module, the optimizers and the schedulers.
+        sharded: Whether checkpoints are folders, to which each rank writes its own state.
+    """
+
+    def __init__(self, strategy: Strategy, sharded: bool) -> None:
+        self.strategy, self.sharded = strategy, sharded
+        self.retained = block_state.RetainedState()
+        self.pending: Any = None
+        """A checkpoint whose weights are loaded, and whose blocks' state waits for the chain to start."""
+        self.fit: _Fit | None = None
+        self._chain: Chain | None = None
+        self._uses_retained = False
+
+    @property
+    def _module(self) -> nn.Module:
+        assert self.strategy.lightning_module is not None
+        return self.strategy.lightning_module
+
+    # Between Trainer calls
+
+    def before_start(self) -> None:
+        """Looks at the weights before any block has sharded them."""
+        self._uses_retained = self.pending is None and self.retained.fits(self._module)
+
+    def start(self, chain: Chain, fitting: bool) -> None:
+        """Gives a chain that has just started its state, from a checkpoint or from the last fit."""
+        self._chain = chain
+        loaded, self.pending, retained = self.pending, None, self.retained.state
+        if loaded is not None:
+            load_weights(loaded["state_dict"], chain.site)
+            # The model has its weights. Freeing the file's makes room for the blocks to copy their state.
+            loaded["state_dict"] = {}
+            load_blocks(chain, loaded, fitting)
+        elif retained is not None and self._uses_retained:
+            block_state.load_shared_state(chain, retained["shared"])
+            if fitting and retained["shares"]:
+                block_state.load_own_state(chain, retained["shares"])
+        elif retained is not None and any(retained["shared"]["blocks"].values()):
+            chain.site.say("The weights have changed since the last fit, so its blocks' state is not used.")
+        elif not fitting:
+            block_state.say_what_evaluation_lacks(chain, None)
+        if fitting:
+            strategy, self.retained.state = self.strategy, None
+            built = optimizer_state.as_built(
+                strategy.optimizers, strategy.lr_scheduler_configs, chain.site.weights
+            )
+            self.fit = _Fit(chain, built, ReplicaStates(chain) if chain.pace is Pace.APART else None)
+
+    @contextmanager
+    def retaining(self, chain: Chain, on_rank_zero: bool) -> Iterator[None]:
+        """Keeps the state of a fit's chain, which closes inside, for the next Trainer call.
+
+        With ``on_rank_zero``, rank 0 takes every rank's state, because the other processes are about to end.
+        """
+        world = chain.site.world
+        own = map_leaves(block_state.own_state(chain), lambda _, value: dtensor.local(value))
+        own = move_data_to_device(own, torch.device("cpu"))
+        shares = world.gather_object(own) if on_rank_zero else [own] * world.size
+        yield
+        self.retained.keep(block_state.shared_state(chain), shares, self._module)
+
+    # Saving
+
+    @contextmanager
+    def added_to(self, checkpoint: State, path: str, resume: State | None, seed: int) -> Iterator[None]:
+        """Adds the chain's state to ``checkpoint``, which must be written or copied inside.
+
+        Args:
+            checkpoint: As Lightning made it.
+            path: Where it goes. Other ranks' tensors wait in a temporary file beside it.
+            resume: This rank's state for exact resume, if there is any.
+            seed: The run's seed.
+        """
+        shared, own = self._blocks_state()
+        checkpoint["format_version"] = FORMAT_VERSION
+        checkpoint["chain"] = {**shared, "converted_by": list(converted_by(self._module))}
+        fit = self.fit
+        training_weights = fit.chain.modes.training_weights() if fit and fit.chain is self._chain else {}
+        if fit is not None and own is not None and "optimizer_states" in checkpoint:
+            if training_weights:
+                # Replicas that train apart each have their own.
+                (own if fit.replicas else shared["blocks"])[STATE_KEY] = training_weights
+            self._add_training_state(checkpoint["chain"], fit, path, own, resume)
+            if resume is not None:
+                checkpoint["chain"]["seed"] = seed
+        with ExitStack() as stack:
+            if fit is not None and training_weights:
+                stack.enter_context(fit.chain.in_eval_mode(training_weights))
+                self.retake_weights(checkpoint)
+                self._retake_optimizers(checkpoint)
+            if fit is not None and fit.replicas is not None:
+                fit.replicas.add_to(checkpoint, path)
+            yield
+
+    def _add_training_state(
+        self, saved: State, fit: _Fit, path: str, own: State, resume: State | None
+    ) -> None:
+        site = fit.chain.site
+        saved["built"], saved["mesh"] = fit.built, dict(site.mesh.shape)
+        saved["members"] = optimizer_state.members(self.strategy.optimizers, site.weights)
+        share = {"blocks": own} if resume is None else {"blocks": own, "continuation": resume}
+        if self.sharded:
+            saved["ranks"] = [share]
+        elif own or resume is not None:
+            saved["ranks"] = gather_for_checkpoint(share, site.world, path)
+
+    def synchronize_workers(self, checkpoint: State) -> None:
+        """Under asynchronous training, brings the servers' state into the module and ``checkpoint``."""
+        if self.fit is not None and isinstance(self.fit.chain, AsyncChain):
+            # The checkpoint's weights share memory with the module's, and so follow them.
+            self.fit.chain.synchronize(saving=True)
+            self._retake_optimizers(checkpoint)
+
+    def retake_weights(self, checkpoint: State) -> None:
+        """Replaces the checkpoint's weights by those that the module holds now."""
+        # Lightning's WeightAveraging keeps its average in state_dict, and the live weights beside it.
+        state = checkpoint["current_model_state" if "current_model_state" in checkpoint else "state_dict"]
+        state.update({name: value for name, value in self._module.state_dict().items() if name in state})
+
+    def _retake_optimizers(self, checkpoint: State) -> None:
+        if "optimizer_states" in checkpoint:
+            checkpoint["optimizer_states"] = [*map(self.strategy.optimizer_state, self.strategy.optimizers)]
+
+    def _blocks_state(self) -> tuple[State, State | None]:
+        """What all ranks share, and this rank's own state if there is a fit to continue."""
+        chain, retained = self._chain, self.retained.state
+        if self.fit is not None and self.fit.chain is chain:
+            return block_state.shared_state(chain), block_state.own_state(chain)
+        if retained is not None and (self._uses_retained if chain else self.retained.fits(self._module)):
+            own = retained["shares"][self.fit.chain.site.world.rank] if self.fit else None
+            return retained["shared"], own
+        return block_state.shared_state(chain) if chain else block_state.no_state([]), None
+
+    # Loading
+
+    def load_optimizers(self, checkpoint: State, stock: bool) -> None:
+        """Loads the optimizers and each rank's own state. With ``stock``, as plain Lightning would."""
+        assert self.fit is not None
+        chain, built, saved = self.fit.chain, self.fit.built, checkpoint.get("chain", {})
+        optimizers, schedulers = self.strategy.optimizers, self.strategy.lr_scheduler_configs
+        if not stock and len(checkpoint["optimizer_states"]) < len(optimizers):
+            raise Refused(
+                "This checkpoint lacks an optimizer's state, so the run cannot continue from it. "
+                "Load its weights into the module, and start a new run."
+            )
+        if self.fit.replicas is not None:
+            self.fit.replicas.load(checkpoint)
+        elif saved.get("replicas"):
+            chain.site.say("The ranks continue from their saved average, and the optimizer of rank 0.")
+        if "built" in saved:
+            optimizer_state.regroup(optimizers, saved, built, chain.site.weights)
+        states = checkpoint["optimizer_states"]
+        checkpoint["optimizer_states"] = for_optimizers(states, optimizers, saved, chain.site)
+        if "built" in saved and not stock:
+            if changes := optimizer_state.restore(optimizers, schedulers, checkpoint, built):
+                chain.site.say(f"The optimizer goes on under new settings: {'; '.join(changes)}.")
+        else:
+            for optimizer, state in zip(optimizers, checkpoint["optimizer_states"], strict=False):
+                optimizer.load_state_dict(state)
+            if "built" not in saved or not optimizer_state.same_settings(saved["built"], built):
+                chain.site.say(
+                    "As in plain Lightning, the learning rate, schedule and options come from the checkpoint."
+                )
+        if "ranks" in saved:
+            block_state.load_own_state(chain, [share["blocks"] for share in saved["ranks"]])
+        if chain.modes.optimizers:
+            chain.modes.train(_training_weights(chain, saved))
+            chain.weights_changed()
 
 
-def take_seed(strategy: "ChainStrategy", checkpoint: Mapping[str, Any]) -> None:
-    saved = checkpoint.get("chain", {}).get("seed", strategy.seed)
-    if saved != strategy.seed and "PL_GLOBAL_SEED" in os.environ:
-        strategy.ranks_say(
-            f"The run goes on with the checkpoint's seed, {saved}, and not with {strategy.seed}."
-        )
-    strategy.seed = saved
+def _training_weights(chain: Chain, saved: State) -> dict[str, Tensor] | None:
+    shares, world = saved.get("ranks", ()), chain.site.world
+    weights = saved.get("blocks", {}).get(STATE_KEY)
+    if weights is None and len(shares) == world.size:
+        weights = shares[world.rank]["blocks"].get(STATE_KEY)
+    return by_name(weights, chain.site)
 
 
-def load_blocks(strategy: "ChainStrategy", checkpoint: Mapping[str, Any], fitting: bool) -> None:
-    chain = strategy.chain
+def load_blocks(chain: Chain, checkpoint: Mapping[str, Any], fitting: bool) -> None:
+    """Loads the state that the blocks share across ranks. For a fit, it first checks what has changed."""
     steps = [checkpoint.get("global_step", 0) // len(chain.updates) for _ in chain.updates]
     saved = checkpoint.get("chain") or block_state.no_state(steps)
     if fitting:
@@ -76,29 +228,24 @@ def load_blocks(strategy: "ChainStrategy", checkpoint: Mapping[str, Any], fittin
     block_state.load_shared_state(chain, saved)
 
 
-def load_optimizers(strategy: "ChainStrategy", checkpoint: State) -> None:
-    chain, saved = strategy.chain, checkpoint.get("chain", {})
-    optimizers, schedulers = strategy.optimizers, strategy.lr_scheduler_configs
-    if not strategy.is_stock and len(checkpoint["optimizer_states"]) < len(optimizers):
-        raise Refused(
-            "This checkpoint lacks an optimizer's state, so the run cannot go on from it. "
-            "Load its weights into the module, and start a new run."
-        )
-    if strategy.replica_states is not None:
-        strategy.replica_states.load(checkpoint)
-    if "built" in saved:
-        optimizer_state.regroup(optimizers, saved, strategy.built, strategy.weights)
-    states = checkpoint["optimizer_states"]
-    checkpoint["optimizer_states"] = for_optimizers(states, optimizers, saved, chain.site)
-    if "built" in saved and not strategy.is_stock:
-        if changes := optimizer_state.restore(optimizers, schedulers, checkpoint, strategy.built):
-            chain.site.say(f"The optimizer goes on under new settings: {'; '.join(changes)}.")
-    else:
-        for optimizer, state in zip(optimizers, checkpoint["optimizer_states"], strict=False):
-            optimizer.load_state_dict(state)
-        if "built" not in saved or not optimizer_state.same_settings(saved["built"], strategy.built):
-            chain.site.say(
-                "As in plain Lightning, the optimizer's rate, schedule and options come from the checkpoint."
-            )
-    if "ranks" in saved:
-        block_state.load_own_state(chain, [share["blocks"] for share in saved["ranks"]])
+def check_conversions(checkpoint: Mapping[str, Any], module: nn.Module) -> None:
+    """Refuses a checkpoint whose weights do not fit, because other blocks had converted its model."""
+    saved, now = set(checkpoint.get("chain", {}).get("converted_by", ())), set(converted_by(module))
+    if saved == now or checkpoint["state_dict"].keys() == module.state_dict().keys():
+        return
+    name = min(saved ^ now)
+    raise Refused(
+        f"strategy.{name} cannot be {'removed' if name in saved else 'added'} here: it changes the model's "
+        f"parameters, and the checkpoint was written {'with' if name in saved else 'without'} it. Keep the "
+        "blocks as they were, or start a new run from these weights."
+    )
+
+
+def make_hyperparameters_plain(checkpoint: State, keep_objects: bool) -> None:
+    """Turns configs into plain containers, which ``torch.load`` reads with ``weights_only=True``."""
+    for prefix in ("", "datamodule_"):
+        if (key := f"{prefix}hyper_parameters") in checkpoint:
+            checkpoint[key] = serialize.plain(checkpoint[key], keep_objects)
+            if f"{prefix}hparams_type" in checkpoint:
+                # A class cannot be loaded safely. Given any name, Lightning makes an AttributeDict.
+                checkpoint[f"{prefix}hparams_type"] = "AttributeDict"

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor
 
-from trainer.chain.distributed import dtensor
 from trainer.chain.distributed.group import Ranks
 from trainer.chain.runtime import State
+from trainer.chain.trees import map_leaves
 from trainer.engine.checkpoint import spool
 from trainer.engine.checkpoint.io import CheckpointNotWritten
 from trainer.engine.checkpoint.storages import Packed, Packing, Unpacking, is_plain
@@ -63,7 +63,7 @@ def _receive_object(rank: int, ranks: Ranks) -> Any:
 
 def _send(state: State, ranks: Ranks, path: str) -> None:
     packing = Packing()
-    outline = dtensor.map_leaves(
+    outline = map_leaves(
         state, lambda _, value: packing.add(value) if is_plain(value) and value.numel() else value
     )
     if packing.nbytes < _LEAST_SPOOLED_BYTES:
@@ -175,6 +175,4 @@ class _Receiver:
 
 
 def _filled(outline: State, block: Unpacking) -> State:
-    return dtensor.map_leaves(
-        outline, lambda _, value: block.tensor(value) if isinstance(value, Packed) else value
-    )
+    return map_leaves(outline, lambda _, value: block.tensor(value) if isinstance(value, Packed) else value)

@@ -4,31 +4,25 @@ A checkpoint's usual keys hold the one model that the ranks agree on, so that an
 ``Pace.APART`` each rank's own model, optimizer and blocks are saved beside that, for an exact resume.
 """
 
-import os
-from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from trainer.chain import Pace
+from trainer.chain.chain import Chain
 from trainer.chain.runtime import State
 from trainer.engine.checkpoint.io import read_in
 from trainer.engine.checkpoint.rank_states import gather_for_checkpoint
 from trainer.engine.checkpoint.state_means import mean_of, mean_over_ranks
 from trainer.engine.data.fingerprint import digest
 
-if TYPE_CHECKING:
-    from trainer.engine.strategy import ChainStrategy
-
 
 class ReplicaStates:
-    """Belongs to one fit, and outlasts it."""
+    """The replicas of one fit under ``Pace.APART``. It outlasts the fit, for checkpoints saved afterwards."""
 
-    def __init__(self, strategy: "ChainStrategy") -> None:
-        self.strategy, self.chain, self.ranks = strategy, strategy.chain, strategy.ranks
-        self.module, self.pace = self.chain.site.module, self.chain.pace
+    def __init__(self, chain: Chain) -> None:
+        self.chain, self.ranks, self.module = chain, chain.site.world, chain.site.module
         self.parted: tuple[State, str] | None = None
         """Once the fit has ended: this rank's own model, and a digest of the one that took its place."""
 
@@ -36,20 +30,11 @@ class ReplicaStates:
         blocks = {name: runtime.state_dict() for name, runtime in self.chain.runtimes.items()}
         return _on_host({"weights": dict(self.module.state_dict()), "blocks": blocks})
 
-    def before_saving(self, checkpoint: State) -> None:
-        if self.pace is Pace.FREE:
-            # The checkpoint's weights share memory with the module's, and so follow them.
-            self.chain.gather(saving=True)
-            if "optimizer_states" in checkpoint:
-                checkpoint["optimizer_states"] = [*map(self.strategy.optimizer_state, self.chain.optimizers)]
-
-    def add_to(self, checkpoint: State, path: str | None = None) -> None:
-        """The other ranks' tensors wait beside ``path``, or else in the Trainer's folder."""
-        if self.pace is not Pace.APART:
-            return
+    def add_to(self, checkpoint: State, path: str) -> None:
+        """The other ranks' tensors wait in a temporary file beside ``path``."""
         if self.parted is None:
             own, state = self._own(), checkpoint["state_dict"]
-            with self.chain.averaged_model():
+            with self.chain.exchange.averaged_model():
                 for name, live in self.module.state_dict().items():
                     # A callback may have put other weights in the checkpoint.
                     if torch.is_tensor(live) and _shares_memory(state.get(name), live):
@@ -61,9 +46,6 @@ class ReplicaStates:
         resumable = "optimizer_states" in checkpoint
         optimizers = _on_host(checkpoint["optimizer_states"]) if resumable and self.ranks.rank else []
         replica = {**own, "optimizers": optimizers} if resumable else {"blocks": own["blocks"]}
-        if path is None:
-            assert self.strategy.lightning_module is not None
-            path = os.path.join(self.strategy.lightning_module.trainer.default_root_dir, "checkpoint")
         replicas = gather_for_checkpoint(replica, self.ranks, path)
         if replicas:
             checkpoint["chain"]["blocks"] = mean_of([replica["blocks"] for replica in replicas])
@@ -73,14 +55,14 @@ class ReplicaStates:
     def load(self, checkpoint: State) -> None:
         """Comes before the optimizers are loaded from ``checkpoint``."""
         replicas = checkpoint.get("chain", {}).get("replicas", ())
-        if self.pace is not Pace.APART or len(replicas) != self.ranks.size:
+        if len(replicas) != self.ranks.size:
             if replicas:
                 self.chain.site.say(
                     "The ranks go on from their saved average, and the first one's optimizer."
                 )
             return
         own = read_in(replicas[self.ranks.rank])
-        self.strategy.restore_weights(own["weights"])
+        self.chain.load_weights(own["weights"])
         self._load_blocks(own["blocks"])
         if own["optimizers"]:
             checkpoint["optimizer_states"] = [
@@ -94,21 +76,13 @@ class ReplicaStates:
                 runtime.load_state_dict(states[name])
 
     def finish(self) -> None:
-        """Leaves every rank with the model that they agree on."""
-        if self.pace is Pace.TOGETHER:
-            return
-        continuation = self.strategy.resume_state
-        with continuation.settling() if continuation else nullcontext():
-            if self.pace is Pace.FREE:
-                self.chain.gather(saving=True)
-                self.chain.exchange.end_async()
-                return
-            own = self._own()
-            with self.chain.averaged_model():
-                agreed = _on_host(self.module.state_dict())
-            self.strategy.restore_weights(agreed)
-            self._load_blocks(mean_over_ranks(own["blocks"], self.ranks))
-            self.parted = own, self._digest()
+        """Leaves every rank with the averaged model."""
+        own = self._own()
+        with self.chain.exchange.averaged_model():
+            averaged = _on_host(self.module.state_dict())
+        self.chain.load_weights(averaged)
+        self._load_blocks(mean_over_ranks(own["blocks"], self.ranks))
+        self.parted = own, self._digest()
 
     def _digest(self) -> str:
         return digest(list(self.chain.site.weights.values()))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trainer.chain.distributed import dtensor
+from trainer.chain.trees import map_leaves
 from trainer.engine.checkpoint.spool import is_spooled
 from trainer.engine.checkpoint.storages import Packing, Unpacking, is_plain
 
@@ -49,7 +50,7 @@ def _unpin(whole: Tensor) -> None:
 
 def _tensors(state: Any) -> list[Tensor]:
     found: dict[int, Any] = {}
-    dtensor.map_leaves(state, lambda _, value: found.setdefault(id(value), value))
+    map_leaves(state, lambda _, value: found.setdefault(id(value), value))
     return [value for value in found.values() if isinstance(value, Tensor)]
 
 

@@ -39,8 +39,10 @@ class BufferSync:
         flags = []
         for name, old in self.constant.items():
             now = buffers.get(name)
-            comparable = now is not None and (now.shape, now.device) == (old.shape, old.device)
-            flags.append((now != old).any() if comparable else old.new_ones((), dtype=torch.bool))
+            if now is not None and (now.shape, now.device) == (old.shape, old.device):
+                flags.append((now != old).any())
+            else:
+                flags.append(old.new_ones((), dtype=torch.bool))
         return torch.stack([flag.to(flags[0].device) for flag in flags]).tolist()
 
 

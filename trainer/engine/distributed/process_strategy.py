@@ -15,9 +15,13 @@ from torch import Tensor, nn
 from torch.distributed.constants import default_pg_timeout
 from torch.nn.parallel import DistributedDataParallel
 
-from trainer.chain import Refused, Split
+from trainer.chain import Plan, Refused, Split
+from trainer.chain.chain import Chain
+from trainer.chain.distributed import dtensor
 from trainer.chain.distributed.group import Ranks
-from trainer.chain.errors import suggest
+from trainer.chain.distributed.mesh import DATA_PARALLEL, Mesh
+from trainer.chain.errors import Problems, suggest
+from trainer.chain.resolve import mesh_problems
 from trainer.engine.checkpoint.async_writer import AsyncWriter
 from trainer.engine.checkpoint.io import CheckpointNotWritten, SafeCheckpointIO
 from trainer.engine.checkpoint.sharded.load import open_folder, parameters_hidden
@@ -52,7 +56,7 @@ class ProcessStrategy(DDPStrategy):
             ]
             raise Refused(f"{type(self).__name__} has no argument {name}. {suggest(name, choices)}")
         self._was_given_environment = self.cluster_environment is not None
-        self.ranks = Ranks()
+        self.mesh = Mesh(Ranks())
         self.writer: AsyncWriter | None = None
         """While this defers, ``save_checkpoint`` leaves the writing to it."""
         self._writing_ranks: Ranks | None = None
@@ -60,6 +64,22 @@ class ProcessStrategy(DDPStrategy):
         self._told_alone = False
         self.uneven_batches = False
         """Whether the ranks' batches may differ in size at this moment."""
+
+    @property
+    def world(self) -> Ranks:
+        """Every rank of the run."""
+        return self.mesh.world
+
+    @property
+    def ranks(self) -> Ranks:
+        """This rank's data-parallel group."""
+        return self.mesh[DATA_PARALLEL]
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        if not self.mesh.splits_model:
+            return super().distributed_sampler_kwargs
+        return {"num_replicas": self.ranks.size, "rank": self.ranks.rank}
 
     @property
     def checkpoint_io(self) -> Any:
@@ -75,7 +95,7 @@ class ProcessStrategy(DDPStrategy):
 
     @property
     def broadcasts_buffers(self) -> bool:
-        return self.world_size > 1 and self._ddp_kwargs.get("broadcast_buffers", True)
+        return self.ranks.size > 1 and self._ddp_kwargs.get("broadcast_buffers", True)
 
     @property
     def spawns(self) -> bool:
@@ -102,14 +122,33 @@ class ProcessStrategy(DDPStrategy):
             # The default group, which DDP and FSDP use, may be older than this strategy.
             assert dist.group.WORLD is not None
             dist.group.WORLD.set_timeout(self._timeout)
-        if self.ranks.size == 1:
+        if self.world.size == 1:
             if self.num_nodes > 1 and dist.get_backend() == "nccl":
                 assert self.cluster_environment is not None
                 choose_gloo_interface(self.cluster_environment.main_address)
             # Also under gloo, which does not need it, so that CPU runs take the path that GPU runs take.
             host = dist.new_group(backend="gloo", timeout=self._timeout)
-            self.ranks = Ranks(self.global_rank, self.world_size, host)
-            self.ranks.timeout = self._timeout or self.ranks.timeout
+            world = Ranks(self.global_rank, self.world_size, host)
+            world.timeout = self._timeout or world.timeout
+            self.mesh = Mesh(world)
+
+    def build_mesh(self, plan: Plan) -> None:
+        """Arranges the ranks along the axes that the blocks declare, unless an earlier call has."""
+        Problems(mesh_problems(plan, self.world_size)).refuse()
+        if any(self.mesh.shape.get(axis) != size for axis, size in plan.axes.items()):
+            self.mesh = Mesh(self.world, plan.axes)
+
+    # With start_method spawn or fork, the ranks are new processes for each Trainer call.
+
+    def before_spawning(self) -> None:
+        """Runs in the main process."""
+
+    def state_for_main_process(self) -> bytes:
+        """Runs on rank 0 at the end of a call."""
+        return b""
+
+    def load_state_from_rank(self, state: bytes) -> None:
+        """Runs in the main process, with what ``state_for_main_process`` returned."""
 
     @property
     def splits_weights(self) -> bool:
@@ -125,41 +164,86 @@ class ProcessStrategy(DDPStrategy):
             self.model_to_device()
             if self.world_size > 1:
                 tensors = [*module.named_parameters(), *module.named_buffers()]
-                copy_from_first(tensors, module, self.ranks)
+                copy_from_first(tensors, module, self.world)
 
-    def wrap_in_ddp(self, fixed_buckets: bool) -> None:
-        if fixed_buckets and not self._ddp_kwargs.get("static_graph"):
+    def replicate_split_weights(self, module: nn.Module) -> None:
+        """Does the rest of ``replicate``, after a block has split weights along a model axis."""
+        params = list(module.named_parameters())
+        whole = [(name, param) for name, param in params if not dtensor.is_distributed(param)]
+        for _, param in whole:
+            param.data = param.data.to(self.root_device)
+        copy_from_first(whole, module, self.world)
+        shards = [(name, dtensor.local(param)) for name, param in params if dtensor.is_distributed(param)]
+        copy_from_first(shards, module, self.ranks)
+
+    def apply_sync_batchnorm(self, module: nn.Module) -> None:
+        if self._layer_sync is None or self.ranks.size == 1:
+            return
+        if self.root_device.type == "cpu":
+            raise Refused(
+                "trainer.sync_batchnorm needs CUDA: torch has no kernel for it on a CPU. Remove it."
+            )
+        self._layer_sync.apply(module)
+        for layer in module.modules():
+            if isinstance(layer, nn.SyncBatchNorm) and layer.process_group is None:
+                layer.process_group = self.ranks.group
+
+    def start_ddp(self, chain: Chain, stock: bool, exact_resume: bool) -> None:
+        """Wraps the model in DDP over the ranks whose gradients no block synchronizes, if there are any."""
+        if self._ddp_comm_hook is not None and (chain.replaces_ddp or chain.has_dtensors):
+            raise Refused("ddp_comm_hook would never be called, because a block replaces DDP. Remove one.")
+        if chain.ddp_ranks.size == 1 or (self.splits_weights and chain.has_dtensors):
+            return
+        if not stock and not self._ddp_kwargs.get("static_graph"):
             # With this DDP never reorders its buckets, so sums round alike before and after a resume.
             self._ddp_kwargs.setdefault("find_unused_parameters", True)
+        if chain.ddp_ranks is not self.world:
+            self._ddp_kwargs["process_group"] = chain.ddp_ranks.group
         self.configure_ddp()
         if self._ddp_comm_hook is not None and self.root_device.type != "cuda":
+            assert isinstance(self.model, DistributedDataParallel)
             wrap = self._ddp_comm_wrapper or (lambda hook: hook)
-            self.model.register_comm_hook(self._ddp_comm_state, wrap(self._ddp_comm_hook))  # type: ignore
+            self.model.register_comm_hook(self._ddp_comm_state, wrap(self._ddp_comm_hook))
+        if self._model_averaging_period is not None:
+            if not stock:
+                raise Refused("model_averaging_period works only without blocks and exact_resume. Remove it.")
+            self._enable_model_averaging()
+        if self._ddp_comm_state is not None and exact_resume:
+            chain.site.say(
+                "Resume will not be exact if ddp_comm_state changes during the run: it is not saved."
+            )
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if self.world_size > 1 and not self.ranks.collectives_disabled:
+        if self.world_size > 1 and not self.world.collectives_disabled:
             super().barrier()
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         return (
             super().broadcast(obj, src)
-            if self.world_size > 1 and not self.ranks.collectives_disabled
+            if self.world_size > 1 and not self.world.collectives_disabled
             else obj
         )
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if self.ranks.collectives_disabled and not self._told_alone and self.is_global_zero:
+        if self.world.collectives_disabled and not self._told_alone and self.is_global_zero:
             self._told_alone = True
             logging.getLogger("trainer").warning(
                 "The workers go at their own pace, so what a training batch logs is one worker's own, "
                 "whatever sync_dist says."
             )
-        if self.world_size == 1 or self.ranks.collectives_disabled:
+        if self.world_size == 1 or self.world.collectives_disabled:
             return tensor
         if isinstance(tensor, Tensor) and reduce_op in ("mean", "avg") and not tensor.is_floating_point():
             # Lightning rounds the mean of an integer down, and so miscounts samples.
             tensor = tensor.to(torch.get_default_dtype())
-        return super().reduce(tensor, group, reduce_op)
+        if group is None and self.ranks.size == 1:
+            return tensor
+        return super().reduce(tensor, group or self.ranks.group, reduce_op)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        if self.world.collectives_disabled:
+            return bool(decision)
+        return bool(self.world.all_reduce_numbers([bool(decision)], "min" if all else "max")[0])
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if not self.ranks.needs_collective():
@@ -172,7 +256,7 @@ class ProcessStrategy(DDPStrategy):
                     f"so has {shapes}. Gather with a torchmetrics metric, or pass pad_evaluation=True to "
                     "ChainStrategy."
                 )
-        return super().all_gather(tensor, group, sync_grads)
+        return super().all_gather(tensor, group or self.ranks.group, sync_grads)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         if self.has_io_plugin or not Path(checkpoint_path).is_dir():
@@ -180,7 +264,7 @@ class ProcessStrategy(DDPStrategy):
         assert self.lightning_module is not None
         return open_folder(
             Path(checkpoint_path),
-            self.ranks,
+            self.world,
             weights_only is not False,
             self.lightning_module,
             self.splits_weights,
@@ -198,14 +282,14 @@ class ProcessStrategy(DDPStrategy):
     def _save_folder(self, checkpoint: dict[str, Any], filepath: Any, writer: AsyncWriter | None) -> None:
         from trainer.engine.checkpoint.sharded.save import own_part, write_folder
 
-        part = own_part(checkpoint, filepath, self.ranks)
+        part = own_part(checkpoint, filepath, self.world)
         if writer is None:
-            write_folder(part, self.ranks)
+            write_folder(part, self.world)
             return
         if self._writing_ranks is None:
             # The writers' collectives must not mix with training's.
-            group = dist.new_group(backend="gloo", timeout=self._timeout) if self.world_size > 1 else None
-            self._writing_ranks = Ranks(self.ranks.rank, self.ranks.size, group)
+            group = self.world.new_group("gloo") if self.world_size > 1 else None
+            self._writing_ranks = Ranks(self.world.rank, self.world.size, group)
         writer.write(partial(write_folder, ranks=self._writing_ranks), part)
 
     def _save_file(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any) -> None:
@@ -215,6 +299,6 @@ class ProcessStrategy(DDPStrategy):
         except CheckpointNotWritten as error:
             failure = error
         # The other ranks would wait for the first one until their timeout.
-        shared = self.ranks.broadcast_object(failure)
+        shared = self.world.broadcast_object(failure)
         if shared is not None:
             raise failure or shared

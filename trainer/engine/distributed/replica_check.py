@@ -1,12 +1,14 @@
 """Fails a run whose data-parallel replicas no longer hold the same weights."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from trainer.chain import Site
 from trainer.chain.checksums import checksums
 from trainer.chain.distributed import dtensor
-from trainer.engine.callbacks.divergence import Diverged
+from trainer.chain.errors import Diverged
 from trainer.engine.distributed.buffers import ignored_by_ddp
 
 # What different hardware may add up to by rounding differently, relative to a tensor's largest value.
@@ -23,16 +25,22 @@ def check_replicas(site: Site) -> None:
     Raises:
         ReplicasDiffer: On every rank, if any weight differs.
     """
-    if site.ranks.size == 1:
+    if site.world.size == 1:
         return
     ignored = ignored_by_ddp(site.module)
     weights = {
-        name: dtensor.local(weight).detach()
-        for name, weight in site.weights.items()
-        if name not in ignored and _is_replicated(weight)
+        name: weight for name, weight in site.weights.items() if name not in ignored and _is_dense(weight)
     }
-    first, *others = site.ranks.all_gather_object(checksums(list(weights.values())).tolist())
-    names = [name for row, name in enumerate(weights) if any(sums[row] != first[row] for sums in others)]
+    sums = checksums([dtensor.local(weight) for weight in weights.values()]).tolist()
+    own = {
+        (name, _shard_index(weight)): value
+        for (name, weight), value in zip(weights.items(), sums, strict=True)
+    }
+    seen: dict[tuple[str, tuple[int, ...]], set[int]] = {}
+    for found in site.world.all_gather_object(own):
+        for shard, value in found.items():
+            seen.setdefault(shard, set()).add(value)
+    names = list(dict.fromkeys(name for (name, _), values in seen.items() if len(values) > 1))
     if not names:
         return
     if _differ_by_rounding([weights[name] for name in names], site):
@@ -51,10 +59,13 @@ def check_replicas(site: Site) -> None:
     )
 
 
-def _is_replicated(weight: Tensor) -> bool:
-    if torch.nn.parameter.is_lazy(weight) or weight.layout != torch.strided:
-        return False
-    return not dtensor.is_split(weight)
+def _is_dense(weight: Tensor) -> bool:
+    return not torch.nn.parameter.is_lazy(weight) and weight.layout == torch.strided
+
+
+def _shard_index(weight: Any) -> tuple[int, ...]:
+    """Ranks with the same index hold the same part of the weight."""
+    return tuple(weight.device_mesh.get_local_rank(dim) for dim in dtensor.sharded_mesh_dims(weight))
 
 
 def _differ_by_rounding(weights: list[Tensor], site: Site) -> bool:
@@ -63,11 +74,11 @@ def _differ_by_rounding(weights: list[Tensor], site: Site) -> bool:
         hardware = torch.cuda.get_device_name(site.device)
     else:
         hardware = f"{torch.backends.cpu.get_cpu_capability()} x {torch.get_num_threads()}"
-    if len(set(site.ranks.all_gather_object(hardware))) == 1:
+    if len(set(site.world.all_gather_object(hardware))) == 1 or any(map(dtensor.is_distributed, weights)):
         return False
     close = True
     for weight in weights:
-        reference = weight.clone()
-        site.ranks.broadcast_([reference])
+        reference = weight.detach().clone()
+        site.world.broadcast_([reference])
         close &= bool((weight - reference).abs().max() <= _ROUNDING * reference.abs().max())
-    return bool(site.ranks.all_reduce_numbers([close], "min")[0])
+    return bool(site.world.all_reduce_numbers([close], "min")[0])

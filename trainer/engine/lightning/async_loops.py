@@ -10,7 +10,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import pytorch_lightning as pl
 from pytorch_lightning.callbacks import Checkpoint
@@ -20,6 +20,7 @@ from torchmetrics import Metric
 
 from trainer.chain import Refused
 from trainer.chain.asynchronous.dispatcher import Ask, Turn
+from trainer.chain.asynchronous.exchange import AsyncChain
 from trainer.engine.lightning import results
 from trainer.engine.lightning.async_batches import WorkerBatches
 from trainer.engine.lightning.resume_epoch_loop import ExactEpochLoop
@@ -37,8 +38,12 @@ class AsyncEpochLoop(ExactEpochLoop):
         return self.trainer.fit_loop  # type: ignore[return-value]
 
     @property
+    def chain(self) -> AsyncChain:
+        return cast(AsyncChain, self.strategy.chain)
+
+    @property
     def _exchange_name(self) -> str:
-        return self.strategy.chain.exchange_name
+        return self.chain.exchange_name
 
     @property
     def done(self) -> bool:
@@ -67,7 +72,7 @@ class AsyncEpochLoop(ExactEpochLoop):
             if progress.current.ready >= fit.max_batches:
                 fit.end_epoch_here()
         if self.turn is None:
-            self.strategy.chain.begin_async(self.global_step)
+            self.chain.begin_async(self.global_step)
             self.turn = Turn(None, -1, [])
             self._look_ahead()
 
@@ -75,7 +80,7 @@ class AsyncEpochLoop(ExactEpochLoop):
         """It would keep the workers in step."""
 
     def advance(self, data_fetcher: Any) -> None:
-        fit, trainer, chain = self.fit, self.trainer, self.strategy.chain
+        fit, trainer, chain = self.fit, self.trainer, self.chain
         if fit.resuming and fit.owed != "batch":
             self._finish_saved_batch()
             return
@@ -100,7 +105,7 @@ class AsyncEpochLoop(ExactEpochLoop):
                 callback.on_train_batch_end(trainer, trainer.lightning_module, None, None, self.batch_idx)
 
     def _make_batch(self, data_fetcher: Any) -> None:
-        self.strategy.chain.pull_weights()
+        self.chain.pull_weights()
         try:
             super().advance(data_fetcher)
         except StopIteration:
@@ -127,19 +132,19 @@ class AsyncEpochLoop(ExactEpochLoop):
         progress.increment_completed()
         if trainer._logger_connector._first_loop_iter is not None:
             trainer._logger_connector.update_train_step_metrics()
-        self.log_health(self.strategy.health)
+        self.log_health(self.strategy.step_metrics)
         fit.owed = "validation"
 
     def _count_step(self) -> None:
         steps = self.automatic_optimization.optim_progress.optimizer.step
         steps.increment_ready()
         steps.increment_completed()
-        self.strategy.note_rates()
+        self.chain.note_learning_rates()
         # Schedulers warn if they step before the optimizer has.
-        self.strategy.optimizers[0]._opt_called = True
+        self.trainer.optimizers[0]._opt_called = True  # type: ignore[attr-defined]
 
     def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
-        self.strategy.last_step_skipped = False
+        self.chain.last_step_skipped = False
         super().update_lr_schedulers(interval, update_plateau_schedulers)
 
     def _look_ahead(self) -> None:
@@ -149,7 +154,7 @@ class AsyncEpochLoop(ExactEpochLoop):
         if (turn.known if turn.step is None else turn.step) < place:
             wants = self.wants_meeting or self.wants_stop or bool(self.strategy.deferred_saves)
             self.wants_meeting = False
-            self.turn = self.strategy.chain.next_step(Ask(place, self._first_step_with_data(), wants))
+            self.turn = self.chain.next_step(Ask(place, self._first_step_with_data(), wants))
 
     def _first_step_with_data(self) -> int:
         """In a run that is measured in epochs, each worker reads its share once an epoch."""

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, cast
 
 import pytorch_lightning as pl
 from pytorch_lightning.strategies.launchers.multiprocessing import _MultiProcessingLauncher
@@ -13,6 +13,8 @@ from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.autograd import Variable
 from torch.optim import Optimizer
+
+from trainer.engine.lightning.host import host_of
 
 
 def requested_precision() -> str | int | None:
@@ -58,10 +60,9 @@ def once_gradients_are_computed(loss: Tensor, callback: Callable[[], None]) -> N
 
 class _Loaders(_DataConnector):
     def _prepare_dataloader(self, dataloader: object, shuffle: bool, mode: RunningStage) -> object:
-        strategy: Any = self.trainer.strategy
         connector = self.trainer._accelerator_connector
         wanted = connector.use_distributed_sampler
-        shard = wanted and strategy.world_size > 1
+        shard = wanted and self.trainer.world_size > 1
 
         def stock(loader: object) -> object:
             # Lightning takes any subclass of DDPStrategy for several processes.
@@ -71,21 +72,37 @@ class _Loaders(_DataConnector):
             finally:
                 connector.use_distributed_sampler = wanted
 
-        return strategy.prepare_loader(dataloader, mode, shard, stock)
+        return host_of(self.trainer).prepare_loader(dataloader, mode, shard, stock)
 
 
 def route_loaders_through_strategy(trainer: pl.Trainer) -> None:
     trainer._data_connector.__class__ = _Loaders
 
 
+class SpawningStrategy(Protocol):
+    """What ``ReturningLauncher`` needs from the strategy."""
+
+    def before_spawning(self) -> None: ...
+
+    def state_for_main_process(self) -> bytes: ...
+
+    def load_state_from_rank(self, state: bytes) -> None: ...
+
+
 class ReturningLauncher(_MultiProcessingLauncher):
     """Brings the blocks' state back from spawned or forked ranks, as Lightning does the weights."""
 
+    def launch(
+        self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any
+    ) -> Any:
+        if trainer is not None:
+            cast(SpawningStrategy, trainer.strategy).before_spawning()
+        return super().launch(function, *args, trainer=trainer, **kwargs)
+
     def get_extra_results(self, trainer: pl.Trainer) -> dict[str, Any]:
-        strategy: Any = trainer.strategy
-        return {**super().get_extra_results(trainer), "chain": strategy.retained.to_bytes()}
+        state = cast(SpawningStrategy, trainer.strategy).state_for_main_process()
+        return {**super().get_extra_results(trainer), "chain": state}
 
     def update_main_process_results(self, trainer: pl.Trainer, extra: dict[str, Any]) -> None:
         super().update_main_process_results(trainer, extra)
-        strategy: Any = trainer.strategy
-        strategy.retained.load_bytes(extra["chain"])
+        cast(SpawningStrategy, trainer.strategy).load_state_from_rank(extra["chain"])

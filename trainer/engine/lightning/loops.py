@@ -11,19 +11,20 @@ from pytorch_lightning.trainer import call
 
 from trainer.engine.data.evaluation import EvaluationShard
 from trainer.engine.lightning import results
-from trainer.engine.lightning.internals import is_accumulating
+from trainer.engine.lightning.host import LoopHost, host_of
+from trainer.engine.lightning.internals import is_accumulating, route_loaders_through_strategy
 
 
 class FitLoop(_FitLoop):
     def on_run_end(self) -> None:
-        self.trainer.strategy.finish_training()  # type: ignore[attr-defined]
+        host_of(self.trainer).finish_training()
         super().on_run_end()
 
 
 class Optimization(_AutomaticOptimization):
     def _training_step(self, kwargs: Any) -> ClosureResult:
         trainer: Any = self.trainer
-        if not trainer.strategy.chain.lets_ranks_skip:
+        if not host_of(trainer).chain.lets_ranks_skip:
             return super()._training_step(kwargs)
         # Lightning refuses None on several ranks, because DDP would hang.
         output = call._call_strategy_hook(trainer, "training_step", *kwargs.values())
@@ -35,18 +36,18 @@ class EpochLoop(_TrainingEpochLoop):
     """The step count when the latest batch began. Under manual optimization a batch makes any number."""
 
     @property
-    def strategy(self) -> Any:
-        return self.trainer.strategy
+    def strategy(self) -> LoopHost:
+        return host_of(self.trainer)
 
     def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
-        if interval != "step" or not self.strategy.last_step_skipped:
+        if interval != "step" or not self.strategy.chain.last_step_skipped:
             super().update_lr_schedulers(interval, update_plateau_schedulers)
 
     def advance(self, data_fetcher: _DataFetcher) -> None:
         self.step_before = self.global_step
         super().advance(data_fetcher)
         results.spare_moves(self._results)
-        self.log_health(self.strategy.health)
+        self.log_health(self.strategy.step_metrics)
 
     def on_advance_end(self, data_fetcher: _DataFetcher) -> None:
         super().on_advance_end(data_fetcher)
@@ -62,14 +63,14 @@ class EpochLoop(_TrainingEpochLoop):
         connector = self.trainer._logger_connector
         if self.global_step > self.step_before and self.trainer.loggers and connector.should_update_logs:
             connector.log_metrics(health())
-            traffic = self.strategy.traffic()
+            traffic = self.strategy.traffic_metrics()
             for logger in self.trainer.loggers:
                 if traffic and not getattr(logger, "is_reproducible", False):
                     logger.log_metrics(traffic, self._batches_that_stepped)
 
     def agree(self, values: Sequence[float]) -> list[float] | None:
         """Between updates: the largest of each value over ranks, or None if they are not together now."""
-        return self.strategy.ranks.all_reduce_numbers(values, "max")
+        return self.strategy.world.all_reduce_numbers(values, "max")
 
     def _should_check_val_fx(self, data_fetcher: _DataFetcher) -> bool:
         every, trainer = self.strategy.validate_every_n_steps, self.trainer
@@ -86,7 +87,7 @@ class EpochLoop(_TrainingEpochLoop):
             return trainer.enable_validation and due
         due = super()._should_check_val_fx(data_fetcher)
         by_clock = trainer._val_check_time_interval is not None  # type: ignore[attr-defined]
-        return self.strategy.ranks.broadcast_object(due) if by_clock else due
+        return self.strategy.world.broadcast_object(due) if by_clock else due
 
 
 class EvaluationLoop(_EvaluationLoop):
@@ -95,7 +96,7 @@ class EvaluationLoop(_EvaluationLoop):
 
     def _on_evaluation_start(self, *args: Any, **kwargs: Any) -> None:
         # Lightning tells the strategy last, but the hooks should see the weights that are evaluated.
-        self.trainer.strategy.begin_evaluation()  # type: ignore[attr-defined]
+        host_of(self.trainer).begin_evaluation()
         self.stored = 0
         super()._on_evaluation_start(*args, **kwargs)
 
@@ -110,8 +111,8 @@ class EvaluationLoop(_EvaluationLoop):
             super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
 
     def _store_dataloader_outputs(self) -> None:
-        strategy: Any = self.trainer.strategy
-        if strategy.world_size > 1:
+        strategy = host_of(self.trainer)
+        if strategy.world.size > 1:
             strategy.chain.after_batches()
             if self._is_sequential and self.num_dataloaders > 1:
                 self._results.dataloader_idx = self.stored
@@ -133,15 +134,18 @@ class EvaluationLoop(_EvaluationLoop):
 
 class PredictionLoop(_PredictionLoop):
     def _on_predict_start(self) -> None:
-        self.trainer.strategy.begin_evaluation()  # type: ignore[attr-defined]
+        host_of(self.trainer).begin_evaluation()
         super()._on_predict_start()
 
     def on_run_end(self) -> Any:
-        self.trainer.strategy.chain.after_batches()  # type: ignore[attr-defined]
+        host_of(self.trainer).chain.after_batches()
         return super().on_run_end()
 
 
-def extend_loops(trainer: pl.Trainer) -> None:
+def extend_loops(trainer: pl.Trainer, strategy: LoopHost) -> None:
+    """Gives the Trainer's loops these classes, and has ``strategy`` prepare its loaders."""
+    assert host_of(trainer) is strategy
+    route_loaders_through_strategy(trainer)
     epoch_loop = trainer.fit_loop.epoch_loop
     for loop, cls in (
         (trainer.fit_loop, FitLoop),

@@ -100,6 +100,20 @@ def _metrics(trainer: pl.Trainer) -> dict[str, Metric]:
     return {name: module for name, module in modules.items() if isinstance(module, Metric)}
 
 
+@contextmanager
+def metrics_synchronized_over(ranks: Ranks, trainer: pl.Trainer) -> Iterator[None]:
+    """torchmetrics would use all ranks, and count a sample once for each rank that shares its model."""
+    metrics = [metric for metric in _metrics(trainer).values() if metric.process_group is None]
+    group = ranks.new_group()
+    for metric in metrics:
+        metric.process_group = group
+    try:
+        yield
+    finally:
+        for metric in metrics:
+            metric.process_group = None
+
+
 def metric_states(trainer: pl.Trainer) -> dict[str, dict[str, Any]]:
     """torchmetrics leaves its running state out of ``state_dict``."""
     return {
@@ -115,7 +129,7 @@ def _copied(state: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _load_metric_states(trainer: pl.Trainer, states: dict[str, dict[str, Any]]) -> None:
+def load_metric_states(trainer: pl.Trainer, states: dict[str, dict[str, Any]]) -> None:
     for name, metric in _metrics(trainer).items():
         if name in states:
             for key, value in _copied(states[name]).items():
@@ -144,7 +158,7 @@ def load_training_results(trainer: pl.Trainer, saved: dict[str, Any]) -> None:
     trainer._logger_connector._callback_metrics.update(saved["callback_metrics"])
     results = trainer.fit_loop.epoch_loop._results
     results.update({key: _revive(described, trainer) for key, described in saved["logged"].items()})
-    _load_metric_states(trainer, saved["metrics"])
+    load_metric_states(trainer, saved["metrics"])
 
 
 @contextmanager
@@ -171,7 +185,7 @@ def uncounted(results: _ResultCollection, trainer: pl.Trainer) -> Iterator[None]
                 # Gathering needs entries of the same type and number on every rank, so they stay, emptied.
                 added = value[len(state[key]) :]
                 state[key] += [torch.atleast_1d(entry)[:0] for entry in added if torch.is_tensor(entry)]
-    _load_metric_states(trainer, metrics)
+    load_metric_states(trainer, metrics)
 
 
 def merge_over_ranks(results: _ResultCollection, trainer: pl.Trainer, ranks: Ranks, everything: bool) -> None:

@@ -8,6 +8,7 @@ from pytorch_lightning.loops.fetchers import _DataFetcher
 from trainer.chain import randomness
 from trainer.engine.data.base import Position
 from trainer.engine.lightning import results
+from trainer.engine.lightning.host import host_of
 from trainer.engine.lightning.internals import is_accumulating
 from trainer.engine.lightning.loops import EpochLoop, EvaluationLoop
 
@@ -176,7 +177,7 @@ class ExactValidationLoop(EvaluationLoop):
         trainer: Any = self.trainer
         epoch = trainer.current_epoch if trainer.reload_dataloaders_every_n_epochs else 0
         with randomness.preserved():
-            randomness.reseed(randomness.derive(trainer.strategy.seed, "validation data", epoch))
+            randomness.reseed(randomness.derive(host_of(trainer).seed, "validation data", epoch))
             super().setup_data()
 
     def reset(self) -> None:

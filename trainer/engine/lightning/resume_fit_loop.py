@@ -15,6 +15,7 @@ from trainer.chain import randomness
 from trainer.engine.boundary import BoundaryCallback
 from trainer.engine.data.base import ResumableLoader
 from trainer.engine.lightning import results
+from trainer.engine.lightning.host import LoopHost, ResumeHooks, host_of
 from trainer.engine.lightning.loops import EpochLoop, FitLoop
 from trainer.engine.lightning.resume_epoch_loop import ExactEpochLoop, ExactValidationLoop
 from trainer.engine.lightning.running_hook import RunningHook
@@ -37,8 +38,13 @@ class ExactFitLoop(FitLoop):
     running_hook: RunningHook
 
     @property
-    def strategy(self) -> Any:
-        return self.trainer.strategy
+    def strategy(self) -> LoopHost:
+        return host_of(self.trainer)
+
+    @property
+    def resume_state(self) -> ResumeHooks:
+        assert self.strategy.resume_state is not None
+        return self.strategy.resume_state
 
     @property
     def loaders(self) -> list[ResumableLoader]:
@@ -70,8 +76,8 @@ class ExactFitLoop(FitLoop):
 
     def reseed(self, moment: str, *position: int) -> None:
         """Randomness follows from the position, so there is none to save, and validation uses none up."""
-        seed = randomness.derive(self.strategy.seed, self.trainer.global_rank, moment, position)
-        randomness.reseed(seed, device=self.strategy.root_device)
+        seed = randomness.derive(self.strategy.seed, self.strategy.ranks.rank, moment, position)
+        randomness.reseed(seed, device=self.trainer.strategy.root_device)
 
     def at_boundary(self) -> None:
         for callback in self.boundary_callbacks:
@@ -80,14 +86,14 @@ class ExactFitLoop(FitLoop):
 
     def run(self) -> None:
         self.start_afresh()
-        self.strategy.resume_state.before_fit()
+        self.resume_state.before_fit()
         if self.loaders and any(loader.length is None for loader in self.loaders):
             self.max_batches = _length_of(self._combined_loader)
         with self.running_hook.watching():
             super().run()
 
     def on_run_end(self) -> None:
-        with self.strategy.resume_state.ending():
+        with self.resume_state.ending():
             super().on_run_end()
 
     def start_afresh(self) -> None:
@@ -121,7 +127,7 @@ class ExactFitLoop(FitLoop):
         return bool(every) and self.trainer.current_epoch - built_in >= every
 
     def on_advance_start(self) -> None:
-        continuation = self.strategy.resume_state
+        continuation = self.resume_state
         if self.resuming:
             # The hooks may set things that no checkpoint holds, such as an annealed temperature.
             self._set_epoch_progress(started=False)
@@ -152,7 +158,7 @@ class ExactFitLoop(FitLoop):
         cut = not hooks_done and not self.epoch_loop._num_ready_batches_reached() and self.epoch_loop.done
         if cut:
             # Lightning goes on to end the epoch, but a longer run would not have.
-            self.strategy.resume_state.note_cut()
+            self.resume_state.note_cut()
         self.resuming, self.owed = False, "epoch_end"
         self.strategy.chain.window.reset()
         if hooks_done:
@@ -190,7 +196,7 @@ class ExactFitLoop(FitLoop):
     def save_again(self) -> None:
         paths, self.early_saves = self.early_saves, ()
         for path in dict.fromkeys(paths):
-            if self.strategy.ranks.broadcast_object("://" in path or os.path.exists(path)):
+            if self.strategy.world.broadcast_object("://" in path or os.path.exists(path)):
                 self.trainer.save_checkpoint(path, weights_only=False)
 
     def position(self) -> dict[str, Any]:
@@ -219,8 +225,8 @@ class ExactFitLoop(FitLoop):
             "step_before": loop.step_before,
             "fetched": place["fetched"],
             "reloaded": self._last_train_dl_reload_epoch,
-            "skipped": self.strategy.last_step_skipped,
-            "health": self.strategy.health() if self.owed == "batch_end" else {},
+            "skipped": self.strategy.chain.last_step_skipped,
+            "health": self.strategy.step_metrics() if self.owed == "batch_end" else {},
             "results": logged,
             "validation": loop.val_loop.lasting_state() if validating is None else validating["lasting"],
             "loaders": [

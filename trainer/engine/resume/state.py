@@ -1,24 +1,27 @@
 """Exact resume: what each rank saves about its place in the run, and how it returns there."""
 
 import copy
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import BaseFinetuning
 from pytorch_lightning.utilities import rank_zero_info
+from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch.nn.parallel import DistributedDataParallel
 
 from trainer.chain import Pace, Refused
 from trainer.chain.chain import Chain
+from trainer.chain.distributed.mesh import DATA_AXES
 from trainer.chain.runtime import State
 from trainer.engine.checkpoint import serialize
 from trainer.engine.checkpoint.io import read_in
 from trainer.engine.data.base import ALLOW_CHANGED_DATA, ResumableLoader
 from trainer.engine.data.fingerprint import digest
 from trainer.engine.lightning import results
+from trainer.engine.lightning.host import host_of
 from trainer.engine.lightning.resume_fit_loop import ExactFitLoop
 from trainer.engine.resume import hook_state
 from trainer.engine.resume.callback_state import callbacks_of, in_batch_norm_epoch, on_host
@@ -32,12 +35,25 @@ _INEXACT = {
 }
 
 
+_STANDARD_KEYS = {"state_dict", "optimizer_states", "lr_schedulers", "callbacks", "loops", "chain"}
+
+
+def copy_for_second_load(checkpoint: State, module: pl.LightningModule) -> State | None:
+    """A copy for ``on_load_checkpoint``, if the module keeps state there that an epoch's start may change."""
+    if not (is_overridden("on_load_checkpoint", module) and is_overridden("on_train_epoch_start", module)):
+        return None
+    return {
+        key: copy.copy(value) if key in _STANDARD_KEYS else copy.deepcopy(value)
+        for key, value in checkpoint.items()
+    }
+
+
 class ResumeState:
     def __init__(self, trainer: pl.Trainer, chain: Chain) -> None:
         assert isinstance(trainer.fit_loop, ExactFitLoop)
         self.trainer, self.chain, self.loop = trainer, chain, trainer.fit_loop
-        self.strategy: Any = trainer.strategy
-        self.ranks, self.say = chain.site.ranks, chain.site.say
+        self.strategy = host_of(trainer)
+        self.ranks, self.say = chain.site.world, chain.site.say
         self.module_state = ModuleState(trainer)
         self.fingerprint = ""
         self._fingerprinted: list[ResumableLoader] | None = None
@@ -157,7 +173,9 @@ class ResumeState:
             )
             self.loop.begin_new_epoch()
             return
-        self.same_ranks = len(shares) == self.ranks.size
+        shape = checkpoint["chain"].get("mesh", {"dp_replicate": len(shares)})
+        replicas = math.prod(shape.get(axis, 1) for axis in DATA_AXES)
+        self.same_ranks = (len(shares), replicas) == (self.ranks.size, self.chain.site.ranks.size)
         self.saved = saved = serialize.decode(read_in(shares[self.ranks.rank % len(shares)]))
         same_window = saved["batches_per_update"] == self.chain.batches_per_update
         if saved["window"]["count"] and not (self.same_ranks and same_window):
@@ -218,15 +236,16 @@ class ResumeState:
         if self.chain.site.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
             yield "Some CUDA kernels vary from run to run. For the same bits, set trainer.deterministic=true."
         model = self.strategy.model
-        in_ddp = isinstance(model, DistributedDataParallel)
-        if in_ddp and self.ranks.size > 2 and (model.static_graph or not model.find_unused_parameters):
+        if not isinstance(model, DistributedDataParallel):
+            return
+        if self.ranks.size > 2 and (model.static_graph or not model.find_unused_parameters):
             yield (
                 "Resume will be exact only to rounding: with static_graph, or without "
                 "find_unused_parameters, DDP orders its sums anew after each start."
             )
 
     def _restore(self, saved: State) -> None:
-        self.strategy.last_step_skipped = saved["position"]["skipped"]
+        self.strategy.chain.last_step_skipped = saved["position"]["skipped"]
         if isinstance(self.strategy.model, DistributedDataParallel) and self.same_ranks:
             self.strategy.model.require_forward_param_sync = saved["buffers_in_step"]
         hook_state.put_back(saved["rewind"], self.trainer)
@@ -264,7 +283,7 @@ class ResumeState:
         # After its batch norm epoch, StochasticWeightAveraging has nothing left to do.
         self.loop.owes_end = idle and not in_batch_norm_epoch(self.trainer)
         if before_end := saved.get("before_end"):
-            self.strategy.restore_weights(before_end["weights"])
+            self.chain.load_weights(before_end["weights"])
             callbacks.load_averages(before_end["averages"])
         callbacks.restore_model(own)
         for caveat in callbacks.caveats(own):
@@ -335,7 +354,7 @@ class ResumeState:
             yield
         if self._as_read is not None:
             trainer.lightning_module.on_load_checkpoint(copy.copy(self._as_read))
-        self.strategy.restore_weights(self._weights)
+        self.chain.load_weights(self._weights)
         hook_state.put_back(hook_state.changed_since(before, trainer, "on_train_epoch_start"), trainer)
         self.module_state.load(saved["module"], self.loop.loaders_generators)
         results.load_training_results(trainer, saved["position"]["results"])

@@ -54,7 +54,7 @@ class _Resumed(BaseException):
 
 
 class _StopOnceResumed(pl.Callback):
-    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         raise _Resumed
 
     # Training does not start in a run that has reached its limit.

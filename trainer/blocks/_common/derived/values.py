@@ -52,7 +52,7 @@ class _View:
 
 
 def write(tensor: Tensor, whole: Tensor) -> None:
-    dtensor.local(tensor.detach()).copy_(dtensor.own_rows(whole.reshape(tensor.shape), tensor))
+    dtensor.local(tensor.detach()).copy_(dtensor.own_shard(whole.reshape(tensor.shape), tensor))
 
 
 def kinds_of(values: Sequence[Tensor | None], ranks: Ranks, device: torch.device) -> list[Kind]:

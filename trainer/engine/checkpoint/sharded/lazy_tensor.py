@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trainer.chain.distributed import dtensor
+from trainer.chain.trees import map_leaves
 
 _MARK = "__stored__"
 
@@ -46,7 +47,7 @@ def resolve_references(value: Any, folder: Path) -> Any:
 def read_whole(tree: Any, wanted: Callable[[Keys], bool] = lambda _: True) -> Any:
     """``tree`` with the ``wanted`` stored tensors in memory."""
     reading = Reading()
-    result = dtensor.map_leaves(
+    result = map_leaves(
         tree,
         lambda keys, value: reading.place(value) if isinstance(value, LazyTensor) and wanted(keys) else value,
     )
@@ -57,7 +58,7 @@ def read_whole(tree: Any, wanted: Callable[[Keys], bool] = lambda _: True) -> An
 def read_like(tree: Any, weights: Mapping[str, Tensor], name_of: Callable[[Keys], Any]) -> Any:
     """``tree`` with each tensor laid out as the weight that it belongs to, or else as it was saved."""
     reading = Reading(next((w.device_mesh for w in weights.values() if dtensor.is_distributed(w)), None))  # type: ignore[attr-defined]
-    result = dtensor.map_leaves(tree, lambda keys, value: reading.place(value, weights.get(name_of(keys))))
+    result = map_leaves(tree, lambda keys, value: reading.place(value, weights.get(name_of(keys))))
     reading.finish()
     return result
 
@@ -75,7 +76,7 @@ class Reading:
         if weight is not None and dtensor.is_distributed(weight) and weight.shape == value.shape:
             part = torch.empty_like(dtensor.local(weight), dtype=value.dtype)
             if isinstance(value, Tensor):
-                return dtensor.from_local(part.copy_(dtensor.own_rows(value, weight)), weight)
+                return dtensor.from_local(part.copy_(dtensor.own_shard(value, weight)), weight)
             return self.fill(dtensor.from_local(part, weight), value)
         if isinstance(value, Tensor):
             return value

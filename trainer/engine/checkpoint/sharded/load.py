@@ -9,9 +9,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainer.chain import Refused, Site
-from trainer.chain.distributed import dtensor
 from trainer.chain.distributed.group import Ranks
 from trainer.chain.runtime import State
+from trainer.chain.trees import map_leaves
 from trainer.engine.checkpoint import optimizer_state
 from trainer.engine.checkpoint.io import peek
 from trainer.engine.checkpoint.sharded.lazy_tensor import Keys, LazyTensor, Reading, read_like, read_whole
@@ -59,7 +59,7 @@ def with_stand_ins(checkpoint: Mapping[str, Any], module: nn.Module) -> Mapping[
         fits = isinstance(value, LazyTensor) and keys[0] in params and params[keys[0]].shape == value.shape
         return params[keys[0]].detach() if fits else value
 
-    return {**checkpoint, "state_dict": read_whole(dtensor.map_leaves(state, stand_in))}
+    return {**checkpoint, "state_dict": read_whole(map_leaves(state, stand_in))}
 
 
 def load_weights(state: Mapping[str, Any], site: Site) -> None:

@@ -15,6 +15,7 @@ from trainer.chain import Refused
 from trainer.chain.distributed import dtensor
 from trainer.chain.distributed.group import Ranks
 from trainer.chain.runtime import State
+from trainer.chain.trees import map_leaves
 from trainer.engine.checkpoint import atomic
 from trainer.engine.checkpoint.io import CheckpointNotWritten, save_with_checksums
 from trainer.engine.checkpoint.sharded import folder_format
@@ -33,7 +34,7 @@ def own_part(checkpoint: State, path: Any, ranks: Ranks) -> State:
     own = checkpoint["chain"].pop("ranks", None)
     rest, tensors = _take_tensors(checkpoint, ranks)
     rest["chain"]["rank_files"] = 0 if own is None else ranks.size
-    share = own and dtensor.map_leaves(own[0], lambda _, value: dtensor.local(value))
+    share = own and map_leaves(own[0], lambda _, value: dtensor.local(value))
     return {"target": target, "rest": rest if ranks.rank == 0 else None, "tensors": tensors, "share": share}
 
 
@@ -119,7 +120,7 @@ def _take_tensors(checkpoint: State, ranks: Ranks) -> tuple[State, dict[str, Ten
             tensors[key] = value.detach()
         return reference(key, value)
 
-    rest = dtensor.map_leaves(checkpoint, take)
+    rest = map_leaves(checkpoint, take)
     # Each rank may keep the optimizer's state for other weights.
     states = [optimizer.get("state", {}) for optimizer in rest.get("optimizer_states", ())]
     for theirs in ranks.gather_object(states)[1:]:

@@ -1,0 +1,105 @@
+"""What a block is given: the site where it runs, and each optimizer step."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from trainer.chain.distributed import dtensor
+from trainer.chain.distributed.mesh import Mesh
+from trainer.chain.lazy import torch
+from trainer.chain.seeds import SharedGenerators
+
+if TYPE_CHECKING:
+    from torch import Generator, Tensor, device, dtype, nn
+    from torch.optim import Optimizer
+
+    from trainer.chain.distributed.group import Ranks
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the model is held. Blocks fill it in as they start, for later blocks and the engine to read."""
+
+    narrow: dict[str, dtype] = field(default_factory=dict)
+    """The weights that the model may compute with in low precision, each with that dtype."""
+    owners: dict[str, int] = field(default_factory=dict)
+    """The weights whose optimizer state only one data-parallel rank keeps, each with that rank."""
+    eager: set[nn.Module] = field(default_factory=set)
+    """The modules with hooks that a compiler must not trace."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a block runs: the model, the device and the other ranks."""
+
+    module: nn.Module
+    """The LightningModule."""
+    device: device
+    ranks: Ranks
+    """The data-parallel group: the ranks that hold the same part of the model and see different batches."""
+    weights: Mapping[str, Tensor]
+    """The tensors that optimizers update, by parameter name. Tied weights appear once."""
+    layout: Layout = field(default_factory=Layout)
+    mesh: Mesh = None  # type: ignore[assignment]
+    """All ranks, arranged along the axes that blocks declare. By default ``ranks`` is its only axis."""
+    generators: SharedGenerators = field(default_factory=SharedGenerators)
+    block_name: str = ""
+    """The block that this site was given to."""
+
+    def __post_init__(self) -> None:
+        if self.mesh is None:
+            object.__setattr__(self, "mesh", Mesh(self.ranks))
+
+    @property
+    def world(self) -> Ranks:
+        """Every rank of the run. It is ``ranks``, unless a block splits the model along an axis."""
+        return self.mesh.world
+
+    @property
+    def generator(self) -> Generator:
+        """A CPU random generator that gives the same numbers on every rank.
+
+        It is seeded anew for each training batch, from the run's seed, the block's name and the batch's
+        number, so it has no state to save. Read this attribute at each use, and do not keep the object.
+        """
+        return self.generators.get(self.block_name)
+
+    def say(self, message: str) -> None:
+        """Logs a warning for the user, from rank 0 only."""
+        if self.ranks.rank == 0 and self.world.rank == 0:
+            logging.getLogger("trainer").warning(message)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One update by one optimizer."""
+
+    optimizer: Optimizer
+    index: int
+    """How many updates this optimizer has made. Skipped steps do not count."""
+    params: Mapping[str, Tensor]
+    """The trainable tensors that this call is about, by name. Some may have no gradient."""
+    local: bool = False
+    """Whether the gradients are this rank's own, which a block is about to compress and send."""
+    loss: Tensor | None = None
+    """This rank's loss on the update's last batch, divided by the batches per update, if there was one."""
+
+    @property
+    def grads(self) -> list[Tensor]:
+        """The gradients of ``params`` that exist."""
+        return [param.grad for param in self.params.values() if param.grad is not None]
+
+    def grad_norm(self) -> Tensor:
+        """The L2 norm of all of ``grads`` as a plain tensor. If they are sharded, all ranks call it."""
+        grads = [grad.coalesce().values() if grad.is_sparse else grad for grad in self.grads]
+        if not grads:
+            return torch.zeros(())
+        parts = [dtensor.local(grad) for grad in grads]
+        norms = [
+            torch.linalg.vector_norm(part.to(torch.promote_types(part.dtype, torch.float32)))
+            for part in parts
+        ]
+        return torch.linalg.vector_norm(dtensor.whole_norms(torch.stack(norms), grads))

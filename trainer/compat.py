@@ -1,0 +1,222 @@
+"""Keeps the module paths and names of earlier releases working. Nothing else in the package uses them."""
+
+import sys
+from collections.abc import Mapping
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+MODULES = {
+    "app.building": "app.build.task",
+    "app.cluster": "app.launch.topology",
+    "app.coercion": "app.config.coercion",
+    "app.data_setup": "app.build.data",
+    "app.environment": "app.run.environment",
+    "app.gpus": "app.launch.gpus",
+    "app.initial_weights": "app.build.init_from",
+    "app.job": "app.commands.job",
+    "app.launching": "app.launch.spawn",
+    "app.loader": "app.config.compose",
+    "app.loggers": "app.build.loggers",
+    "app.meeting": "app.launch.rendezvous",
+    "app.optimizing": "app.build.optimizer",
+    "app.optuna_study": "app.commands.sweep.optuna_study",
+    "app.outcome": "app.launch.outcome",
+    "app.output": "app.console",
+    "app.overrides": "app.config.overrides",
+    "app.planning": "app.commands.plan",
+    "app.planning.choosing": "app.commands.plan.auto",
+    "app.planning.entry": "app.commands.plan.command",
+    "app.processes": "app.launch.ranks",
+    "app.recipe": "app.config.saved",
+    "app.record": "app.run.recorder",
+    "app.report": "app.commands.report",
+    "app.report_page": "app.commands.report_html",
+    "app.resuming": "app.run.resume",
+    "app.run_folder": "app.run.folder",
+    "app.run_length": "app.build.run_length",
+    "app.settings": "app.config.schema",
+    "app.sweep": "app.commands.sweep.jobs",
+    "app.targets": "app.config.targets",
+    "app.training": "app.commands.train",
+    "app.using": "app.commands.evaluate",
+    "app.yaml_files": "app.config.yaml_files",
+    "blocks._averaging": "blocks._common.averaging",
+    "blocks._layerwise": "blocks._common.layerwise",
+    "blocks._sparse": "blocks._common.sparse",
+    "blocks._spellings": "blocks._common.trainer_arguments",
+    "blocks._stacks": "blocks._common.stacks",
+    "blocks._tensors": "blocks._common.tensors",
+    "blocks._wrapping": "blocks._common.wrapping",
+    "blocks.compile.seams": "blocks.compile.torch_internals",
+    "blocks.recompute.layers": "blocks._common.repeated_layers",
+    "blocks.recompute.planner.seams": "blocks.recompute.planner.torch_internals",
+    "blocks.recompute.sizes": "blocks._common.sizes",
+    "blocks.sharding.seams": "blocks.sharding.torch_internals",
+    "chain.problems": "chain.errors",
+    "chain.ranks": "chain.distributed.group",
+    "chain.service": "chain.asynchronous.rpc",
+    "chain.shards": "chain.distributed.dtensor",
+    "chain.stopwatch": "chain.distributed.timer",
+    "chain.turns": "chain.asynchronous.dispatcher",
+    "chain.window": "chain.accumulation",
+    "engine.assembly": "engine.setup",
+    "engine.block_state": "engine.checkpoint.block_state",
+    "engine.checkpoint_io": "engine.checkpoint.io",
+    "engine.continuation": "engine.resume.state",
+    "engine.data.indexed": "engine.data.map_style",
+    "engine.data.lanes": "engine.data.iterable_workers",
+    "engine.data.order": "engine.data.sampler",
+    "engine.data.resumable": "engine.data.base",
+    "engine.data.streams": "engine.data.iterable",
+    "engine.drift": "engine.checkpoint.replica_states",
+    "engine.files": "engine.checkpoint.atomic",
+    "engine.hook_state": "engine.resume.hook_state",
+    "engine.module_state": "engine.resume.module_state",
+    "engine.optimizer_state": "engine.checkpoint.optimizer_state",
+    "engine.processes": "engine.distributed.process_strategy",
+    "engine.rehearsal": "engine.dry_run",
+    "engine.replicas": "engine.distributed.buffers",
+    "engine.running": "engine.callbacks",
+    "engine.running.history": "engine.callbacks.metrics_csv",
+    "engine.running.history_logger": "engine.callbacks.metrics_logger",
+    "engine.running.policy": "engine.checkpoint.policy",
+    "engine.running.shelf": "engine.checkpoint.manager",
+    "engine.saved_state": "engine.checkpoint.contents",
+    "engine.seams": "engine.lightning",
+    "engine.seams.exact_epoch": "engine.lightning.resume_epoch_loop",
+    "engine.seams.exact_loops": "engine.lightning.resume_fit_loop",
+    "engine.seams.free_loops": "engine.lightning.async_loops",
+    "engine.seams.own_batches": "engine.lightning.async_batches",
+    "engine.seams.trainer": "engine.lightning.internals",
+    "engine.sharded_files": "engine.checkpoint.sharded.folder_format",
+    "engine.sharded_saving": "engine.checkpoint.sharded.save",
+    "engine.snapshot": "engine.checkpoint.snapshot",
+    "engine.split_state": "engine.checkpoint.sharded.load",
+    "engine.stepping": "engine.step",
+    "engine.storable": "engine.checkpoint.serialize",
+    "engine.stored": "engine.checkpoint.sharded.lazy_tensor",
+    "engine.writer": "engine.checkpoint.async_writer",
+}
+"""Earlier modules and packages, with their present paths. A package's other modules moved with it."""
+
+NAMES = {
+    "Carried": "RetainedState",
+    "Continuation": "ResumeState",
+    "Drift": "ReplicaStates",
+    "FreeEpochLoop": "AsyncEpochLoop",
+    "FreeFitLoop": "AsyncFitLoop",
+    "History": "MetricsCsv",
+    "HistoryLogger": "MetricsLogger",
+    "IndexedLoader": "MapStyleLoader",
+    "Lanes": "IterableWorkers",
+    "Layout": "Topology",
+    "Meeting": "Rendezvous",
+    "Order": "SamplerOrder",
+    "OwnBatches": "WorkerBatches",
+    "Place": "LaunchEnvironment",
+    "Recipe": "SavedConfig",
+    "Record": "Recorder",
+    "Seat": "RankContext",
+    "Shelf": "CheckpointManager",
+    "Stopwatch": "DeviceTimer",
+    "Stored": "LazyTensor",
+    "StreamLoader": "IterableLoader",
+    "Window": "AccumulationWindow",
+    "Writer": "AsyncWriter",
+    "find_place": "find_launch_environment",
+    "make_free": "make_async",
+    "own_rows": "own_shard",
+    "plan_layout": "plan_topology",
+    "with_spellings": "with_trainer_arguments",
+}
+"""Earlier classes and functions of those modules, with their present names."""
+
+HOOKS = {
+    "agreed": "averaged_model",
+    "conclude": "after_overflow_check",
+    "rehearse": "dry_run",
+    "window": "accumulation",
+}
+
+ASYNC_HOOKS = {
+    "before_turn": "pull_weights",
+    "begin_turns": "begin_async",
+    "end_turns": "end_async",
+    "gather": "synchronize",
+    "next_turn": "next_step",
+}
+
+RANKS_METHODS = {
+    "collect": "all_gather_object",
+    "collect_on_first": "gather_object",
+    "combine": "all_reduce_numbers",
+    "copy_from_": "broadcast_from_",
+    "copy_from_first_": "broadcast_",
+    "gather": "all_gather",
+    "going_alone": "without_collectives",
+    "has_company": "needs_collective",
+    "share": "broadcast_object",
+    "start_deal": "start_all_to_all",
+    "start_gather": "start_all_gather",
+    "sum_": "all_reduce_",
+}
+
+
+def present_path(name: str) -> str | None:
+    """The present path of an earlier module, or None if ``name`` is not one."""
+    package, _, path = name.partition(".")
+    parent, _, leaf = path.rpartition(".")
+    if package != "trainer" or not (path in MODULES or parent in MODULES):
+        return None
+    return f"trainer.{MODULES.get(path) or f'{MODULES[parent]}.{leaf}'}"
+
+
+class _EarlierModules(MetaPathFinder, Loader):
+    """Answers the import of an earlier path with the present module."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        present = present_path(name)
+        if present is None or find_spec(present) is None:
+            return None
+        return ModuleSpec(name, self, is_package=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        present = import_module(str(present_path(module.__name__)))
+        # A package stays a module of its own. Otherwise its modules would be executed again under both paths.
+        if not hasattr(present, "__path__"):
+            names = vars(present)
+            names.update({old: names[new] for old, new in NAMES.items() if new in names and old not in names})
+            sys.modules[module.__name__] = present
+
+
+def install_earlier_modules() -> None:
+    sys.meta_path.append(_EarlierModules())
+
+
+def add_released_names(cls: type, renamed: Mapping[str, str]) -> None:
+    """Makes each renamed method of ``cls`` callable under its earlier name too."""
+    for old, new in renamed.items():
+        setattr(cls, old, vars(cls)[new])
+
+
+def adopt_renamed_hooks(cls: type, renamed: Mapping[str, str]) -> None:
+    """Makes a hook that ``cls`` defines under its earlier name run under the present one."""
+    for old, new in renamed.items():
+        owner = next((base for base in cls.__mro__ if old in vars(base) or new in vars(base)), None)
+        if owner is not None and new not in vars(owner):
+            setattr(cls, new, vars(owner)[old])
+
+
+def extended(runtime: Any, base: type[T]) -> T:
+    """``runtime`` as an instance of ``base``, whose hooks an earlier ``Runtime`` had itself."""
+    if not isinstance(runtime, base):
+        cls = type(runtime)
+        bases = (base,) if issubclass(base, cls) else (cls, base)
+        runtime.__class__ = type(cls.__name__, bases, {})
+    return runtime

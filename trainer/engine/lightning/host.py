@@ -1,0 +1,79 @@
+"""What the extended loops need from the strategy, so that they are typed without importing it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, cast
+
+import pytorch_lightning as pl
+from pytorch_lightning.trainer.states import RunningStage
+from torch import nn
+
+from trainer.chain.chain import Chain
+from trainer.chain.distributed.group import Ranks
+
+
+class ResumeHooks(Protocol):
+    """The points at which the fit loop hands over to exact resume."""
+
+    def before_fit(self) -> None: ...
+
+    def take_fingerprint(self) -> None: ...
+
+    def starting_epoch(self) -> AbstractContextManager[None]: ...
+
+    def note_cut(self) -> None: ...
+
+    def ending(self) -> AbstractContextManager[None]: ...
+
+
+class LoopHost(Protocol):
+    """``ChainStrategy``, as the loops see it."""
+
+    exact_resume: bool
+    allow_changed_data: bool
+    validate_every_n_steps: int | None
+    seed: int
+    deferred_saves: list[tuple[str, bool]]
+
+    @property
+    def chain(self) -> Chain: ...
+
+    @property
+    def ranks(self) -> Ranks: ...
+
+    @property
+    def world(self) -> Ranks: ...
+
+    @property
+    def model(self) -> nn.Module | None: ...
+
+    @property
+    def resume_state(self) -> ResumeHooks | None: ...
+
+    @property
+    def is_stock(self) -> bool: ...
+
+    @property
+    def splits_weights(self) -> bool: ...
+
+    @property
+    def buffers_in_step(self) -> bool: ...
+
+    def prepare_loader(
+        self, loader: Any, stage: RunningStage, shard: bool, stock: Callable[[Any], Any]
+    ) -> Any: ...
+
+    def step_metrics(self) -> dict[str, Any]: ...
+
+    def traffic_metrics(self) -> dict[str, float]: ...
+
+    def deliver_signals(self) -> None: ...
+
+    def begin_evaluation(self) -> None: ...
+
+    def finish_training(self) -> None: ...
+
+
+def host_of(trainer: pl.Trainer) -> LoopHost:
+    """The strategy of a Trainer whose loops have been extended."""
+    return cast(LoopHost, trainer.strategy)
