@@ -1,13 +1,14 @@
 """Activation recomputation (Chen et al. 2016, arXiv:1604.06174)."""
 
 import math
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import PlainValidator, model_validator
 
 from trainer.blocks._common.sizes import parse_bytes
 from trainer.chain import Block, Needs, Phase, Runtime, Site
-from trainer.chain.block import Patterns
+from trainer.chain.block import Order, Patterns, Trait
 
 # A bare number below this is more likely a percentage, or has lost its unit.
 _FEWEST_BYTES = 1024
@@ -26,7 +27,7 @@ class Recompute(Block):
     """Keeps less for backward, and computes it again: in whole modules, or as a memory budget requires."""
 
     claims = (Phase.MODULE,)
-    order = 10
+    order = Order.WRAP
 
     checkpoints: Patterns = ()
     """The modules to run again. Empty finds the model's repeated layers, or leaves ``budget`` a free hand."""
@@ -59,6 +60,9 @@ class Recompute(Block):
     def requirements(self) -> Needs:
         # Under manual optimization, a rehearsal of training_step would also update the weights.
         return Needs(automatic=self.is_planned)
+
+    def traits(self) -> Collection[str]:
+        return {Trait.DISPATCH_MODE} if self.is_planned else ()
 
     def start(self, site: Site) -> Runtime:
         if self.is_planned:
