@@ -337,6 +337,6 @@ def test_the_servers_get_even_shares():
 
 def test_what_needs_ranks_in_step_or_company_is_refused():
     for planned in (Recompute(budget=0.5), Recompute(offload="disk")):
-        assert "strategy.recompute.budget" in resolve([ASync(), planned]).problems[0]
+        assert "recompute needs the ranks to agree on a plan" in resolve([ASync(), planned]).problems[0]
     with pytest.raises(Refused, match="a_sync needs at least 2 processes"):
         fit(Unequal(None), range(3), [ASync()])

@@ -2,7 +2,7 @@ import pytest
 
 from trainer import Refused
 from trainer.blocks import Amp, Clip, GradientMerge
-from trainer.blocks._common.trainer_arguments import with_trainer_arguments
+from trainer.blocks._trainer_arguments import with_trainer_arguments
 
 
 @pytest.mark.parametrize(

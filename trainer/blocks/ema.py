@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pydantic import Field
 
 from trainer.blocks._common.tensors import Statistics, is_inexact
-from trainer.chain import Block, Phase, Refused, Runtime, Site, Step
+from trainer.chain import Block, Order, Phase, Refused, Runtime, Site, Step, Trait
 from trainer.chain.block import Integer, Patterns, Real
 from trainer.chain.costs import Costs
 from trainer.chain.distributed.dtensor import is_distributed, local
@@ -36,7 +36,7 @@ class Ema(Block):
     """
 
     claims = (Phase.AFTER_UPDATE,)
-    order = 90
+    order = Order.LAST
     fixed_on_resume = ("zero_debias", "begin_step")
 
     decay: Real = Field(default=0.999, ge=0, lt=1)
@@ -48,6 +48,12 @@ class Ema(Block):
     """Updates to leave out. Until the average starts, evaluation sees the live weights."""
     exclude: Patterns = ()
     """Parameters and buffers that evaluation takes live."""
+
+    def traits(self) -> Collection[str]:
+        return {Trait.AVERAGES_WEIGHTS}
+
+    def excludes(self) -> Mapping[str, str]:
+        return {Trait.AVERAGES_WEIGHTS: "both put their own average of the weights in place for evaluation"}
 
     def forecast(self, costs: Costs) -> None:
         costs.block_state += costs.weights

@@ -1,4 +1,4 @@
-"""One update, and one exchange, for several batches."""
+"""Gradient accumulation."""
 
 from pydantic import Field
 
@@ -8,26 +8,33 @@ from trainer.chain.costs import Costs
 
 
 class GradientMerge(Block):
-    """One update and one exchange for every k batches."""
+    """Gradient accumulation: one optimizer step and one gradient synchronization every k batches.
+
+    The effective batch is k times larger, and the activations take the memory of one batch.
+    """
 
     claims = (Phase.ACCUMULATE,)
     needs = Needs(automatic=True, one_evaluation=True)
 
     k_steps: Integer = Field(default=2, ge=1)
-    """Batches per update. An epoch's short last window is applied too, over its real count."""
+    """The number of batches per update. Fewer batches at the end of an epoch make an update too, and are
+    averaged over their real number."""
     avg: bool = True
-    """Average the batches' gradients; otherwise sum them."""
+    """Average the batches' gradients. If false, sum them."""
 
     def forecast(self, costs: Costs) -> None:
         costs.batches_per_step = self.k_steps
-        # The sum so far is there throughout the later passes.
-        costs.block_state += costs.gradients * (self.k_steps > 1)
+        if self.k_steps > 1:
+            # The accumulated gradients stay in memory during the later batches.
+            costs.block_state += costs.gradients
 
     def start(self, site: Site) -> Runtime:
-        return _Merging(self)
+        return _Accumulation(self)
 
 
-class _Merging(Runtime):
+class _Accumulation(Runtime):
+    """Only declares the accumulation window. The engine does the accumulating."""
+
     def __init__(self, settings: GradientMerge) -> None:
         self.settings = settings
 
@@ -35,6 +42,5 @@ class _Merging(Runtime):
         return self.settings.k_steps, self.settings.avg
 
     def describe(self) -> str:
-        return (
-            f"{'averages' if self.settings.avg else 'sums'} {self.settings.k_steps} batches for each update"
-        )
+        verb = "averages" if self.settings.avg else "sums"
+        return f"{verb} {self.settings.k_steps} batches for each update"

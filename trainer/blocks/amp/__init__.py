@@ -1,4 +1,4 @@
-"""Mixed precision."""
+"""Automatic mixed precision."""
 
 from dataclasses import replace
 from typing import Literal
@@ -11,25 +11,37 @@ from trainer.chain.costs import Costs
 
 
 class Amp(Block):
-    """Computes in bf16, or in fp16 with loss scaling. A step whose gradients overflow is skipped."""
+    """Mixed precision: computes in bf16, or in fp16 with loss scaling.
+
+    The forward pass runs under autocast, and the optimizer updates fp32 weights. A step whose gradients
+    overflow on any rank is skipped on all of them.
+
+    Reference: Micikevicius et al. 2018, Mixed Precision Training, arXiv:1710.03740.
+    """
 
     claims = (Phase.PRECISION,)
 
     dtype: Literal["auto", "bf16", "fp16"] = "auto"
-    """``auto`` is bf16, or fp16 on a GPU without it."""
+    """The low-precision type. ``auto`` is bf16, or fp16 on a GPU that lacks bf16."""
     keep_fp32: Patterns = ()
-    """Modules that compute, and stay stored, in fp32."""
+    """Patterns of modules that compute in fp32, and whose weights stay in fp32."""
     master_weights: bool = False
-    """Compute with a 16-bit copy of the weights, and update the fp32 ones."""
+    """Compute with a 16-bit copy of the weights, and update fp32 master weights."""
     init_loss_scaling: Real = Field(default=32768.0, gt=0)
+    """The loss scale at the start of an fp16 run."""
     incr_every_n_steps: Integer = Field(default=1000, ge=1)
+    """The loss scale grows after this many consecutive steps without an overflow."""
     decr_every_n_nan_or_inf: Integer = Field(default=2, ge=1)
+    """The loss scale shrinks after this many consecutive overflows."""
     incr_ratio: Real = Field(default=2.0, ge=1)
+    """The factor by which the loss scale grows."""
     decr_ratio: Real = Field(default=0.8, gt=0, le=1)
+    """The factor by which the loss scale shrinks."""
     use_dynamic_loss_scaling: bool = True
+    """If false, the loss scale stays at ``init_loss_scaling``."""
 
     def requirements(self) -> Needs:
-        # A manual zero_grad would reach the copies and not the model.
+        # Under manual optimization, zero_grad would clear the master weights' gradients and not the model's.
         return replace(
             self.needs,
             automatic=self.master_weights,

@@ -1,28 +1,33 @@
-"""Graph execution, with ``torch.compile``."""
+"""Compiling the model with ``torch.compile``."""
 
-from trainer.chain import Block, Phase, Runtime, Site
+from collections.abc import Mapping
+
+from trainer.chain import Block, Order, Phase, Runtime, Site, Trait
 
 
 class Compile(Block):
-    """Runs the model as compiled graphs, with torch.compile."""
+    """Graph compilation: runs the model through torch.compile.
+
+    Modules that another block has wrapped or sharded are compiled one by one, inside that block's code.
+    """
 
     claims = (Phase.MODULE,)
-    # After the other blocks, so that it knows what they have put round which modules.
-    order = 90
+    # It must see which modules the other blocks have wrapped.
+    order = Order.LAST
 
     backend: str = "inductor"
+    """The ``backend`` of ``torch.compile``."""
     mode: str | None = None
-    """One of inductor's: ``default``, ``reduce-overhead``, ``max-autotune`` and so on."""
+    """One of inductor's modes: ``default``, ``reduce-overhead``, ``max-autotune`` and so on."""
     dynamic: bool = False
-    """One graph for all batch shapes, in place of one for each. Resume is then exact only to rounding."""
+    """Compile one graph for all batch shapes, instead of one for each shape. A resumed run then matches
+    only up to rounding."""
 
-    def conflict(self, other: Block) -> str | None:
-        if getattr(other, "is_planned", False):
-            return (
-                f"{other.name}'s budget and offload run under a dispatch mode, in which torch compiles "
-                f"nothing ({other.name} without them works)"
-            )
-        return None
+    def excludes(self) -> Mapping[str, str]:
+        return {
+            Trait.DISPATCH_MODE: "with these settings {other} runs under a dispatch mode, in which torch "
+            "compiles nothing"
+        }
 
     def start(self, site: Site) -> Runtime:
         from trainer.blocks.compile.runtime import Compiling

@@ -1,10 +1,11 @@
-"""Deep gradient compression (Lin et al. 2018, arXiv:1712.01887)."""
+"""Deep Gradient Compression."""
 
+from collections.abc import Collection
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from trainer.chain import Block, Needs, Phase, Runtime, Site
+from trainer.chain import Block, Needs, Phase, Runtime, Site, Trait
 from trainer.chain.block import Integer, Real, one_or_many
 from trainer.chain.costs import Costs
 
@@ -13,16 +14,26 @@ _INDEX_BYTES = 4
 
 
 def sent_values(numel: int, sparsity: float) -> int:
+    """Returns k, the number of values that a rank sends of a tensor with ``numel`` values."""
     return max(1, round(numel * (1 - sparsity)))
 
 
 def transport_bytes(numel: int, k: int, value_bytes: int, ranks: int) -> tuple[float, float]:
-    """What a rank sends for a tensor: in an all-gather of k indices and values, and in an all-reduce."""
-    return k * (_INDEX_BYTES + value_bytes) * (ranks - 1), 2 * numel * value_bytes * (ranks - 1) / ranks
+    """Returns the bytes that a rank sends for one tensor: as k indices and values, and in an all-reduce."""
+    sparse = k * (_INDEX_BYTES + value_bytes) * (ranks - 1)
+    dense = 2 * numel * value_bytes * (ranks - 1) / ranks
+    return sparse, dense
 
 
 class Dgc(Block):
-    """Sends only the largest values of each large tensor's update, and keeps the rest for later."""
+    """Deep Gradient Compression: sends only the largest values of each large tensor's update.
+
+    Each rank accumulates its updates in a residual, and sends the residual's top k values on each step.
+    The rest stays there for later steps (error feedback). The paper's rule is for momentum SGD; those for
+    Adam, AdamW and LAMB are in ``rules.py``.
+
+    Reference: Lin et al. 2018, Deep Gradient Compression, arXiv:1712.01887.
+    """
 
     claims = (Phase.EXCHANGE,)
     needs = Needs(
@@ -33,34 +44,41 @@ class Dgc(Block):
     fixed_on_resume = ("min_numel", "rampup_begin_step")
 
     sparsity: Annotated[tuple[_Sparsity, ...], Field(min_length=1), BeforeValidator(one_or_many)] = (0.999,)
-    """The share of values held back: a staircase, climbed over ``rampup_step`` updates."""
+    """The fraction of values that is not sent. The entries of a list take effect one after another, evenly
+    spread over ``rampup_step`` updates."""
     rampup_begin_step: Integer = Field(default=0, ge=0)
-    """Dense updates before compression starts."""
+    """The number of uncompressed updates before compression starts."""
     rampup_step: Integer = Field(default=1, ge=1)
+    """The number of updates over which the sparsity goes through its list."""
     min_numel: Integer = Field(default=16384, ge=1)
-    """Smaller tensors are averaged densely and stepped by the optimizer."""
+    """Tensors with fewer values are averaged uncompressed, and updated by the optimizer."""
+
+    def traits(self) -> Collection[str]:
+        return {Trait.PER_RANK_STATE}
 
     def sparsity_at(self, update: int) -> float | None:
-        """The sparsity of an update, counted from 0; None while the exchange is dense."""
+        """Returns the sparsity of an update, counted from 0, or None before compression starts."""
         if update < self.rampup_begin_step:
             return None
-        stairs = len(self.sparsity)
-        return self.sparsity[min(stairs - 1, (update - self.rampup_begin_step) * stairs // self.rampup_step)]
+        stages = len(self.sparsity)
+        stage = (update - self.rampup_begin_step) * stages // self.rampup_step
+        return self.sparsity[min(stage, stages - 1)]
 
     def forecast(self, costs: Costs) -> str:
-        """At the last sparsity."""
+        """Gives the costs at the final sparsity."""
         large = [(numel, max(4, size)) for numel, size in costs.trainable if numel >= self.min_numel]
-        small = sum(numel * size for numel, size in costs.trainable if numel < self.min_numel)
+        small_bytes = sum(numel * size for numel, size in costs.trainable if numel < self.min_numel)
         # One number for each tensor says whether it has a gradient.
-        costs.sent_per_step = costs.all_reduce(small + 4 * len(costs.trainable)) + sum(
+        costs.sent_per_step = costs.all_reduce(small_bytes + 4 * len(costs.trainable)) + sum(
             min(transport_bytes(numel, sent_values(numel, self.sparsity[-1]), size, costs.world_size))
             for numel, size in large
         )
-        memories = 2 * sum(numel * size for numel, size in large)
-        costs.block_state += memories
-        costs.saved_rank_state += memories
-        costs.saved_optimizer_state = costs.states_per_weight * small
-        costs.optimizer_state, costs.buffers = costs.states_per_weight * small, small * (costs.world_size > 1)
+        # A large tensor has a residual, and a velocity or a second moment.
+        state_bytes = 2 * sum(numel * size for numel, size in large)
+        costs.block_state += state_bytes
+        costs.saved_rank_state += state_bytes
+        costs.optimizer_state = costs.saved_optimizer_state = costs.states_per_weight * small_bytes
+        costs.buffers = small_bytes if costs.world_size > 1 else 0
         return f"sends the top {100 * (1 - self.sparsity[-1]):.3g}% of {len(large)} large tensors"
 
     def start(self, site: Site) -> Runtime:

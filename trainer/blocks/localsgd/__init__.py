@@ -1,4 +1,4 @@
-"""Local SGD (Stich 2019, arXiv:1805.09767), and AdaComm (Wang and Joshi 2019, arXiv:1810.08313)."""
+"""Local SGD, with a fixed or an adaptive averaging period."""
 
 import math
 from dataclasses import replace
@@ -6,34 +6,41 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from trainer.chain import Block, Needs, Pace, Phase, Runtime, Site
+from trainer.chain import Block, Needs, Order, Pace, Phase, Runtime, Site
 from trainer.chain.block import Integer
 from trainer.chain.costs import Costs
 
-_USUAL_CAP = 16
+_DEFAULT_MAX_K_STEPS = 16
 
 
 class LocalSgd(Block):
-    """Each rank steps on its own gradients, and the ranks average their weights every k updates."""
+    """Local SGD: each rank trains its own replica, and the ranks average weights every k updates.
+
+    Optimizer state stays on each rank. Evaluation and checkpoints use the average of the replicas.
+
+    References: Stich 2019, Local SGD Converges Fast and Communicates Little, arXiv:1805.09767. The adaptive
+    period is AdaComm, from Wang and Joshi 2019, arXiv:1810.08313.
+    """
 
     name = "localsgd"
     claims = (Phase.EXCHANGE, Phase.AFTER_UPDATE)
     pace = Pace.APART
     # LBFGS would take the jump to the average for a step of its own, and learn a false curvature.
     needs = Needs(one_evaluation=True)
-    order = 10
+    # It averages before other after-update blocks, such as ema, read the weights.
+    order = Order.WRAP
 
     k_steps: Integer = Field(default=4, ge=1)
-    """Updates between averagings. Under ``adaptive``, the first such number."""
+    """The number of updates between averagings. With ``adaptive``, its initial value."""
     begin_step: Integer = Field(default=1, ge=0)
     """The ranks average after every update up to this one."""
     adaptive: bool = False
-    """Choose k anew at each averaging, from the loss and the rate."""
+    """Choose k anew at each averaging, from the loss and the learning rate."""
     max_k_steps: Integer | None = Field(default=None, ge=1)
-    """The cap on an adaptive k. By default 16, or ``k_steps`` if that is more."""
+    """The upper limit of an adaptive k. By default 16, or ``k_steps`` if that is more."""
 
     @model_validator(mode="after")
-    def _cap_has_a_meaning(self) -> Self:
+    def _check_max_k_steps(self) -> Self:
         if self.max_k_steps is not None and not self.adaptive:
             raise ValueError("max_k_steps would have no effect. Set adaptive=true, or remove it")
         if self.cap < self.k_steps:
@@ -42,11 +49,12 @@ class LocalSgd(Block):
 
     @property
     def cap(self) -> int:
-        return self.max_k_steps or max(_USUAL_CAP, self.k_steps)
+        """The upper limit of an adaptive k."""
+        return self.max_k_steps or max(_DEFAULT_MAX_K_STEPS, self.k_steps)
 
-    def adapted(self, loss_ratio: float, rate_ratio: float) -> int:
-        """k = ⌈k₀·√((F/F₀)·(lr₀/lr))⌉, between 1 and the cap."""
-        return max(1, math.ceil(min(self.cap, self.k_steps * math.sqrt(loss_ratio / rate_ratio))))
+    def adapted(self, loss_ratio: float, lr_ratio: float) -> int:
+        """Returns k = ⌈k₀·√((F/F₀)·(lr₀/lr))⌉, limited to between 1 and ``cap``. F is the loss."""
+        return max(1, math.ceil(min(self.cap, self.k_steps * math.sqrt(loss_ratio / lr_ratio))))
 
     def requirements(self) -> Needs:
         # Under manual optimization, no loss is known to belong to an update.
@@ -54,6 +62,7 @@ class LocalSgd(Block):
 
     @property
     def summary(self) -> str:
+        """What the block does with these settings, for plans and logs."""
         adapting = f" at first, then every 1 to {self.cap}" if self.adaptive else ""
         return f"averages the weights every {self.k_steps} updates{adapting}"
 
