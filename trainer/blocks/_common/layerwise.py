@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,28 @@ _ACCELERATOR_CHUNK_VALUES = 1 << 26
 # Views of a copy cost more than the arithmetic on small tensors, so this many values keep theirs.
 _KEPT_VALUES = 1 << 20
 _GRAD, _IS_SPARSE = attrgetter("grad"), attrgetter("is_sparse")
+
+
+class TensorOptions(NamedTuple):
+    """How an optimizer updates one tensor, for a block that makes the update in the optimizer's place."""
+
+    decay: float
+    decoupled: bool
+    """Whether the weight decay is applied to the weight, as in AdamW, and not added to the gradient."""
+    adapt: bool
+    """Whether a trust ratio scales the update."""
+
+
+def tensor_options(param: Tensor, optimizer: Optimizer, group: Group) -> TensorOptions:
+    """Returns the options for ``param`` of torch's SGD, Adam or AdamW, or of a ``LayerwiseOptimizer``."""
+    if isinstance(optimizer, LayerwiseOptimizer):
+        return optimizer.options_for(param, group)
+    return TensorOptions(group["weight_decay"], group.get("decoupled_weight_decay", False), adapt=False)
+
+
+def lamb_trust_ratios(weight_norms: Tensor, update_norms: Tensor, default: float = 1.0) -> Tensor:
+    """Returns ‖w‖ / ‖r‖ for each weight w and its update r, or ``default`` where either norm is zero."""
+    return torch.where((weight_norms > 0) & (update_norms > 0), weight_norms / update_norms, default)
 
 
 @dataclass
@@ -52,6 +74,8 @@ class Chunk:
 class LayerwiseOptimizer(Optimizer):
     """Steps each tensor by its own trust ratio. Shares the groups of the optimizer that it replaces."""
 
+    decoupled_decay: ClassVar[bool]
+    """Whether the weight decay bypasses the optimizer's moments."""
     site: Site | None = None
 
     def __init__(
@@ -73,14 +97,13 @@ class LayerwiseOptimizer(Optimizer):
             **{k: v for k, v in vars(self).items() if k[0] != "_" and k not in ("step", "site")},
         }
 
-    def treatment(self, param: Tensor, group: Group) -> tuple[float, bool]:
-        """The tensor's decay, and whether it adapts. A group's own zero decay counts as an exclusion."""
+    def options_for(self, param: Tensor, group: Group) -> TensorOptions:
+        """Returns how ``param`` is updated. A group that sets its own weight decay to zero is excluded."""
         decay = group["weight_decay"]
-        if param in self.excluded or (
-            decay == 0 and group.get(OWN_DECAY, self.defaults["weight_decay"] != 0)
-        ):
-            return 0.0, self.always_adapt
-        return decay, True
+        group_is_excluded = decay == 0 and group.get(OWN_DECAY, self.defaults["weight_decay"] != 0)
+        if param in self.excluded or group_is_excluded:
+            return TensorOptions(0.0, self.decoupled_decay, self.always_adapt)
+        return TensorOptions(decay, self.decoupled_decay, adapt=True)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -131,11 +154,11 @@ class LayerwiseOptimizer(Optimizer):
             runs.setdefault(key, []).append(p)
         kinds: dict[Any, list[list[Tensor]]] = {}
         for run in runs.values():
-            kind = self.treatment(run[0], group), run[0].device, run[0].dtype, is_stacked(run[0])
+            kind = self.options_for(run[0], group), run[0].device, run[0].dtype, is_stacked(run[0])
             kinds.setdefault(kind, []).append(run)
-        for (treatment, device, *_), of_kind in kinds.items():
+        for (options, device, *_), of_kind in kinds.items():
             limit = _CHUNK_VALUES.get(device.type, _ACCELERATOR_CHUNK_VALUES)
-            chunk, room = Chunk(*treatment), limit
+            chunk, room = Chunk(options.decay, options.adapt), limit
             for run in of_kind:
                 size = max(1, run[0].numel())
                 while run:
@@ -145,7 +168,7 @@ class LayerwiseOptimizer(Optimizer):
                     run, room = run[count:], room - count * size
                     if room <= 0:
                         yield chunk
-                        chunk, room = Chunk(*treatment), limit
+                        chunk, room = Chunk(options.decay, options.adapt), limit
             if chunk.params:
                 yield chunk
 

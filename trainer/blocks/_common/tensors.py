@@ -50,3 +50,7 @@ class Statistics:
 
     def get(self, name: str) -> Tensor | None:
         return getattr(*self.places[name], None)
+
+    def tensors(self) -> list[Tensor]:
+        """Returns the buffers that still exist."""
+        return [buffer for buffer in map(self.get, self.places) if buffer is not None]

@@ -1,7 +1,7 @@
 """Wrapping a module's forward without changing its class, its names or its copies."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 from torch import nn
@@ -39,15 +39,27 @@ class ForwardWrapper:
             vars(self.module)["forward"] = self.previous
 
 
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether a block or a user has set ``forward`` on this instance, in place of its class's method."""
+    return "forward" in vars(module)
+
+
+def wrappers_of(module: nn.Module) -> Iterator[ForwardWrapper]:
+    """Yields the wrappers that are installed on ``module``, outermost first."""
+    wrapper = vars(module).get("forward")
+    while isinstance(wrapper, ForwardWrapper):
+        yield wrapper
+        wrapper = wrapper.previous
+
+
 def callable_layers(modules: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
     """The outermost of ``modules``, with a container that has no forward replaced by its members."""
     layers: dict[str, nn.Module] = {}
     covered: set[nn.Module] = set()
 
     def add(name: str, module: nn.Module) -> None:
-        if inspect.getattr_static(type(module), "forward") is nn.Module.forward and "forward" not in vars(
-            module
-        ):
+        is_container = inspect.getattr_static(type(module), "forward") is nn.Module.forward
+        if is_container and not has_own_forward(module):
             for child_name, child in module.named_children():
                 add(f"{name}.{child_name}", child)
         elif module not in covered:

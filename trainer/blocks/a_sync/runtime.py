@@ -106,9 +106,11 @@ class Worker(AsyncExchange):
         self.most_staleness = int(self.ranks.all_reduce_numbers([self.most_staleness], "max")[0])
         survey = self.derived.survey()
         self.take(values := self.ask_all(pull_all=True))
-        buffers = (self.statistics.get(name) for name in self.statistics.places)
-        rest = [*(w for name, w in self.site.weights.items() if name not in values), *buffers]
-        self.derived.average_(differing([t for t in rest if t is not None and is_inexact(t)], self.ranks))
+        rest = [
+            *(w for name, w in self.site.weights.items() if name not in values),
+            *self.statistics.tensors(),
+        ]
+        self.derived.average_(differing([t for t in rest if is_inexact(t)], self.ranks))
         survey.refit()
         for block, runtime in self.followers:
             states = list(self.from_each_server(self.server.followers[block.name].state_dict()))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from trainer.blocks._common.ownership import assign_owners
 from trainer.blocks._common.sparse import usable
 from trainer.chain import Block, Refused, Runtime, Site, Step
 from trainer.chain.distributed.group import Ranks
@@ -31,15 +32,10 @@ Values = dict[str, Tensor | Rows]
 
 
 def spread(weights: Mapping[str, Tensor], servers: int) -> dict[str, int]:
-    """Each tensor's server: the largest first, to the one that has least. Frozen ones are spread apart."""
-    homes: dict[str, int] = {}
-    for trainable in (True, False):
-        loads = [0] * servers
-        for name in sorted(weights, key=lambda name: -weights[name].nbytes):
-            if weights[name].requires_grad == trainable:
-                homes[name] = loads.index(min(loads))
-                loads[homes[name]] += weights[name].nbytes
-    return homes
+    """Returns each weight's server. Trainable and frozen weights are balanced separately."""
+    trainable = {name: weight for name, weight in weights.items() if weight.requires_grad}
+    frozen = {name: weight for name, weight in weights.items() if not weight.requires_grad}
+    return assign_owners(trainable, servers) | assign_owners(frozen, servers)
 
 
 class Server:

@@ -1,13 +1,13 @@
 """CUDA graphs write their results to memory that the next step reuses. What outlives a step is copied."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainer.blocks._common.wrapping import ForwardWrapper
+from trainer.blocks._common.wrapping import wrappers_of
 from trainer.blocks.compile import Compile, torch_internals
 from trainer.chain import Refused, Site
 
@@ -27,7 +27,7 @@ class CudaGraphs:
         for name, module in self.site.module.named_modules():
             if module in self.site.layout.eager:
                 reason = "a graph needs weights at fixed addresses, and sharding frees and gathers those of"
-            elif any(wrapper.runs_in_backward for wrapper in _wrappers(module)):
+            elif any(wrapper.runs_in_backward for wrapper in wrappers_of(module)):
                 reason = "graphs replay in a fixed order and keep their memory, and recompute reruns"
             else:
                 continue
@@ -61,10 +61,3 @@ class CudaGraphs:
 def copy_outputs(output: Any) -> Any:
     """A task may keep a model's output for longer than a step, as metrics over an epoch do."""
     return torch_internals.tree_map_only(Tensor, Tensor.clone, output)
-
-
-def _wrappers(module: nn.Module) -> Iterator[ForwardWrapper]:
-    wrapper = vars(module).get("forward")
-    while isinstance(wrapper, ForwardWrapper):
-        yield wrapper
-        wrapper = wrapper.previous

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.blocks._common.wrapping import ForwardWrapper
+from trainer.blocks._common.wrapping import ForwardWrapper, wrappers_of
 from trainer.blocks.compile import Compile, torch_internals
 from trainer.blocks.compile.cuda_graphs import CudaGraphs, copy_outputs, uses_cuda_graphs
 from trainer.chain import Refused, Runtime, Site, Step
@@ -70,7 +70,7 @@ class Compiling(Runtime):
             yield from self._regions(f"{name}.{child_name}".lstrip("."), child)
 
     def _stays_eager(self, module: nn.Module) -> bool:
-        return module in self.site.layout.eager or isinstance(vars(module).get("forward"), ForwardWrapper)
+        return module in self.site.layout.eager or any(wrappers_of(module))
 
     def _compile_graph(self, graph: Any, inputs: Any) -> Callable[..., Any]:
         compiled = self.backend(graph, inputs)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainer.blocks._common.layerwise import tensor_options
 from trainer.blocks._common.tensors import refuse_lazy
 from trainer.blocks.dgc import Dgc, rules, sent_values, transport_bytes
 from trainer.blocks.dgc.selection import top_k_indices
@@ -94,17 +95,22 @@ class SparseExchange(Runtime):
         by_param = {param: group for group in optimizer.param_groups for param in group["params"]}
         groups = {name: by_param[param] for name, param in params.items()}
         self._add_tables(params, optimizer, groups)
-        treatments = {name: rules.treatment_of(params[name], optimizer, groups[name]) for name in params}
+        options_by_name = {name: tensor_options(params[name], optimizer, groups[name]) for name in params}
         keys: dict[str, Hashable] = {
-            name: (id(groups[name]), treatments[name], self.memories[name].get("step"), param.is_contiguous())
+            name: (
+                id(groups[name]),
+                options_by_name[name],
+                self.memories[name].get("step"),
+                param.is_contiguous(),
+            )
             for name, param in params.items()
         }
         updates = []
         for table in self.tables:
             for batch in table.batches(keys.get):
-                group, treatment = groups[batch.names[0]], treatments[batch.names[0]]
-                rules.accumulate(batch, optimizer, group, treatment)
-                decay = treatment.decay if treatment.decoupled else 0.0
+                group, options = groups[batch.names[0]], options_by_name[batch.names[0]]
+                rules.accumulate(batch, optimizer, group, options)
+                decay = options.decay if options.decoupled else 0.0
                 updates.append(
                     _Update(batch.names, batch.params, float(group["lr"]), decay, *self._take(batch))
                 )

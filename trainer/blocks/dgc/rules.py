@@ -2,32 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainer.blocks._common.layerwise import TensorOptions, lamb_trust_ratios
 from trainer.blocks._common.stacks import laid_out_alike
 from trainer.blocks.dgc.tables import Batch, Memory
 from trainer.chain.optimizers import Group, l1_of
-
-
-class Treatment(NamedTuple):
-    """What the optimizer does to one tensor, beyond its group's settings."""
-
-    decay: float
-    decoupled: bool
-    """Whether the decay is applied to the weight, and not added to the gradient."""
-    adapt: bool
-    """Whether LAMB's trust ratio scales the step."""
-
-
-def treatment_of(param: Tensor, optimizer: Optimizer, group: Group) -> Treatment:
-    if hasattr(optimizer, "treatment"):
-        decay, adapt = optimizer.treatment(param, group)
-        return Treatment(decay, True, adapt)
-    return Treatment(group["weight_decay"], group.get("decoupled_weight_decay", False), False)
 
 
 def new_memory(param: Tensor, optimizer: Optimizer, group: Group) -> Memory:
@@ -48,7 +31,7 @@ def new_memory(param: Tensor, optimizer: Optimizer, group: Group) -> Memory:
     return memory
 
 
-def accumulate(batch: Batch, optimizer: Optimizer, group: Group, treatment: Treatment) -> None:
+def accumulate(batch: Batch, optimizer: Optimizer, group: Group, options: TensorOptions) -> None:
     """Adds this step to the residuals, and uses up the gradients.
 
     The arithmetic runs on lists of tensors, not on the tables: a CPU kernel may round the last few values
@@ -56,12 +39,12 @@ def accumulate(batch: Batch, optimizer: Optimizer, group: Group, treatment: Trea
     """
     dtype = batch.matrices["residual"].dtype
     grads = [_take_gradient(param, dtype, optimizer, group) for param in batch.params]
-    if treatment.decay and not treatment.decoupled:
-        torch._foreach_add_(grads, [param.contiguous() for param in batch.params], alpha=treatment.decay)
+    if options.decay and not options.decoupled:
+        torch._foreach_add_(grads, [param.contiguous() for param in batch.params], alpha=options.decay)
     if "velocity" in batch.tensors:
         _momentum(batch, grads, group)
     else:
-        _preconditioned(batch, grads, group, treatment.adapt)
+        _preconditioned(batch, grads, group, options.adapt)
 
 
 def _take_gradient(param: Tensor, dtype: torch.dtype, optimizer: Optimizer, group: Group) -> Tensor:
@@ -113,9 +96,10 @@ def _preconditioned(batch: Batch, grads: list[Tensor], group: Group, adapt: bool
     if not adapt:
         torch._foreach_add_(residuals, grads, alpha=root_correction)
         return
-    weight_norms, direction_norms = _norms(batch.params, grads[0].dtype), _norms(grads, grads[0].dtype)
-    ratios = weight_norms / (math.sqrt((1 - beta1) / (1 + beta1)) * direction_norms)
-    factors = torch.where((weight_norms > 0) & (direction_norms > 0), ratios, root_correction)
+    dtype = grads[0].dtype
+    noise_factor = math.sqrt((1 - beta1) / (1 + beta1))
+    update_norms = noise_factor * _norms(grads, dtype)
+    factors = lamb_trust_ratios(_norms(batch.params, dtype), update_norms, default=root_correction)
     torch._foreach_addcmul_(residuals, grads, factors.unbind())
 
 

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.blocks._common.layerwise import Chunk, LayerwiseOptimizer
+from trainer.blocks._common.layerwise import Chunk, LayerwiseOptimizer, lamb_trust_ratios
 from trainer.blocks._common.stacks import Stacks, is_stacked
 from trainer.blocks._common.stacks import laid_out_alike as _fusable
 from trainer.blocks.lamb import Lamb
@@ -15,6 +15,8 @@ class LambOptimizer(LayerwiseOptimizer):
 
     r = m̂ / (√v̂ + ε) + λw, then w ← w − lr·ρ·r, where ρ = ‖w‖/‖r‖ if both are positive and 1 otherwise.
     """
+
+    decoupled_decay = True
 
     def __init__(self, base: Optimizer, settings: Lamb, excluded: set[Tensor]) -> None:
         super().__init__(base, settings.weight_decay, excluded, settings.always_adapt)
@@ -54,8 +56,7 @@ class LambOptimizer(LayerwiseOptimizer):
         if weight_norms is None:
             torch._foreach_add_(params, scratch.rows, alpha=-rate)
             return
-        weight_norms, direction_norms = self.norm_pairs(chunk, weight_norms, scratch.norms())
-        ratios = torch.where((weight_norms > 0) & (direction_norms > 0), weight_norms / direction_norms, 1.0)
+        ratios = lamb_trust_ratios(*self.norm_pairs(chunk, weight_norms, scratch.norms()))
         scratch.add_scaled_to(params, ratios * -rate, stacked=is_stacked(chunk.params[0]))
         self.trust_ratios.append(ratios)
 

@@ -16,6 +16,8 @@ class LarsOptimizer(LayerwiseOptimizer):
     u ← μu + d; w ← w − u, or with Nesterov w ← w − (d + μu). The rate sits inside the velocity.
     """
 
+    decoupled_decay = False
+
     def __init__(self, base: Optimizer, settings: Lars, excluded: set[Tensor]) -> None:
         super().__init__(base, settings.weight_decay, excluded, always_adapt=False)
         self.coeff, self.epsilon = settings.coeff, settings.epsilon

@@ -84,8 +84,7 @@ class Averaging(Runtime):
     def _following(self, optimizer: Optimizer | None) -> list[Tensor]:
         """The optimizer's tensors, or all. The first optimizer has those of none too, and the buffers."""
         owners = {p: o for o in self.optimizers for group in o.param_groups for p in group["params"]}
-        buffers = (self.statistics.get(name) for name in self.statistics.places)
-        tensors = [t for t in (*self.site.weights.values(), *buffers) if t is not None and is_inexact(t)]
+        tensors = [t for t in (*self.site.weights.values(), *self.statistics.tensors()) if is_inexact(t)]
         return [t for t in tensors if optimizer is None or owners.get(t, self.optimizers[0]) is optimizer]
 
     @contextmanager

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.blocks._common.repeated_layers import repeated_layers
-from trainer.blocks._common.wrapping import callable_layers
+from trainer.blocks._common.wrapping import callable_layers, has_own_forward
 from trainer.blocks.sharding import torch_internals
 from trainer.chain.patterns import select_modules
 
@@ -19,7 +19,7 @@ def choose_layers(root: nn.Module, patterns: Sequence[str], key: str) -> dict[st
     chosen = set((select_modules(root, patterns, key) if patterns else repeated_layers(root)).values())
     modules = {name: module for name, module in root.named_modules() if name}
     # Another block's wrapper may run a module again, and must find the same weights in place throughout.
-    chosen.update(m for m in modules.values() if "forward" in vars(m) and not chosen.isdisjoint(m.modules()))
+    chosen.update(m for m in modules.values() if has_own_forward(m) and not chosen.isdisjoint(m.modules()))
     layers = callable_layers({name: module for name, module in modules.items() if module in chosen})
     layers = {name: layer for name, layer in layers.items() if not isinstance(layer, torch.jit.ScriptModule)}
     # A layer with a weight that is tied to one outside it stays with the weights that are left over.

@@ -1,20 +1,12 @@
 """Stage 1: each weight has one owner, which keeps its optimizer state, updates it and sends it round."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainer.blocks._common.ownership import assign_owners
 from trainer.chain import Runtime, Site, Step
-
-
-def assign_owners(weights: Mapping[str, Tensor], size: int) -> dict[str, int]:
-    """Largest first, each to the rank with the least. Frozen weights come last, as they may be thawed."""
-    loads, owners = [0] * size, {}
-    for name in sorted(weights, key=lambda name: (not weights[name].requires_grad, -weights[name].nbytes)):
-        owners[name] = loads.index(min(loads))
-        loads[owners[name]] += weights[name].nbytes
-    return owners
 
 
 class ShardedStates(Runtime):

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.optim import Optimizer
 
@@ -88,10 +88,10 @@ class ShardedWeights(Runtime):
             if next(part.parameters(), None) is not None and not isinstance(part, torch.jit.ScriptModule):
                 passes.follow(part, units.get(part))
                 site.layout.eager.add(part)
-        cast(dict[str, Tensor], site.weights).update(module.named_parameters())
-        for name, original in self.originals.items():
-            vars(site.weights[name]).update(vars(original))
-        self.current = {original: site.weights[name] for name, original in self.originals.items()}
+        sharded = dict(module.named_parameters())
+        self.current = {original: sharded[name] for name, original in self.originals.items()}
+        for original, weight in self.current.items():
+            vars(weight).update(vars(original))
         for owner in dict.fromkeys(owner for owner, _, _ in self.slots):
             owner.register_state_dict_post_hook(_Saving(passes.slots))
 
