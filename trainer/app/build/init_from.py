@@ -1,8 +1,9 @@
-"""``init_from``: weights alone, from a file in which nothing is run."""
+"""``init_from``: starts a new run from the weights in a file, without running any code in that file."""
 
 import logging
 import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -12,49 +13,129 @@ from torch import Tensor, nn
 
 from trainer.app.run.folder import read_json
 from trainer.app.run.resume import Source
-from trainer.chain import Refused
+from trainer.chain import Block, Refused, resolve
+from trainer.chain.conversion import convert
 from trainer.engine.checkpoint.io import find_damage, peek
 from trainer.engine.checkpoint.sharded.lazy_tensor import read_whole
 
 log = logging.getLogger("trainer")
 
 _INDEX = "model.safetensors.index.json"
+_USE_AN_EXPORT = "export that run with command=export and start from the export"
 
 
-def load_initial_weights(task: nn.Module, name: str) -> None:
-    found, own = _read(name), task.state_dict()
-    given = _renamed(found, task)
-    reshaped = [key for key in given if key in own and given[key].shape != getattr(own[key], "shape", None)]
-    usable = {key: value for key, value in given.items() if key in own and key not in reshaped}
-    if not usable:
+@dataclass(frozen=True)
+class _Weights:
+    """What a file holds."""
+
+    tensors: dict[str, Tensor]
+    converted_by: tuple[str, ...] = ()
+    """The blocks that had converted the model when it was saved. Only checkpoints record them."""
+
+
+def load_initial_weights(task: nn.Module, name: str, blocks: Sequence[Block] = (), seed: int = 0) -> None:
+    """Copies the file's tensors into ``task``, and warns of every tensor that is left out on either side.
+
+    Weights with the model's own names load before any block converts the model. Weights that were saved
+    from a converted model load after the same conversions.
+
+    Args:
+        task: The LightningModule, which no block has converted yet.
+        name: A safetensors file, a checkpoint, or the folder of a run, an export or a Hugging Face model.
+        blocks: The new run's blocks.
+        seed: The run's seed, for the parameters that a conversion adds.
+
+    Raises:
+        Refused: If the file cannot be read, if no tensor fits, or if its conversions cannot be repeated.
+    """
+    weights = _read(name)
+    converters = [block for block in resolve(blocks).blocks if block.converts()]
+    repeated = _conversions_to_repeat(converters, weights, name)
+    convert(task, [block for block in blocks if block in repeated or not block.converts()], seed)
+    match = _Match(weights.tensors, task)
+    absent = [block for block in weights.converted_by if block not in {each.name for each in repeated}]
+    if absent and match.unexpected:
         raise Refused(
-            f"init_from: no tensor in {name} fits the model by name and shape. It holds {_some(found)}; the "
-            f"model has {_some(own)}. Choose the model that the file was saved from."
+            f"init_from: {name} was written after strategy.{absent[0]} had changed the model, and without "
+            f"that block there is no place for {_abridged(match.unexpected)}. Add it, or {_USE_AN_EXPORT}."
         )
-    task.load_state_dict(usable, strict=False)
-    # A file holds a tied weight once.
-    filled = {own[key].data_ptr() for key in usable}
-    missing = [
-        key
-        for key, value in own.items()
-        if key not in given and torch.is_tensor(value) and value.data_ptr() not in filled
+    task.load_state_dict(match.usable, strict=False)
+    if match.unexpected and not weights.converted_by:
+        # A safetensors file can hold a converted model too, and only its names show that.
+        convert(task, blocks, seed)
+        converted = _Match(weights.tensors, task)
+        if len(converted.usable) > len(match.usable):
+            match = converted
+            task.load_state_dict(match.usable, strict=False)
+    if not match.usable:
+        raise Refused(
+            f"init_from: no tensor in {name} fits the model by name and shape. It holds "
+            f"{_abridged(weights.tensors)}; the model has {_abridged(task.state_dict())}. Choose the model "
+            "that the file was saved from."
+        )
+    match.report(name)
+
+
+def _conversions_to_repeat(converters: list[Block], weights: _Weights, name: str) -> list[Block]:
+    """Returns the blocks that must convert the model before ``weights`` are loaded."""
+    repeated = [block for block in converters if block.name in weights.converted_by]
+    for first, block in zip(converters, repeated, strict=False):
+        # A resumed run converts in the chain's order, and must arrive at the same model.
+        if first is not block:
+            raise Refused(
+                f"init_from: strategy.{first.name} has to change the model before strategy.{block.name}, "
+                f"which has already changed the one in {name}. Remove it, or {_USE_AN_EXPORT}."
+            )
+    return repeated
+
+
+class _Match:
+    """Compares a file's tensors with the task's state dict, by name and shape."""
+
+    def __init__(self, tensors: dict[str, Tensor], task: nn.Module) -> None:
+        given, own = _with_task_names(tensors, task), task.state_dict()
+        self.unexpected = [key for key in given if key not in own]
+        self.usable = {
+            key: value for key, value in given.items() if value.shape == getattr(own.get(key), "shape", None)
+        }
+        self.reshaped = [key for key in given if key in own and key not in self.usable]
+        # A file holds a tied weight under one of its names only.
+        loaded = {own[key].data_ptr() for key in self.usable}
+        self.missing = [
+            key
+            for key, value in own.items()
+            if key not in given and torch.is_tensor(value) and value.data_ptr() not in loaded
+        ]
+
+    def report(self, name: str) -> None:
+        log.info(f"init_from: took {len(self.usable)} tensors from {name}.")
+        for what, keys in (
+            ("missing from the file, and left as initialised", self.missing),
+            ("of another shape, and left as initialised", self.reshaped),
+            ("unexpected, and not used", self.unexpected),
+        ):
+            if keys:
+                log.warning(f"init_from: {len(keys)} {what}: {_abridged(keys, 40)}.")
+
+
+def _with_task_names(tensors: dict[str, Tensor], task: nn.Module) -> dict[str, Tensor]:
+    """Renames the tensors to fit best. A file may use the names of the task, its model or its backbone."""
+    own = task.state_dict().keys()
+    prefixes = [f"{name}." if name else "" for name, _ in task.named_modules() if name.count(".") < 2]
+    options = [
+        {prefix + key.removeprefix(dropped): value for key, value in tensors.items()}
+        for dropped in ("", "model.", "module.")
+        for prefix in prefixes
     ]
-    log.info(f"init_from: took {len(usable)} tensors from {name}.")
-    for what, keys in (
-        ("missing from the file, and left as initialised", missing),
-        ("of another shape, and left as initialised", reshaped),
-        ("unexpected, and not used", [key for key in given if key not in own]),
-    ):
-        if keys:
-            log.warning(f"init_from: {len(keys)} {what}: {_some(keys, 40)}.")
+    return max(options, key=lambda option: len(option.keys() & own))
 
 
-def _some(names: Iterable[str], most: int = 3) -> str:
+def _abridged(names: Iterable[str], most: int = 3) -> str:
     listed = list(names)
     return ", ".join(listed[:most]) + (", ..." if len(listed) > most else "")
 
 
-def _read(name: str) -> dict[str, Tensor]:
+def _read(name: str) -> _Weights:
     path = Path(name).expanduser()
     if (path / "model.safetensors").is_file():
         path /= "model.safetensors"
@@ -63,28 +144,29 @@ def _read(name: str) -> dict[str, Tensor]:
     elif not path.is_file():
         return _read_checkpoint(Source.named(name, "init_from").checkpoint())
     try:
-        return load_file(path)
+        return _Weights(load_file(path))
     except (SafetensorError, OSError):
         return _read_checkpoint(path)
 
 
-def _read_shards(index: Path) -> dict[str, Tensor]:
-    """The index says which files belong to the model: the folder may hold others."""
+def _read_shards(index: Path) -> _Weights:
+    """Reads the safetensors files that ``index`` lists. Its folder may hold others."""
     files = read_json(index).get("weight_map")
     if not isinstance(files, dict):
         raise Refused(f"init_from: {index} is damaged: it has no weight_map. Copy the folder again.")
-    state = {}
+    tensors = {}
     for name in sorted(set(map(str, files.values()))):
         try:
-            state.update(load_file(index.parent / name))
+            tensors.update(load_file(index.parent / name))
         except (SafetensorError, OSError) as error:
             raise Refused(
                 f"init_from: {index} lists {name}, which cannot be read: {error}. Copy the folder again."
             ) from error
-    return state
+    return _Weights(tensors)
 
 
-def _read_checkpoint(path: Path) -> dict[str, Tensor]:
+def _read_checkpoint(path: Path) -> _Weights:
+    """Reads a Lightning checkpoint, sharded or not, or a state dict that ``torch.save`` wrote."""
     if damage := find_damage(path):
         raise Refused(f"init_from: {path} cannot be used: {damage}. Name a checkpoint or a safetensors file.")
     try:
@@ -96,19 +178,12 @@ def _read_checkpoint(path: Path) -> dict[str, Tensor]:
             f"init_from: {path} holds Python objects, and loading those could run code. Save the weights "
             "alone, as safetensors."
         ) from refusal
+    if not isinstance(contents, dict):
+        return _Weights({})
     if path.is_dir():
         contents = read_whole(contents, lambda keys: keys[0] == "state_dict")
-    state = contents.get("state_dict", contents) if isinstance(contents, dict) else {}
-    return {str(key): value for key, value in state.items() if torch.is_tensor(value)}
-
-
-def _renamed(state: dict[str, Tensor], task: nn.Module) -> dict[str, Tensor]:
-    """The file may use the task's names, the model's, or those of the model's backbone."""
-    own = task.state_dict().keys()
-    prefixes = [f"{name}." if name else "" for name, _ in task.named_modules() if name.count(".") < 2]
-    options = [
-        {prefix + key.removeprefix(dropped): value for key, value in state.items()}
-        for dropped in ("", "model.", "module.")
-        for prefix in prefixes
-    ]
-    return max(options, key=lambda option: len(option.keys() & own))
+    state, chain = contents.get("state_dict", contents), contents.get("chain")
+    return _Weights(
+        {str(key): value for key, value in state.items() if torch.is_tensor(value)},
+        tuple(chain.get("converted_by", ())) if isinstance(chain, dict) else (),
+    )

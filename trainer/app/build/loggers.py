@@ -1,4 +1,4 @@
-"""Users' Lightning loggers. After a resume, each goes on with its own run."""
+"""Builds users' Lightning loggers. After a resume, each logger continues the run that it was writing."""
 
 import csv
 from pathlib import Path
@@ -15,12 +15,21 @@ _RUN_ARGUMENTS = ("version", "id", "run_id", "experiment_key")
 
 
 def build_loggers(config: Any, versions: dict[str, Any], step: int, is_first: bool) -> dict[str, Logger]:
-    """By config key. ``versions`` holds what the run's checkpoint noted for each key."""
+    """Returns the loggers by config key.
+
+    Args:
+        config: The config's ``logger`` section.
+        versions: Each logger's ``version`` by config key, as the resumed checkpoint recorded it.
+        step: The step that the run resumes from.
+        is_first: Whether this is rank 0, which alone writes files.
+    """
     loggers = {}
     for key, section in targets.sections_in("logger", config).items():
         # The checkpoint may be somebody else's, and a mapping here could name a _target_.
         version = versions.get(key) if isinstance(versions.get(key), str | int) else None
-        logger = targets.build(key, section if version is None else _continuing(key, section, version, step))
+        if version is not None:
+            section = _resuming_version(key, section, version, step)
+        logger = targets.build(key, section)
         if not isinstance(logger, Logger):
             raise Refused(f"{key}._target_ gave a {type(logger).__name__}, which is not a Lightning logger.")
         if isinstance(logger, CSVLogger) and version is not None and is_first:
@@ -29,12 +38,13 @@ def build_loggers(config: Any, versions: dict[str, Any], step: int, is_first: bo
     return loggers
 
 
-def _continuing(key: str, section: Config, version: Any, step: int) -> Config:
+def _resuming_version(key: str, section: Config, version: str | int, step: int) -> Config:
+    """Adds the arguments that make the logger continue ``version``, unless the config names another."""
     target = targets.locate(key, section["_target_"])
+    accepted = [name for name in _RUN_ARGUMENTS if name in targets.parameters(target)]
     extra = {}
-    if all(section.get(name) is None for name in _RUN_ARGUMENTS):
-        accepted = [name for name in _RUN_ARGUMENTS if name in targets.parameters(target)]
-        extra = {accepted[0]: version} if accepted else {}
+    if accepted and all(section.get(name) is None for name in _RUN_ARGUMENTS):
+        extra[accepted[0]] = version
     if isinstance(target, type) and issubclass(target, TensorBoardLogger):
         # Hides what a killed run logged after its last checkpoint.
         extra["purge_step"] = step
@@ -42,7 +52,7 @@ def _continuing(key: str, section: Config, version: Any, step: int) -> Config:
 
 
 def _keep_rows(logger: CSVLogger, step: int) -> None:
-    """CSVLogger deletes its file when it opens a version again."""
+    """Writes back the rows before ``step``. CSVLogger deletes its file when it opens a version again."""
     path = Path(logger.log_dir, "metrics.csv")
     if not path.exists():
         return

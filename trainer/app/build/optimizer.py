@@ -1,4 +1,4 @@
-"""The ``configure_optimizers`` that a config stands for."""
+"""Builds the optimizer and its learning rate schedule from the config."""
 
 import functools
 import sys
@@ -19,12 +19,18 @@ from trainer.engine.callbacks.progress import total_steps
 from trainer.engine.param_groups import apply_rate_scales, build_groups
 from trainer.engine.schedules import Constant
 
+# Keys under ``scheduler`` that tell Lightning when to step it, and are not its arguments.
 _LIGHTNING_KEYS = ("interval", "frequency", "monitor")
-_RATE_KEYS = ("max_lr", "base_lr", "min_lr")
+_LR_ARGUMENTS = ("max_lr", "base_lr", "min_lr")
+# A frequency at which Lightning never steps a scheduler, which leaves it to PlateauStepper.
+_BY_VALIDATION = sys.maxsize
 
 
 def optimizer_section(settings: Settings) -> Config:
-    """Leaves out nulls, and what the built-in files add that another ``_target_`` would not take."""
+    """Returns the optimizer's target and arguments, without those that are null.
+
+    The built-in files' ``amsgrad: false`` is left out too if another ``_target_`` does not take it.
+    """
     section = {key: value for key, value in settings.optimizer.items() if value is not None}
     if "amsgrad" not in targets.parameters(targets.locate("optimizer", section["_target_"])):
         return {key: value for key, value in section.items() if (key, value) != ("amsgrad", False)}
@@ -32,15 +38,18 @@ def optimizer_section(settings: Settings) -> Config:
 
 
 def scheduler_section(settings: Settings) -> Config | None:
+    """Returns the scheduler's target and arguments, or None if there is no scheduler."""
     return settings.scheduler and {k: v for k, v in settings.scheduler.items() if k not in _LIGHTNING_KEYS}
 
 
 def install_optimizers(task: pl.LightningModule, settings: Settings) -> None:
+    """Gives ``task`` a ``configure_optimizers`` that follows the config."""
     own = task.configure_optimizers if settings.own_optimizer else None
-    vars(task)["configure_optimizers"] = functools.partial(_configure, task, settings, own)
+    task.configure_optimizers = functools.partial(_configure, task, settings, own)  # type: ignore[method-assign]
 
 
 def _configure(task: pl.LightningModule, settings: Settings, own: Callable[[], Any] | None) -> Any:
+    """The task's ``configure_optimizers``. ``own`` is its original one, under ``optimizer=own``."""
     section = scheduler_section(settings)
     constant = not section or targets.locate("scheduler", section["_target_"]) is Constant
     if own is None:
@@ -68,10 +77,12 @@ def _configure(task: pl.LightningModule, settings: Settings, own: Callable[[], A
 
 
 def build_optimizer(task: pl.LightningModule, settings: Settings) -> tuple[Optimizer, list[float]]:
-    section, groups = optimizer_section(settings), build_groups(task, settings.param_groups)
+    """Returns the optimizer, and the factor on the learning rate of each of its parameter groups."""
+    section = optimizer_section(settings)
+    groups = build_groups(task, settings.param_groups)
     target = targets.locate("optimizer", section["_target_"])
-    chosen = section.keys() & {"fused", "foreach", "differentiable"}
-    if target in (torch.optim.Adam, torch.optim.AdamW) and not chosen and _fusable(groups):
+    has_kernel_choice = section.keys() & {"fused", "foreach", "differentiable"}
+    if target in (torch.optim.Adam, torch.optim.AdamW) and not has_kernel_choice and _fusable(groups):
         section["fused"] = True
     if isinstance(section.get("betas"), list):
         section["betas"] = [float(beta) if type(beta) is int else beta for beta in section["betas"]]
@@ -95,6 +106,7 @@ def _fusable(groups: list[Group]) -> bool:
 def _schedule(
     trainer: pl.Trainer, optimizer: Optimizer, scales: list[float], section: Config, settings: Settings
 ) -> dict[str, Any]:
+    """Builds the scheduler, and returns it in the form of Lightning's ``lr_scheduler`` config."""
     section = dict(section)
     arguments = targets.parameters(targets.locate("scheduler", section["_target_"]))
     if "total_steps" in arguments and not section.keys() & {"total_steps", "epochs"}:
@@ -105,9 +117,10 @@ def _schedule(
                 "use scheduler=constant."
             )
     if any(scale != 1 for scale in scales):
-        # These arguments would give every group the same rate.
-        for key in (key for key in _RATE_KEYS if isinstance(section.get(key), int | float)):
-            section[key] = [section[key] * scale for scale in scales]
+        # A single number here would give every group the same learning rate.
+        for key in _LR_ARGUMENTS:
+            if isinstance(section.get(key), int | float):
+                section[key] = [section[key] * scale for scale in scales]
     scheduler = targets.build("scheduler", section, optimizer)
     timing: Config = {"interval": "step"}
     if isinstance(scheduler, ReduceLROnPlateau):
@@ -116,10 +129,6 @@ def _schedule(
     if "interval" in given:
         timing["frequency"] = 1
     return {"scheduler": scheduler, **timing, **given}
-
-
-# A frequency at which Lightning never steps a scheduler.
-_BY_VALIDATION = sys.maxsize
 
 
 class PlateauStepper(pl.Callback):

@@ -1,34 +1,35 @@
-"""From settings to the data, the task and the blocks."""
+"""Builds the data module, the model and the task from the config."""
 
 import traceback
 from contextlib import AbstractContextManager, nullcontext, suppress
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pytorch_lightning as pl
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import nn
 
+from trainer.app.build.blocks import build_blocks as build_blocks
 from trainer.app.build.data import DataSetup, setup_of
 from trainer.app.build.matmul_precision import set_matmul_precision
 from trainer.app.build.optimizer import optimizer_section, scheduler_section
 from trainer.app.config import targets
 from trainer.app.config.schema import Config, Settings
-from trainer.app.run.folder import write_json
-from trainer.blocks import CHOICES
-from trainer.blocks._common.trainer_arguments import MIXED_PRECISIONS, with_trainer_arguments
-from trainer.chain import Block, Refused
+from trainer.app.run.folder import save_data_facts as save_data_facts
+from trainer.blocks._common.trainer_arguments import MIXED_PRECISIONS
+from trainer.chain import Refused
 from trainer.chain.distributed.group import Ranks
 from trainer.chain.errors import Problems
 from trainer.engine.data.fingerprint import digest
+
+T = TypeVar("T")
 
 FROM_DATA = "from_data"
 _BUILT_MODEL = "_configured_model"
 
 
 def check_targets(settings: Settings) -> None:
-    """Every unknown target and key at once, before any data is read."""
+    """Refuses with every unknown target and key at once, before any data is read."""
     sections = {
         "data": settings.data,
         "model": settings.model,
@@ -50,20 +51,31 @@ def build_task(
     local_rank: int,
     checkpoint: dict[str, Any] | None = None,
     around_model: AbstractContextManager[Any] | None = None,
-) -> tuple[pl.LightningModule, Any]:
-    """With a ``checkpoint``, sizes come from the data's saved state, if it has one, and not its files."""
+) -> tuple[pl.LightningModule, pl.LightningDataModule]:
+    """Seeds this process, and returns the task and the data module.
+
+    Args:
+        settings: The validated config.
+        ranks: All ranks. They wait for the one that prepares the data.
+        local_rank: This rank's index on its node.
+        checkpoint: If it holds the data module's state, the model's sizes come from that state, and the data
+            files need not exist.
+        around_model: A context in which the model and the task are built, such as the meta device.
+    """
     set_matmul_precision(settings)
     pl.seed_everything(settings.seed, verbose=False)
     data = _expect("data", targets.build("data", settings.data), pl.LightningDataModule)
     DataSetup(data, settings.seed, ranks, local_rank)
-    if checkpoint and type(data).__qualname__ in checkpoint:
-        # A datamodule may only be able to load its state once it is set up, which Lightning does later.
+    saved = checkpoint or {}
+    restored = type(data).__qualname__ in saved
+    if restored:
+        # A data module may only be able to load its state once it is set up, which Lightning does later.
         with suppress(AttributeError), targets.refusing("data"):
-            data.load_state_dict(checkpoint[type(data).__qualname__])
-    sizes = _Sizes(data, restored=bool(checkpoint and type(data).__qualname__ in checkpoint))
+            data.load_state_dict(saved[type(data).__qualname__])
+    sizes = _DataAttributes(data, restored)
     model_sizes = sizes.wanted_by("model", settings.model) if settings.model else {}
     extra = sizes.wanted_by("task", settings.task)
-    # The model's first weights do not depend on what the data drew.
+    # The initial weights must not depend on how many random numbers the data module drew.
     pl.seed_everything(settings.seed, verbose=False)
     with around_model or nullcontext():
         if settings.model:
@@ -78,8 +90,14 @@ def build_task(
             "task", targets.build("task", _without(settings.task, extra), **extra), pl.LightningModule
         )
     # In a tuple, so that it does not become a second submodule.
-    vars(task)[_BUILT_MODEL] = (extra.get("model"),)
-    name, has_own = type(task).__name__, is_overridden("configure_optimizers", task)
+    setattr(task, _BUILT_MODEL, (extra.get("model"),))
+    _check_own_optimizer(task, settings)
+    return task, data
+
+
+def _check_own_optimizer(task: pl.LightningModule, settings: Settings) -> None:
+    name = type(task).__name__
+    has_own = is_overridden("configure_optimizers", task)
     if has_own and not settings.own_optimizer:
         raise Refused(
             f"task: {name} has configure_optimizers, which would be ignored. Set optimizer=own, or remove it."
@@ -88,7 +106,6 @@ def build_task(
         raise Refused(
             f"optimizer=own: {name} has no configure_optimizers. Add one, or choose another optimizer."
         )
-    return task, data
 
 
 def _without(section: Config, names: Config) -> Config:
@@ -96,8 +113,11 @@ def _without(section: Config, names: Config) -> Config:
 
 
 def model_of(task: pl.LightningModule) -> nn.Module:
-    """The module that the config's ``model`` built, whatever the task calls it. Else the task's own."""
-    (built,) = vars(task)[_BUILT_MODEL]
+    """Returns the module that the config's ``model`` built, whatever the task calls it.
+
+    Without one, this is ``task.model`` if that holds all of the task's state, or else the task itself.
+    """
+    (built,) = getattr(task, _BUILT_MODEL)
     if any(module is built for module in task.modules()):
         return built
     own = dict(task.named_children()).get("model")
@@ -105,8 +125,12 @@ def model_of(task: pl.LightningModule) -> nn.Module:
 
 
 def initial_state_digest(task: pl.LightningModule) -> str:
-    """Of the tensors that the task's own arguments shape, and that a checkpoint would overwrite."""
-    (built,) = vars(task)[_BUILT_MODEL]
+    """Returns a hash of the task's tensors outside the model.
+
+    The task's arguments shape these, and a checkpoint overwrites them. A changed hash on resume thus shows
+    an override that would have no effect.
+    """
+    (built,) = getattr(task, _BUILT_MODEL)
     skipped = set() if built is None else set(map(id, built.state_dict(keep_vars=True).values()))
     state = task.state_dict(keep_vars=True).values()
     return digest([value for value in state if id(value) not in skipped and not nn.parameter.is_lazy(value)])
@@ -118,7 +142,7 @@ def builds_late(task: pl.LightningModule) -> bool:
 
 
 def evaluation_arguments(settings: Settings) -> Config:
-    """The Trainer's arguments that shape an evaluation. A mixed precision has become a block."""
+    """Returns the Trainer's arguments that affect an evaluation. Mixed precision is left to its block."""
     names = {
         "limit_val_batches",
         "limit_test_batches",
@@ -133,18 +157,12 @@ def evaluation_arguments(settings: Settings) -> Config:
     }
 
 
-def save_data_facts(data: Any, folder: Path) -> None:
-    """Label names and the like, where people can read them. Other state is left to the checkpoint."""
-    with suppress(TypeError, ValueError, AttributeError):
-        if facts := data.state_dict():
-            write_json(folder / "data.json", facts)
-
-
-def blame_input(error: Exception, data: Any) -> None:
-    """Refuses, if an error that came before the first step is the fault of the config or the data."""
+def blame_input(error: Exception, data: pl.LightningDataModule) -> None:
+    """Raises ``Refused`` if ``error``, from before the first step, is caused by the config or the data."""
     if any(frame.f_locals.get("self") is data for frame, _ in traceback.walk_tb(error.__traceback__)):
         with targets.refusing("data"):
             raise error
+    # torch raises a plain RuntimeError for a state dict that does not fit.
     if isinstance(error, RuntimeError) and "in loading state_dict" in str(error):
         first = " ".join(str(error).splitlines()[1].split())[:300]
         raise Refused(f"The checkpoint does not fit the task as it is now built: {first} Undo that change.")
@@ -152,25 +170,30 @@ def blame_input(error: Exception, data: Any) -> None:
         raise Refused(str(error)) from error
 
 
-def _expect(key: str, built: Any, kind: type) -> Any:
+def _expect(key: str, built: object, kind: type[T]) -> T:
     if isinstance(built, kind):
         return built
-    rival = any(base.__module__.startswith("lightning.pytorch") for base in type(built).__mro__)
-    fix = "Import pytorch_lightning in place of lightning." if rival else "Name a class that derives from it."
+    fix = "Name a class that derives from it."
+    if any(base.__module__.startswith("lightning.pytorch") for base in type(built).__mro__):
+        fix = "Import pytorch_lightning in place of lightning."
     raise Refused(f"{key}._target_ gave a {type(built).__name__}, which is not a {kind.__name__}. {fix}")
 
 
-class _Sizes:
-    """Hands the data's attributes to arguments that say ``from_data``, or that are required and left out."""
+class _DataAttributes:
+    """Supplies arguments of the model and the task, such as a vocabulary size, from the data module."""
 
-    def __init__(self, data: Any, restored: bool) -> None:
-        self.data, self.restored = data, restored
+    def __init__(self, data: pl.LightningDataModule, restored: bool) -> None:
+        self.data = data
+        self.restored = restored
 
     def wanted_by(self, key: str, section: Config) -> Config:
+        """Returns values for the arguments that say ``from_data``, or that are required and left out."""
         target = targets.locate(key, section["_target_"])
         needed = [] if "_args_" in section else targets.required(target)
         sizes = {}
-        for name in (name for name in needed if name not in section and (key, name) != ("task", "model")):
+        for name in needed:
+            if name in section or (key, name) == ("task", "model"):
+                continue
             if (value := self._attribute(name)) is not None:
                 sizes[name] = value
         for name, value in section.items():
@@ -186,40 +209,7 @@ class _Sizes:
         return sizes
 
     def _attribute(self, name: str, optional: bool = False) -> Any:
+        """Returns the attribute, after setting the data up if it has no value yet."""
         if getattr(self.data, name, None) is None and not (optional and self.restored):
             setup_of(self.data).now()
         return getattr(self.data, name, None)
-
-
-def build_blocks(settings: Settings) -> list[Block]:
-    classes = {name: _block_class(name, keys) for name, keys in settings.strategy.items()}
-    # A user's block goes by its key, in messages, in checkpoints and in other blocks' conflicts.
-    keys_by_name = {cls.name: key for key, cls in classes.items() if cls not in CHOICES.values()}
-    blocks, problems = [], Problems()
-    for key, cls in classes.items():
-        if cls not in CHOICES.values():
-            conflicts = {
-                **cls.conflicts,
-                **{keys_by_name.get(name, name): why for name, why in cls.conflicts.items()},
-            }
-            cls = type(
-                cls.__name__, (cls,), {"name": key, "conflicts": conflicts, "__module__": cls.__module__}
-            )
-        with problems.collect():
-            blocks.append(
-                cls(**{name: v for name, v in settings.strategy[key].items() if name != "_target_"})
-            )
-    problems.refuse()
-    trainer = settings.trainer
-    return with_trainer_arguments(
-        blocks, trainer.precision, accumulate_grad_batches=trainer.accumulate_grad_batches
-    )
-
-
-def _block_class(name: str, keys: Config) -> type[Block]:
-    if "_target_" not in keys:
-        return CHOICES[name]
-    cls = targets.locate(f"strategy.{name}", keys["_target_"])
-    if not (isinstance(cls, type) and issubclass(cls, Block)):
-        raise Refused(f"strategy.{name}._target_: {keys['_target_']} must derive from trainer.chain.Block.")
-    return cls

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 from omegaconf import OmegaConf
@@ -22,6 +22,9 @@ from trainer.app.config.start_folder import start_folder
 from trainer.app.config.yaml_files import read_text
 from trainer.chain import Refused
 from trainer.engine.checkpoint import atomic
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningDataModule
 
 # Indents and quotes make a saved file larger than the text that it holds.
 _MAX_RECORD_BYTES = 2 * MAX_CHARACTERS
@@ -207,6 +210,13 @@ def read_json(path: Path) -> dict[str, Any]:
     except (OSError, ValueError):
         return {}
     return value if isinstance(value, dict) else {}
+
+
+def save_data_facts(data: "LightningDataModule", folder: Path) -> None:
+    """Writes the data module's state, such as label names, to data.json, if JSON can hold it."""
+    with suppress(TypeError, ValueError, AttributeError):
+        if facts := data.state_dict():
+            write_json(folder / "data.json", facts)
 
 
 def write_json(path: Path, value: dict[str, Any]) -> None:

@@ -6,43 +6,54 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.loggers import Logger
 from torch.nn.parameter import is_lazy
 
-from trainer.app.build.task import save_data_facts
 from trainer.app.config.saved import SavedConfig
 from trainer.app.console import log_to
 from trainer.app.run.environment import record_environment
-from trainer.app.run.folder import RunFolder, read_json
+from trainer.app.run.folder import RunFolder, read_json, save_data_facts
 from trainer.chain import Refused
 from trainer.engine.callbacks.progress import Meter, total_steps
 from trainer.engine.callbacks.supervisor import Supervisor
 from trainer.engine.checkpoint import atomic
 from trainer.engine.checkpoint.serialize import plain
+from trainer.engine.strategy import ChainStrategy
 
 log = logging.getLogger("trainer")
 
-_WRITTEN = ("metrics.csv", "train.log", "data.json")
+_HISTORY_FILES = ("metrics.csv", "train.log")
 
 
 @dataclass
 class Job:
-    """All that the ranks need, settled before they start."""
+    """Everything that the ranks need to know, decided before they start."""
 
-    recipe: SavedConfig
+    saved_config: SavedConfig
+    """The job's config, in the form that it will be saved in."""
     folder: RunFolder
     checkpoint: Path | None = None
+    """The checkpoint to resume from."""
     forked_from: RunFolder | None = None
     """The run whose history and best checkpoint a new folder starts with."""
     changes: list[str] = field(default_factory=list)
+    """A line for each config key that differs from the checkpoint's."""
     saved: dict[str, Any] = field(default_factory=dict)
-    """What the checkpoint says of its run."""
+    """What the checkpoint records about its run: see ``read_record``."""
     initial_state: str = ""
-    """A digest of the task as it was built."""
+    """A hash of the task's tensors as they were built."""
+
+    @property
+    def recipe(self) -> SavedConfig:
+        return self.saved_config
+
+    @recipe.setter
+    def recipe(self, value: SavedConfig) -> None:
+        self.saved_config = value
 
     @property
     def changed_keys(self) -> tuple[str, ...]:
@@ -50,16 +61,21 @@ class Job:
 
 
 class Recorder(pl.Callback):
-    """Writes nothing until training starts, so that a refused run leaves its folder as it was."""
+    """Writes the run's config, environment and summary, and adds the config to every checkpoint.
+
+    Nothing is written until training starts, so that a refused run leaves its folder as it was.
+    """
 
     def __init__(self, job: Job, supervisor: Supervisor, loggers: dict[str, Logger]) -> None:
-        self.job, self.supervisor, self.meter = job, supervisor, Meter(supervisor)
+        self.job = job
+        self.supervisor = supervisor
         self.loggers = loggers
-        self.first_step: int | None = None
-        self.before: dict[Path, str] = {}
-        self.new: list[Path] = []
-        self.began = time.monotonic()
-        self.earlier_seconds = read_json(job.folder.summary).get("seconds", 0) if job.checkpoint else 0
+        self.meter = Meter(supervisor)
+        self._first_step: int | None = None
+        self._overwritten: dict[Path, str] = {}
+        self._created: list[Path] = []
+        self._start_time = time.monotonic()
+        self._earlier_seconds = read_json(job.folder.summary).get("seconds", 0) if job.checkpoint else 0
         supervisor.after_save.append(self.write)
 
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
@@ -69,46 +85,48 @@ class Recorder(pl.Callback):
         count = sum(
             param.numel() for param in module.parameters() if param.requires_grad and not is_lazy(param)
         )
+        # RunFolder reads this line back from the logs of release 0.1.
         log.info(
             f"Training {count:,} parameters {f'to step {total}' if total else 'with no known end'}, on "
             f"{trainer.world_size} x {trainer.strategy.root_device.type}, in {self.job.folder}"
         )
-        if (threads := self.job.saved.get("threads")) not in (
-            None,
-            torch.get_num_threads(),
-        ) and module.device.type == "cpu":
+        threads = self.job.saved.get("threads")
+        if module.device.type == "cpu" and threads not in (None, torch.get_num_threads()):
             log.warning(
                 f"The run had {threads} threads in each process and now has "
                 f"{torch.get_num_threads()}, so sums may round differently. OMP_NUM_THREADS sets the number."
             )
 
-    def on_save_checkpoint(self, trainer: Any, module: pl.LightningModule, checkpoint: dict) -> None:
+    def on_save_checkpoint(self, trainer: pl.Trainer, module: pl.LightningModule, checkpoint: dict) -> None:
         if trainer.is_global_zero:
-            recipe = asdict(self.job.recipe)
-            recipe["config"]["resume"] = None
+            saved_config = asdict(self.job.saved_config)
+            saved_config["config"]["resume"] = None
             versions = {key: logger.version for key, logger in self.loggers.items()}
             checkpoint["run"] = {
-                "recipe": recipe,
+                "recipe": saved_config,
                 "threads": torch.get_num_threads(),
-                "pace": trainer.pace(),
+                # The Trainer of app.build.run_length, which this package does not import.
+                "pace": trainer.epoch_length(),  # type: ignore[attr-defined]
                 "initial_state": self.job.initial_state,
                 "loggers": plain(versions),
             }
 
     def open(self, trainer: pl.Trainer) -> None:
+        """Writes the folder's first files on rank 0, and remembers how to undo that."""
         if not trainer.is_global_zero:
             return
-        folder, parent = self.job.folder, self.job.forked_from
-        self.first_step = trainer.global_step
-        kept = (folder.config, folder.origin, folder.summary, folder.environment)
-        self.before = {path: path.read_text(encoding="utf-8") for path in kept if path.exists()}
-        self.new = [path for name in _WRITTEN if not (path := folder.path / name).exists()]
-        self.new += [path for path in kept if path not in self.before]
+        folder = self.job.folder
+        parent = self.job.forked_from
+        self._first_step = trainer.global_step
+        records = (folder.config, folder.origin, folder.summary, folder.environment)
+        others = [folder.path / name for name in (*_HISTORY_FILES, "data.json")]
+        self._overwritten = {path: path.read_text(encoding="utf-8") for path in records if path.exists()}
+        self._created = [path for path in (*others, *records) if not path.exists()]
         if self.job.checkpoint is None:
             folder.summary.unlink(missing_ok=True)
-        folder.write_recipe(self.job.recipe)
+        folder.write_recipe(self.job.saved_config)
         record_environment(folder.environment, resumed=self.job.checkpoint is not None)
-        for name in ("metrics.csv", "train.log"):
+        for name in _HISTORY_FILES:
             if parent is not None and (parent.path / name).exists():
                 atomic.copy(parent.path / name, folder.path / name)
         save_data_facts(trainer.datamodule, folder.path)  # type: ignore[attr-defined]
@@ -117,27 +135,28 @@ class Recorder(pl.Callback):
         self.supervisor.requests.before_abort = lambda: folder.update_summary(status="interrupted")
         self.write(trainer, status="running", error=None)
 
-    def write(self, trainer: Any, **values: Any) -> None:
+    def write(self, trainer: pl.Trainer, **values: Any) -> None:
+        """Updates summary.json with the run's progress and ``values``, after any checkpoint being written."""
         if trainer.is_global_zero:
             update = partial(
                 self.job.folder.update_summary,
                 step=trainer.global_step,
                 metrics=self.supervisor.metrics,
-                chain=trainer.strategy.chain.plan.names,
+                chain=cast(ChainStrategy, trainer.strategy).chain.plan.names,
                 world_size=trainer.world_size,
-                seconds=round(self.earlier_seconds + time.monotonic() - self.began, 2),
+                seconds=round(self._earlier_seconds + time.monotonic() - self._start_time, 2),
                 **self.meter.figures(trainer),
                 **values,
             )
             self.supervisor.writer.run(update)
 
     def on_exception(self, trainer: pl.Trainer, module: pl.LightningModule, exception: BaseException) -> None:
-        if isinstance(exception, Refused) and trainer.global_step == self.first_step:
-            # Some refusals need the first batch.
+        if isinstance(exception, Refused) and trainer.global_step == self._first_step:
+            # Some refusals need the first batch, and come after ``open``. The folder is put back as it was.
             log_to(None)
-            for path in self.new:
+            for path in self._created:
                 path.unlink(missing_ok=True)
-            for path, text in self.before.items():
+            for path, text in self._overwritten.items():
                 atomic.write_text(path, text)
         elif self.supervisor.started:
             with suppress(OSError):

@@ -63,6 +63,9 @@ class Source:
         return cls(folder, None, key)
 
     def recipe(self, trust: bool) -> SavedConfig | None:
+        return self.saved_config(trust)
+
+    def saved_config(self, trust: bool) -> SavedConfig | None:
         """The saved config. None for a checkpoint that another program wrote."""
         if self.file is None and self.folder is not None and (recipe := self.folder.read_recipe()):
             return recipe
