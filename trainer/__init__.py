@@ -8,11 +8,17 @@ from trainer import compat
 
 if TYPE_CHECKING:
     from trainer.chain import Refused
+    from trainer.engine.export import export
     from trainer.engine.strategy import ChainStrategy
 
-__all__ = ["ChainStrategy", "Refused"]
+__all__ = ["ChainStrategy", "Refused", "export"]
 
-_HOMES = {"ChainStrategy": "trainer.engine.strategy", "Refused": "trainer.chain"}
+# The module that defines each public name. It is imported when the name is first used.
+_MODULES = {
+    "ChainStrategy": "trainer.engine.strategy",
+    "Refused": "trainer.chain",
+    "export": "trainer.engine.export",
+}
 
 # A wheel holds conf/ and tasks/ inside this package; a checkout holds them beside it.
 if not (Path(__file__).parent / "conf").is_dir():
@@ -22,6 +28,6 @@ compat.install_earlier_modules()
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'trainer' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULES[name]), name)

@@ -1,0 +1,83 @@
+"""A trained run, rebuilt from its config and checkpoint for ``command=eval``, ``predict`` and ``export``."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+import pytorch_lightning as pl
+
+from trainer.app.build.data import setup_of
+from trainer.app.build.task import build_blocks, build_task, builds_late, evaluation_arguments
+from trainer.app.config.schema import Settings
+from trainer.app.launch.ranks import RankContext
+from trainer.app.launch.topology import JoinedEnvironment
+from trainer.app.run.folder import RunFolder
+from trainer.chain import Refused
+from trainer.engine.checkpoint.io import peek
+from trainer.engine.export import EvaluationStrategy
+from trainer.engine.lightning.supervision import leave_signals_alone
+
+
+class TrainedRun:
+    """The task, the data and a Trainer for one rank. The checkpoint's weights are not loaded yet.
+
+    Args:
+        settings: The run's config, with the command's overrides.
+        checkpoint: The checkpoint file or folder to use.
+        folder: Where the command writes its results.
+        context: This rank.
+    """
+
+    def __init__(self, settings: Settings, checkpoint: Path, folder: RunFolder, context: RankContext) -> None:
+        self.settings, self.checkpoint, self.folder = settings, checkpoint, folder
+        self.weights_only = not settings.checkpoint.trust
+        contents = peek(checkpoint, self.weights_only)
+        self.step = contents.get("global_step")
+        self.task, self.data = build_task(settings, context.ranks, context.local_rank, contents)
+        self.strategy = _CommandStrategy(settings, context.layout.world_size)
+        self.trainer = pl.Trainer(
+            strategy=self.strategy,
+            accelerator=context.layout.accelerator,
+            devices=context.layout.devices,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            **evaluation_arguments(settings),
+        )
+        leave_signals_alone(self.trainer)
+
+    @property
+    def weights(self) -> str:
+        """Which weights the latest evaluation used: ``averaged`` or ``live``."""
+        return "averaged" if self.strategy.averaged else "live"
+
+    def skip_data_setup(self) -> None:
+        """Lets the command work without the training files, unless the task may build layers from them."""
+        if builds_late(self.task):
+            setup_of(self.data).now()
+        setup_of(self.data).idle = True
+
+
+class _CommandStrategy(EvaluationStrategy):
+    """Evaluates the weights that the command's ``weights`` key asks for."""
+
+    def __init__(self, settings: Settings, world_size: int) -> None:
+        self.command = settings.command
+        self.requested = getattr(settings, settings.command).weights
+        super().__init__(
+            build_blocks(settings),
+            world_size,
+            live=self.requested == "live",
+            # As in training, so that metrics are the mean over all ranks, with or without sync_dist.
+            exact_resume=True,
+            timeout=timedelta(seconds=settings.cluster.timeout),
+            cluster_environment=JoinedEnvironment(),
+        )
+
+    @contextmanager
+    def weights_to_evaluate(self) -> Iterator[None]:
+        with super().weights_to_evaluate():
+            if self.requested == "averaged" and not self.averaged:
+                raise Refused(f"{self.command}.weights=averaged: the run kept no average. Use live, or auto.")
+            yield

@@ -1,0 +1,58 @@
+"""Starts a command that uses a trained run: ``eval``, ``predict`` or ``export``."""
+
+import logging
+from functools import partial
+from pathlib import Path
+
+from trainer.app.build.task import blame_input
+from trainer.app.commands.evaluate import evaluate
+from trainer.app.commands.export import export
+from trainer.app.commands.predict import predict
+from trainer.app.commands.trained_run import TrainedRun
+from trainer.app.config.saved import SavedConfig
+from trainer.app.config.schema import Settings
+from trainer.app.launch.outcome import Outcome
+from trainer.app.launch.ranks import RankContext, run_ranks
+from trainer.app.launch.topology import plan_topology
+from trainer.app.run.folder import RunFolder
+from trainer.app.run.resume import Source, differences
+from trainer.chain import Refused
+
+log = logging.getLogger("trainer")
+
+_COMMANDS = {"eval": evaluate, "predict": predict, "export": export}
+
+
+def use_run(recipe: SavedConfig, settings: Settings) -> Outcome:
+    """Runs ``settings.command`` on the run that ``settings.run`` names, and returns how it ended.
+
+    Raises:
+        Refused: If the overrides change the model, or ask for processes that the command cannot use.
+    """
+    source = Source.named(settings.run or "", "run")
+    checkpoint = source.checkpoint()
+    saved = source.recipe(settings.checkpoint.trust)
+    if saved is not None:
+        changed = [key for key in differences(saved.config, recipe.config) if key.startswith("model")]
+        if changed:
+            raise Refused(
+                f"{changed[0]} cannot change: the saved weights belong to the run's model. Leave it out."
+            )
+    folder = source.folder or RunFolder(checkpoint.parent)
+    topology = plan_topology(settings, None)
+    if settings.command != "eval" and topology.world_size > 1:
+        raise Refused(f"trainer.devices: command={settings.command} runs in one process. Leave it out.")
+    work = partial(_run_command, Settings(**recipe.placed_in(folder.path)), checkpoint, folder)
+    outcome = run_ranks(work, topology)
+    if outcome.error:
+        log.error(f"{outcome.trace}{outcome.status.capitalize()}: {outcome.error}")
+    return outcome
+
+
+def _run_command(settings: Settings, checkpoint: Path, folder: RunFolder, context: RankContext) -> None:
+    run = TrainedRun(settings, checkpoint, folder, context)
+    try:
+        _COMMANDS[settings.command](run)
+    except Exception as error:
+        blame_input(error, run.data)
+        raise
