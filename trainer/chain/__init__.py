@@ -1,4 +1,4 @@
-"""What a block is, and how blocks become a chain. Knows no particular block."""
+"""What a block is, and how blocks become a chain. This package knows no particular block."""
 
 from trainer.chain.block import Block, Needs, Order, Pace, Phase, Split, Trait
 from trainer.chain.errors import Refused

@@ -1,4 +1,4 @@
-"""Weighs the batches of one update, over a merge window and over ranks."""
+"""Weights the batches of one update, over gradient accumulation and over the data-parallel ranks."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,21 +11,27 @@ from trainer.chain.optimizers import dense_values
 
 
 class AccumulationWindow:
-    """Makes the accumulated gradient Σwg / Σw, given losses that come divided by the nominal count k.
+    """Makes the accumulated gradient Σwg / Σw, from losses that Lightning has divided by k batches.
 
-    Early batches are weighed against the first one, so that fp16 gradients keep their size. The total is
-    known before the last backward pass, which is when DDP exchanges; the correction is made then.
+    The total weight is not known until the last batch. So earlier batches are weighted relative to the first
+    one, which keeps fp16 gradients at their usual size, and their gradients are corrected before the last
+    backward pass, in which DDP all-reduces them.
+
+    Args:
+        ranks: The ranks that make each update together.
+        average: Whether the batches' gradients are averaged, or else summed.
+        reduces_in_backward: Whether every backward pass averages over the ranks, as under FSDP. All ranks
+            must then weight relative to the same number.
+        ranks_may_skip: Whether a rank may have no batch, and so cannot tell if the others' have weights.
     """
 
-    def __init__(self, ranks: Ranks, average: bool, mixed: bool = False, skips: bool = False) -> None:
-        """``mixed``: every backward pass averages over ranks, so all must weigh against the same unit.
-
-        ``skips``: a rank may count no batch, and so cannot tell whether the others' have weights.
-        """
-        self._skips = skips
+    def __init__(
+        self, ranks: Ranks, average: bool, reduces_in_backward: bool = False, ranks_may_skip: bool = False
+    ) -> None:
+        self._ranks, self._average = ranks, average
+        self._reduces_in_backward, self._ranks_may_skip = reduces_in_backward, ranks_may_skip
         self.correction = 1.0
         """What the latest ``close`` multiplied the earlier batches' gradients by."""
-        self._ranks, self._average, self._mixed = ranks, average, mixed
         self.reset()
 
     def reset(self) -> None:
@@ -35,32 +41,40 @@ class AccumulationWindow:
         self._weighted = False
 
     def add(self, weight: float | None, share: float) -> float:
-        """Counts a batch and returns its weight.
+        """Counts a batch, and returns its weight.
 
-        ``weight`` is the task's, if it gives one. ``share`` is the size of this rank's batch against the
-        mean over ranks, which differs from 1 only where an epoch's last samples divide unevenly.
+        Args:
+            weight: The one that ``training_step`` returned, if any.
+            share: The size of this rank's batch relative to the mean over the ranks. It differs from 1 only
+                where an epoch's last samples divide unevenly, and is 0 for a batch that is only padding.
         """
-        self._weighted |= weight is not None
-        own = share if weight is None else weight * (share > 0)
+        if weight is None:
+            own = share
+            self._total += 1.0
+        else:
+            own = weight if share > 0 else 0.0
+            self._total += own
+            self._weighted = True
         self.count += 1
-        self._total += 1.0 if weight is None else own
-        self._unit = self._unit or (self._ranks.all_reduce_numbers([own], "max")[0] if self._mixed else own)
+        if not self._unit:
+            self._unit = self._ranks.all_reduce_numbers([own], "max")[0] if self._reduces_in_backward else own
         return own
 
     def early_factor(self, weight: float) -> float:
+        """The factor for the loss of a batch that is not the window's last."""
         return weight / self._unit if weight else 0.0
 
     def close(self, weight: float, k: int, params: Iterable[Tensor]) -> float:
-        """Corrects the gradients so far, and returns the factor for the last batch's loss."""
+        """Corrects the gradients of ``params`` so far, and returns the factor for the last batch's loss."""
         total, count = self._total, float(self.count)
-        if self._weighted or self._skips:
+        if self._weighted or self._ranks_may_skip:
             total, count = (
                 value / self._ranks.size for value in self._ranks.all_reduce_numbers([total, count])
             )
         divisor = total if self._average or not total else total / count
-        self.correction = earlier = self._unit * k / divisor if divisor else 1.0
-        if k > 1 and earlier != 1.0 and (grads := dense_values(params)):
-            torch._foreach_mul_(grads, earlier)
+        self.correction = self._unit * k / divisor if divisor else 1.0
+        if k > 1 and self.correction != 1.0 and (grads := dense_values(params)):
+            torch._foreach_mul_(grads, self.correction)
         self.reset()
         return weight * k / divisor if divisor else 0.0
 

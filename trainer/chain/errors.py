@@ -1,4 +1,4 @@
-"""How a request is refused."""
+"""The errors that the user is meant to read, and how their messages are put together."""
 
 import difflib
 from collections.abc import Callable, Iterable, Iterator
@@ -8,7 +8,12 @@ from pydantic import ValidationError
 
 
 class Refused(ValueError):
-    """What was asked cannot run correctly. Each problem names its key, its cause and its fix."""
+    """What was asked for cannot run correctly.
+
+    Args:
+        problems: One message for each reason, which names its key, its cause and its fix. They are kept in
+            the attribute of the same name.
+    """
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
@@ -29,18 +34,20 @@ class Problems(list[str]):
 
     @contextmanager
     def collect(self) -> Iterator[None]:
+        """Catches a refusal that is raised inside, and keeps its problems."""
         try:
             yield
         except Refused as refusal:
             self.extend(refusal.problems)
 
     def refuse(self) -> None:
+        """Raises ``Refused`` with all problems, if there are any."""
         if self:
             raise Refused(*dict.fromkeys(self))
 
 
 def suggest(word: str, choices: Iterable[str], what: str = "Choices") -> str:
-    """A sentence that offers the nearest spellings of ``word``, or else some of the choices."""
+    """Returns a sentence that offers the nearest spellings of ``word``, or else some of the choices."""
     known = list(dict.fromkeys(choices))
     by_lower = {choice.lower(): choice for choice in known}
     matches = difflib.get_close_matches(word.lower(), by_lower, n=3)
@@ -52,7 +59,7 @@ def suggest(word: str, choices: Iterable[str], what: str = "Choices") -> str:
 
 
 def explain(error: ValidationError, prefix: str, keys_at: Callable[[tuple], Iterable[str]]) -> Refused:
-    """Words pydantic's findings by config key. ``keys_at`` lists the valid keys at a location."""
+    """Turns pydantic's errors into messages by config key. ``keys_at`` lists the valid keys at a location."""
     problems: dict[str, str] = {}
     for finding in error.errors():
         location = finding["loc"]

@@ -29,6 +29,7 @@ def rule_of(optimizer: Optimizer) -> str:
 
 
 def facts_of(optimizer: Optimizer) -> OptimizerFacts:
+    """What ``resolve`` needs to know about ``optimizer``."""
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     options = frozenset(
         key
@@ -57,7 +58,7 @@ def move_state_to_parameters(optimizer: Optimizer) -> None:
 
 
 def dense_values(params: Iterable[Tensor]) -> list[Tensor]:
-    """Each gradient as a plain tensor to change in place: this rank's part, or a sparse one's values."""
+    """Each gradient as a plain tensor to change in place: the local shard, or a sparse one's values."""
     values = []
     for param in params:
         if param.grad is not None and param.grad.is_sparse:

@@ -30,15 +30,37 @@ def compile_glob(pattern: str) -> re.Pattern[str]:
 
 
 def select_modules(root: nn.Module, patterns: Sequence[str], key: str) -> dict[str, nn.Module]:
-    """The submodules that match, each once, in the model's order."""
+    """Finds the submodules of ``root`` that match any of ``patterns``.
+
+    Args:
+        root: Usually ``site.module``.
+        patterns: Globs over dotted names, or class names.
+        key: The config key that holds the patterns, for messages.
+
+    Returns:
+        Each matching module once, by name, in the model's order.
+
+    Raises:
+        Refused: If a pattern matches nothing.
+    """
     chosen = _select(root, patterns, key, [])
     return {name: module for name, module in root.named_modules() if id(module) in chosen}
 
 
 def select_tensors(root: nn.Module, patterns: Sequence[str], key: str, buffers: bool = False) -> set[str]:
-    """The names of the parameters (and buffers) that match, or that lie in a module that does.
+    """Finds the parameters that match any of ``patterns``, or that belong to a module that does.
 
-    A tied tensor matches under any of its names, and all of its names are returned.
+    Args:
+        root: Usually ``site.module``.
+        patterns: Globs over dotted names, or class names.
+        key: The config key that holds the patterns, for messages.
+        buffers: Whether to look at buffers too.
+
+    Returns:
+        Their names. A tied tensor matches under any of its names, and all of them are returned.
+
+    Raises:
+        Refused: If a pattern matches nothing.
     """
     tensors: list[tuple[str, Tensor]] = list(root.named_parameters(remove_duplicate=False))
     if buffers:
@@ -67,7 +89,7 @@ def _select(
         if not found:
             names = [name for name, _ in tensors or modules]
             classes = [name for _, module in modules for name in _class_names(module)]
-            hint = suggest(pattern, _spellings(pattern, names, classes), "Names")
+            hint = suggest(pattern, _candidates(pattern, names, classes), "Names")
             problems.append(f"{key}: '{pattern}' matches no {'parameter' if tensors else 'module'}. {hint}")
         chosen |= found
     problems.refuse()
@@ -78,7 +100,7 @@ def _class_names(module: nn.Module) -> list[str]:
     return [cls.__name__ for cls in type(module).__mro__ if cls.__name__ not in ("Module", "object")]
 
 
-def _spellings(pattern: str, names: Iterable[str], classes: Iterable[str]) -> Iterator[str]:
+def _candidates(pattern: str, names: Iterable[str], classes: Iterable[str]) -> Iterator[str]:
     for name in names:
         parts = [("*" if "*" in pattern and part.isdigit() else part) for part in name.split(".")]
         yield from (".".join(parts[start:]) for start in range(len(parts)))

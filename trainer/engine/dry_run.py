@@ -10,6 +10,7 @@ from torch import Tensor
 
 @contextmanager
 def without_logging(module: pl.LightningModule) -> Iterator[None]:
+    """Inside, ``self.log`` and ``self.log_dict`` do nothing."""
     attributes = vars(module)
     before: dict[str, Any] = {name: attributes[name] for name in ("log", "log_dict") if name in attributes}
     attributes.update(log=_ignore, log_dict=_ignore)
@@ -27,7 +28,7 @@ def _ignore(*args: Any, **kwargs: Any) -> None:
 def quiet_forward(
     module: pl.LightningModule, precision: Callable[[], AbstractContextManager[Any]], *rest: Any
 ) -> Callable[[Any], Tensor]:
-    """From a batch to its loss. ``rest`` holds ``training_step``'s other arguments."""
+    """Returns a function that gives a batch's loss. ``rest`` holds ``training_step``'s other arguments."""
 
     def forward(batch: Any) -> Any:
         with without_logging(module), precision():

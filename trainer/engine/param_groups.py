@@ -1,4 +1,4 @@
-"""Optimizer groups chosen by name patterns."""
+"""Builds the optimizer's parameter groups from name patterns."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class ParamGroup(BaseModel):
+    """One entry of ``param_groups``: the parameters that match, and their options."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     match: Patterns = Field(min_length=1)
@@ -27,9 +29,9 @@ class ParamGroup(BaseModel):
 
 
 def build_groups(module: nn.Module, rules: Sequence[ParamGroup]) -> list[Group]:
-    """The unmatched parameters, then one group for each rule. Freezes what the rules freeze.
+    """Returns a group of the unmatched parameters, then one for each rule. Freezes what the rules freeze.
 
-    A group carries its ``lr_scale``, which ``apply_rate_scales`` turns into a rate.
+    A group carries its ``lr_scale``, which ``apply_rate_scales`` turns into a learning rate.
     """
     free = dict(module.named_parameters())
     groups: list[Group] = []
@@ -65,7 +67,7 @@ def _options(rule: ParamGroup) -> Group:
 
 
 def apply_rate_scales(groups: Sequence[Group]) -> list[float]:
-    """Multiplies each rate by its group's scale, and returns the scales."""
+    """Multiplies each group's learning rate by its ``lr_scale``, and returns the scales."""
     scales = [group.pop("lr_scale", 1.0) for group in groups]
     for group, scale in zip(groups, scales, strict=True):
         if scale != 1:

@@ -1,4 +1,4 @@
-"""Lets the chain's precision block stand where Lightning expects a precision plugin."""
+"""Adapts the chain's precision block to Lightning's precision plugin."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,10 +14,12 @@ from trainer.chain import Runtime
 
 
 class ChainPrecision(Precision):
+    """Calls the hooks of ``runtime``. ``name`` is what ``trainer.precision`` reports."""
+
     def __init__(self, runtime: Runtime, name: Any) -> None:
         self.runtime, self.precision = runtime, name
         self.unscaled = False
-        """Whether the gradients have their true size at this moment."""
+        """Whether the gradients have been divided by the loss scale."""
 
     @contextmanager
     def forward_context(self) -> Iterator[None]:

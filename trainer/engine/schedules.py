@@ -1,4 +1,4 @@
-"""Rate schedules. Each multiplies every group's own rate by one factor."""
+"""Learning rate schedules. Each multiplies every parameter group's own learning rate by one factor."""
 
 import math
 from typing import Annotated, Any
@@ -11,6 +11,8 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 class Constant(LRScheduler):
+    """Keeps the learning rate. Subclasses override ``factor``."""
+
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
 
@@ -18,11 +20,18 @@ class Constant(LRScheduler):
         return 1.0
 
     def get_lr(self) -> list[Any]:
-        return [rate * self.factor(self.last_epoch) for rate in self.base_lrs]
+        return [lr * self.factor(self.last_epoch) for lr in self.base_lrs]
 
 
 class Linear(Constant):
-    """Rises over the ``warmup`` fraction of the run, then falls in a straight line to ``final``."""
+    """Linear warm-up, and then linear decay.
+
+    Args:
+        optimizer: Its learning rates are the peak.
+        total_steps: The length of the run.
+        warmup: The fraction of the run that the warm-up takes.
+        final: The last learning rate, as a fraction of the peak.
+    """
 
     @validate_call
     def __init__(
@@ -42,7 +51,7 @@ class Linear(Constant):
 
 
 class Cosine(Linear):
-    """As ``Linear``, but falls along half a cosine."""
+    """Linear warm-up, and then cosine decay. The arguments are those of ``Linear``."""
 
     def fall(self, progress: float) -> float:
         return (1 + math.cos(math.pi * progress)) / 2

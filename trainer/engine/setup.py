@@ -106,6 +106,7 @@ def _build_optimizers(
 def requested_blocks(
     trainer: pl.Trainer, blocks: Sequence[Block], precision: Any, plugin: Precision
 ) -> list[Block]:
+    """``blocks``, and those that the Trainer's precision, clipping and accumulation arguments stand for."""
     if precision is None and type(plugin) is not Precision:
         precision = (
             plugin.precision if type(plugin) is MixedPrecision else f"{type(plugin).__name__} (a plugin)"
@@ -123,12 +124,12 @@ def requested_blocks(
 
 
 def plugin_problems(plugin: Precision, precision: Any) -> Iterator[str]:
+    """Why a precision plugin cannot run beside blocks."""
     if type(plugin) is MixedPrecision:
         if precision is None and plugin.scaler is not None:
             yield (
                 "The MixedPrecision plugin's loss scaler would not be used, because the amp block does the "
-                "scaling. "
-                'Remove the plugin, and use Amp(dtype="fp16").'
+                'scaling. Remove the plugin, and use Amp(dtype="fp16").'
             )
     elif type(plugin).optimizer_step is not Precision.optimizer_step:
         yield (
@@ -138,6 +139,7 @@ def plugin_problems(plugin: Precision, precision: Any) -> Iterator[str]:
 
 
 def callback_problems(trainer: pl.Trainer, exact_resume: bool) -> Iterator[str]:
+    """Names the callbacks whose hook would never run."""
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, BoundaryCallback) and not exact_resume:
             yield (
@@ -155,7 +157,7 @@ def sparse_gradient_problems(plan: Plan, site: Site, optimizers: Sequence[Optimi
         and module.sparse
         and module.weight.requires_grad
     }
-    # An exchange block hands the optimizer dense gradients.
+    # A block that synchronizes gradients hands the optimizer dense ones.
     if plan.data_exchanges:
         return
     for optimizer in optimizers:

@@ -24,7 +24,7 @@ from trainer.engine.checkpoint.sharded.load import by_name, with_stand_ins
 from trainer.engine.data import loaders
 from trainer.engine.data.base import LoaderContext
 from trainer.engine.data.evaluation import shard_for_evaluation, without_lasting_randomness
-from trainer.engine.distributed.buffers import first_ranks_buffers
+from trainer.engine.distributed.buffers import rank_zero_buffers
 from trainer.engine.distributed.deferred_signals import DeferredSignals
 from trainer.engine.distributed.process_strategy import ProcessStrategy
 from trainer.engine.distributed.replica_check import check_replicas
@@ -315,9 +315,9 @@ class ChainStrategy(ProcessStrategy):
             self._signals.install()
         self.chain.site.generators.move_to("evaluate", self._module.global_step)
         self._evaluation.enter_context(self.weights_to_evaluate())
-        give_back = self._stepper is not None and not self.buffers_in_step
-        if self.broadcasts_buffers and not (give_back and self.is_stock):
-            self._evaluation.enter_context(first_ranks_buffers(self._module, self.ranks, give_back))
+        restore = self._stepper is not None and not self.buffers_in_step
+        if self.broadcasts_buffers and not (restore and self.is_stock):
+            self._evaluation.enter_context(rank_zero_buffers(self._module, self.ranks, restore))
         # Ranks may differ in their number of batches, so DDP must not broadcast in a forward pass.
         self._evaluation.callback(setattr, self, "model", self.model)
         self.model = self._module

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from trainer.chain.lazy import torch
 from trainer.chain.trees import map_leaves
@@ -12,7 +12,11 @@ from trainer.chain.trees import map_leaves
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from trainer.chain.distributed.group import Ranks
+
+class CountsTraffic(Protocol):
+    """Such as ``Ranks``."""
+
+    def count_all_reduce(self, size_in_bytes: int, ranks: int | None = None) -> None: ...
 
 
 def is_distributed(value: Any) -> bool:
@@ -91,7 +95,7 @@ def match_gradient_placements(params: Iterable[Any]) -> None:
             param.grad = param.grad.redistribute(placements=param.placements)
 
 
-def whole_norms(norms: Tensor, tensors: Sequence[Any], ranks: Ranks | None = None) -> Tensor:
+def whole_norms(norms: Tensor, tensors: Sequence[Any], ranks: CountsTraffic | None = None) -> Tensor:
     """Turns the L2 norms of this rank's shards into the norms of the whole tensors.
 
     Args:

@@ -1,4 +1,4 @@
-"""Adding up stretches of time without making the host wait for a GPU."""
+"""Adds up intervals of time without making the host wait for a GPU."""
 
 import time
 from collections import deque
@@ -10,7 +10,7 @@ import torch
 
 
 class DeviceTimer:
-    """On CUDA it reads events in the current stream, so a stretch counts once the GPU has been through it."""
+    """On CUDA it records events in the current stream, so an interval counts once the GPU has passed it."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -27,7 +27,7 @@ class DeviceTimer:
     def add_since(self, start: Any) -> None:
         if self._device.type == "cuda":
             self._pending.append((start, self.now()))
-            self._settle()
+            self._add_finished()
         else:
             self._seconds += self.now() - start
 
@@ -37,12 +37,12 @@ class DeviceTimer:
         yield
         self.add_since(start)
 
-    def _settle(self) -> None:
+    def _add_finished(self) -> None:
         while self._pending and self._pending[0][1].query():
             start, end = self._pending.popleft()
             self._seconds += start.elapsed_time(end) / 1000
 
     @property
     def seconds(self) -> float:
-        self._settle()
+        self._add_finished()
         return self._seconds

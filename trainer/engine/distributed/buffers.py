@@ -1,4 +1,4 @@
-"""Keeps the ranks' copies of the model equal where DDP does not."""
+"""Keeps the ranks' buffers and initial weights equal where DDP does not."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -47,10 +47,10 @@ class BufferSync:
 
 
 @contextmanager
-def first_ranks_buffers(module: nn.Module, ranks: Ranks, give_back: bool) -> Iterator[None]:
-    """Every rank evaluates the same model. With ``give_back``, training then goes on with its own buffers."""
-    own = {name: buffer.clone() for name, buffer in module.named_buffers() if give_back and ranks.rank}
-    copy_from_first(module.named_buffers(), module, ranks)
+def rank_zero_buffers(module: nn.Module, ranks: Ranks, restore: bool) -> Iterator[None]:
+    """Inside, every rank has the buffers of rank 0. With ``restore``, each gets its own back afterwards."""
+    own = {name: buffer.clone() for name, buffer in module.named_buffers() if restore and ranks.rank}
+    broadcast_named(module.named_buffers(), module, ranks)
     own = {name: value for name, value in own.items() if not value.equal(module.get_buffer(name))}
     try:
         yield
@@ -60,10 +60,12 @@ def first_ranks_buffers(module: nn.Module, ranks: Ranks, give_back: bool) -> Ite
 
 
 def ignored_by_ddp(module: nn.Module) -> set[str]:
+    """The names of the parameters and buffers that the module declares to be each rank's own."""
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
-def copy_from_first(named: Iterable[tuple[str, Tensor]], module: nn.Module, ranks: Ranks) -> None:
+def broadcast_named(named: Iterable[tuple[str, Tensor]], module: nn.Module, ranks: Ranks) -> None:
+    """Broadcasts the named tensors of ``module`` from rank 0, apart from those that DDP would ignore."""
     ignored = ignored_by_ddp(module)
     with torch.no_grad():
         ranks.broadcast_([tensor for name, tensor in named if name not in ignored and tensor.numel()])

@@ -25,7 +25,7 @@ from trainer.chain.resolve import mesh_problems
 from trainer.engine.checkpoint.async_writer import AsyncWriter
 from trainer.engine.checkpoint.io import CheckpointNotWritten, SafeCheckpointIO
 from trainer.engine.checkpoint.sharded.load import open_folder, parameters_hidden
-from trainer.engine.distributed.buffers import copy_from_first
+from trainer.engine.distributed.buffers import broadcast_named
 from trainer.engine.distributed.network import choose_gloo_interface
 from trainer.engine.lightning import internals
 
@@ -41,14 +41,17 @@ class _OneProcess(LightningEnvironment):
 
 
 class ProcessStrategy(DDPStrategy):
+    """Owns the mesh, DDP and Lightning's collectives. It knows what blocks shard, and no particular block."""
+
     splits = Split.NOTHING
-    """The most that any block divides among the ranks."""
+    """The most that any block shards over the ranks."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         # One process never builds DDP, and so would never notice a misspelt argument.
         known = inspect.signature(DistributedDataParallel).parameters
-        for name in self._ddp_kwargs.keys() - known.keys():
+        if unknown := self._ddp_kwargs.keys() - known.keys():
+            name = min(unknown)
             choices = [
                 *inspect.signature(type(self)).parameters,
                 *inspect.signature(DDPStrategy).parameters,
@@ -61,7 +64,7 @@ class ProcessStrategy(DDPStrategy):
         """While this defers, ``save_checkpoint`` leaves the writing to it."""
         self._writing_ranks: Ranks | None = None
         self.requested_precision: Any = None
-        self._told_alone = False
+        self._warned_of_async_logging = False
         self.uneven_batches = False
         """Whether the ranks' batches may differ in size at this moment."""
 
@@ -99,7 +102,7 @@ class ProcessStrategy(DDPStrategy):
 
     @property
     def spawns(self) -> bool:
-        """Whether the ranks end with each Trainer call, and the first process only waits for them."""
+        """Whether the ranks end with each Trainer call, and the main process only waits for them."""
         return isinstance(self._launcher, internals.ReturningLauncher)
 
     def _configure_launcher(self) -> None:
@@ -164,7 +167,7 @@ class ProcessStrategy(DDPStrategy):
             self.model_to_device()
             if self.world_size > 1:
                 tensors = [*module.named_parameters(), *module.named_buffers()]
-                copy_from_first(tensors, module, self.world)
+                broadcast_named(tensors, module, self.world)
 
     def replicate_split_weights(self, module: nn.Module) -> None:
         """Does the rest of ``replicate``, after a block has split weights along a model axis."""
@@ -172,9 +175,9 @@ class ProcessStrategy(DDPStrategy):
         whole = [(name, param) for name, param in params if not dtensor.is_distributed(param)]
         for _, param in whole:
             param.data = param.data.to(self.root_device)
-        copy_from_first(whole, module, self.world)
+        broadcast_named(whole, module, self.world)
         shards = [(name, dtensor.local(param)) for name, param in params if dtensor.is_distributed(param)]
-        copy_from_first(shards, module, self.ranks)
+        broadcast_named(shards, module, self.ranks)
 
     def apply_sync_batchnorm(self, module: nn.Module) -> None:
         if self._layer_sync is None or self.ranks.size == 1:
@@ -225,8 +228,8 @@ class ProcessStrategy(DDPStrategy):
         )
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if self.world.collectives_disabled and not self._told_alone and self.is_global_zero:
-            self._told_alone = True
+        if self.world.collectives_disabled and not self._warned_of_async_logging and self.is_global_zero:
+            self._warned_of_async_logging = True
             logging.getLogger("trainer").warning(
                 "The workers go at their own pace, so what a training batch logs is one worker's own, "
                 "whatever sync_dist says."
@@ -298,7 +301,7 @@ class ProcessStrategy(DDPStrategy):
             super().save_checkpoint(checkpoint, filepath, storage_options)
         except CheckpointNotWritten as error:
             failure = error
-        # The other ranks would wait for the first one until their timeout.
+        # The other ranks would wait for rank 0 until their timeout.
         shared = self.world.broadcast_object(failure)
         if shared is not None:
             raise failure or shared
