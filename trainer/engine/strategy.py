@@ -33,6 +33,7 @@ from trainer.engine.lightning.async_loops import make_async
 from trainer.engine.lightning.loops import extend_loops
 from trainer.engine.lightning.resume_fit_loop import make_exact
 from trainer.engine.lightning.supervision import agree
+from trainer.engine.resume.callback_state import CallbackState
 from trainer.engine.resume.state import ResumeState, copy_for_second_load
 from trainer.engine.setup import start_chain
 from trainer.engine.step import Stepper, StockStepper
@@ -89,6 +90,7 @@ class ChainStrategy(ProcessStrategy):
         self.seed = 0
         self.checkpoints = contents.ChainCheckpoints(self, sharded=self.splits != Split.NOTHING)
         self.resume_state: ResumeState | None = None
+        self._callback_state: CallbackState | None = None
         self.deferred_saves: list[tuple[str, bool]] = []
         """What an asynchronous worker was asked to save on its own: the paths, and whether weights only."""
         self._chain: Chain | None = None
@@ -143,6 +145,9 @@ class ChainStrategy(ProcessStrategy):
                 make_async(trainer)
             elif self.exact_resume:
                 make_exact(trainer)
+            if self.exact_resume:
+                # Before the checkpoint is read, which overwrites the callbacks' settings.
+                self._callback_state = CallbackState(trainer)
 
     def convert_module(self) -> None:
         """Applies the blocks' conversions, if the module lacks them."""
@@ -176,8 +181,8 @@ class ChainStrategy(ProcessStrategy):
             self._signals = DeferredSignals(trainer)
             chain.modes = OptimizerModes(chain.site, self.optimizers)
             chain.modes.train()
-        if self.exact_resume:
-            self.resume_state = ResumeState(trainer, chain)
+        if self._callback_state is not None:
+            self.resume_state = ResumeState(trainer, chain, self._callback_state)
         if self.is_global_zero and chain.runtimes:
             log.info("Chain:\n" + "\n".join(f"  {line}" for line in chain.describe()))
 

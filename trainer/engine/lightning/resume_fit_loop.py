@@ -19,7 +19,6 @@ from trainer.engine.lightning.host import LoopHost, ResumeHooks, host_of
 from trainer.engine.lightning.loops import EpochLoop, FitLoop
 from trainer.engine.lightning.resume_epoch_loop import ExactEpochLoop, ExactValidationLoop
 from trainer.engine.lightning.running_hook import RunningHook
-from trainer.engine.resume.callback_state import CallbackState
 
 Owed = Literal["batch_end", "validation", "schedulers", "batch", "epoch_end", "epoch"]
 
@@ -34,7 +33,6 @@ class ExactFitLoop(FitLoop):
     early_saves: tuple[str, ...] = ()
     owes_end = False
     """Whether the run has nothing left to train, but has yet to run the hooks that end it."""
-    callback_state: CallbackState
     running_hook: RunningHook
 
     @property
@@ -320,6 +318,6 @@ def make_exact(trainer: pl.Trainer) -> ExactFitLoop:
     loop: Any = trainer.fit_loop
     loop.__class__, loop.epoch_loop.__class__ = ExactFitLoop, ExactEpochLoop
     loop.epoch_loop.val_loop.__class__ = ExactValidationLoop
-    loop.callback_state, loop.running_hook = CallbackState(trainer), RunningHook(trainer)
+    loop.running_hook = RunningHook(trainer)
     loop.start_afresh()
     return loop

@@ -24,7 +24,7 @@ from trainer.engine.lightning import results
 from trainer.engine.lightning.host import host_of
 from trainer.engine.lightning.resume_fit_loop import ExactFitLoop
 from trainer.engine.resume import hook_state
-from trainer.engine.resume.callback_state import callbacks_of, in_batch_norm_epoch, on_host
+from trainer.engine.resume.callback_state import CallbackState, callbacks_of, in_batch_norm_epoch, on_host
 from trainer.engine.resume.module_state import ModuleState
 
 _INEXACT = {
@@ -49,7 +49,7 @@ def copy_for_second_load(checkpoint: State, module: pl.LightningModule) -> State
 
 
 class ResumeState:
-    def __init__(self, trainer: pl.Trainer, chain: Chain) -> None:
+    def __init__(self, trainer: pl.Trainer, chain: Chain, callbacks: CallbackState) -> None:
         assert isinstance(trainer.fit_loop, ExactFitLoop)
         self.trainer, self.chain, self.loop = trainer, chain, trainer.fit_loop
         self.strategy = host_of(trainer)
@@ -62,7 +62,7 @@ class ResumeState:
         self._weights: State = {}
         self._as_read: State | None = None
         self._cut: tuple[State, State, str] | None = None
-        self.callbacks = self.loop.callback_state
+        self.callbacks = callbacks
         self.callbacks.after_loading()
         self.stopped_early: str | None = None
         """Why the checkpoint's run trains no further, if early stopping had ended it."""
