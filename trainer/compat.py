@@ -49,13 +49,14 @@ MODULES = {
     "blocks._averaging": "blocks._common.averaging",
     "blocks._layerwise": "blocks._common.layerwise",
     "blocks._sparse": "blocks._common.sparse",
-    "blocks._spellings": "blocks._common.trainer_arguments",
+    "blocks._spellings": "blocks._trainer_arguments",
     "blocks._stacks": "blocks._common.stacks",
     "blocks._tensors": "blocks._common.tensors",
     "blocks._wrapping": "blocks._common.wrapping",
     "blocks.compile.seams": "blocks.compile.torch_internals",
     "blocks.recompute.layers": "blocks._common.repeated_layers",
     "blocks.recompute.planner.seams": "blocks.recompute.planner.torch_internals",
+    "blocks.recompute.tallies": "blocks.recompute",
     "blocks.recompute.sizes": "blocks._common.sizes",
     "blocks.sharding.seams": "blocks.sharding.torch_internals",
     "chain.problems": "chain.errors",
@@ -203,6 +204,11 @@ def add_released_names(cls: type, renamed: Mapping[str, str]) -> None:
     """Makes each renamed method of ``cls`` callable under its earlier name too."""
     for old, new in renamed.items():
         setattr(cls, old, vars(cls)[new])
+
+
+def alias(name: str) -> property:
+    """A property that stands for the attribute ``name``."""
+    return property(lambda self: getattr(self, name), lambda self, value: setattr(self, name, value))
 
 
 def adopt_renamed_hooks(cls: type, renamed: Mapping[str, str]) -> None:

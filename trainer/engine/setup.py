@@ -10,7 +10,7 @@ from pytorch_lightning.trainer.states import TrainerFn
 from torch import nn
 from torch.optim import Optimizer
 
-from trainer.blocks._common.trainer_arguments import with_trainer_arguments
+from trainer.blocks._trainer_arguments import with_trainer_arguments
 from trainer.chain import Block, Context, Pace, Phase, Plan, Site, Split, resolve
 from trainer.chain.asynchronous.exchange import AsyncChain
 from trainer.chain.chain import Chain

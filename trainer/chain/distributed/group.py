@@ -39,6 +39,8 @@ class Ranks:
         group: The process group for device tensors. None stands for the default one, here and above.
     """
 
+    alone = compat.alias("collectives_disabled")
+
     def __init__(self, rank: int = 0, size: int = 1, host_group: Any = None, group: Any = None) -> None:
         self.rank, self.size = rank, size
         self.host_group, self.group = host_group, group
