@@ -31,7 +31,7 @@ A cell names the optimizers that the pair needs, or says `any`. `sgd` includes m
 
 ## What each block needs
 
-With default settings. Some settings need more: see [blocks.md](blocks.md).
+This is with default settings. Some settings need more: see [blocks.md](blocks.md).
 
 {needs}
 """
@@ -57,7 +57,7 @@ def needs(block: Block) -> list[str]:
     needs = block.requirements()
     return [
         f"`{block.name}`",
-        ", ".join(phase.value for phase in block.claims),
+        ", ".join(phase.value for phase in block.phases()),
         optimizers(block),
         ", ".join(f"`{option}`" for option in needs.without_options),
         "no" if needs.automatic else "yes",

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from docs import make_compatibility
-from trainer.blocks import BLOCKS
+from trainer.blocks import BLOCKS, CHOICES
 
 DOCS = make_compatibility.PAGE.parent
 
@@ -28,4 +28,30 @@ def test_each_key_is_documented_with_its_default(name):
 def test_no_registered_block_is_listed_as_not_offered():
     absent = re.findall(r"`(\w+)`", page("from-fleet.md").split("## Not offered")[1])
     assert absent
-    assert not BLOCKS.keys() & absent
+    assert not CHOICES.keys() & absent
+
+
+PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
+
+
+def prose(path):
+    return re.sub(r"```.*?```", "", path.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_and_source_paths_exist(path):
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(path)):
+        name, _, anchor = link.partition("#")
+        target = path.parent / name if name else path
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    for name in re.findall(r"`((?:trainer|tasks|tests|benchmarks)/[\w/.-]*)`", prose(path)):
+        if "NAME" not in name and not (DOCS.parent / name).exists():
+            broken.append(name)
+    assert broken == []
