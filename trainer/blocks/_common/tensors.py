@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from trainer.chain import Refused
+from trainer.chain.distributed.dtensor import is_distributed
 from trainer.chain.lazy import torch
 
 if TYPE_CHECKING:
@@ -18,6 +19,16 @@ def refuse_lazy(who: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
             raise Refused(
                 f"{who} needs the shape of {name}, which belongs to a lazy module. "
                 "Run one batch through the model before training, or give the module its sizes."
+            )
+
+
+def refuse_dtensors(who: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Refuses named tensors that are distributed already, on behalf of the block ``who``."""
+    for name, tensor in tensors:
+        if is_distributed(tensor):
+            raise Refused(
+                f"{who} needs unsharded weights, but the module holds DTensors, such as {name}. "
+                f"Build the model anew without splitting it, or remove {who}."
             )
 
 

@@ -30,6 +30,6 @@ class Fp16Allreduce(Block):
         return self.summary
 
     def start(self, site: Site) -> Runtime:
-        from trainer.blocks.fp16_allreduce.runtime import HalvedExchange
+        from trainer.blocks.fp16_allreduce.runtime import HalfPrecisionAllReduce
 
-        return HalvedExchange(self, site)
+        return HalfPrecisionAllReduce(self, site)

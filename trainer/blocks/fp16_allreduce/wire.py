@@ -1,11 +1,12 @@
-"""The mean over ranks of one bucket of gradients, sent in 16 bits and summed in 32.
+"""All-reduces one bucket of gradients, sending 16 bits and summing in fp32.
 
-Each rank scales each tensor by a power of two of its own choosing, and sends the exponents along. So nothing
-overflows or vanishes, and no rank has to wait for the others before it sends. Rank r sums the r-th piece of
-everybody's values, and the pieces are then gathered: the traffic of a ring all-reduce. Two ranks simply
-swap everything, which is as little.
+Each rank scales each tensor by a power of two that it chooses alone, and sends the exponents along. So no
+value overflows or underflows, and no rank waits for the others before it sends. Rank r sums the r-th piece
+of every rank's values, and the pieces are then all-gathered, which is the traffic of a ring all-reduce. With
+two ranks, one all-gather of everything sends the same number of bytes.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -15,22 +16,37 @@ from torch import Tensor
 from trainer.chain.distributed.group import Ranks
 
 # A tensor's largest value is brought just below 2¹⁵. The limits keep the factors finite in fp32.
-_TOP, _LOWEST, _HIGHEST = 15, -110, 128
+_TARGET_EXPONENT = 15
+_MIN_EXPONENT, _MAX_EXPONENT = -110, 128
 
 
 class Transfer:
-    """Starts when it is made. ``grads`` are flat and real, and None stands for zeros."""
+    """The all-reduce of one bucket. Creating it starts the sending. Then call ``reduce`` and ``write``.
+
+    Args:
+        grads: Flat, real gradients. None stands for zeros.
+        sizes: The number of values of each.
+        like: A tensor with the dtype to send, on the gradients' device.
+        ranks: The group to average over.
+    """
 
     def __init__(self, grads: Sequence[Tensor | None], sizes: list[int], like: Tensor, ranks: Ranks) -> None:
-        self.sizes, self.ranks = sizes, ranks
+        self.sizes = sizes
+        self.ranks = ranks
         self.pieces = ranks.size if ranks.size > 2 else 1
-        self.width = -(-sum(sizes) // self.pieces)
+        self.width = math.ceil(sum(sizes) / self.pieces)
         zero = like.new_zeros((), dtype=torch.float32)
-        largest = torch.stack([zero if grad is None else _largest(grad) for grad in grads])
-        exponents = torch.frexp(largest).exponent.masked_fill(largest == 0, _LOWEST).clamp(_LOWEST, _HIGHEST)
+        largest = torch.stack([zero if grad is None else _max_magnitude(grad) for grad in grads])
+        exponents = (
+            torch.frexp(largest)
+            .exponent.masked_fill(largest == 0, _MIN_EXPONENT)
+            .clamp(_MIN_EXPONENT, _MAX_EXPONENT)
+        )
         flat = like.new_empty(self.pieces * self.width + len(sizes))
         *parts, padding, tail = flat.split([*sizes, self.pieces * self.width - sum(sizes), len(sizes)])
-        for grad, part, factor in zip(grads, parts, _powers(_TOP - exponents)[:, None], strict=True):
+        for grad, part, factor in zip(
+            grads, parts, _powers_of_two(_TARGET_EXPONENT - exponents)[:, None], strict=True
+        ):
             if grad is None:
                 part.zero_()
             else:
@@ -48,7 +64,7 @@ class Transfer:
         received = self.received()
         exponents = received[:, self.width :].float()
         self.exponents = exponents.amax(dim=0)
-        factors = _powers(exponents - self.exponents) / self.ranks.size
+        factors = _powers_of_two(exponents - self.exponents) / self.ranks.size
         first = self.ranks.rank * self.width if self.pieces > 1 else 0
         total = received.new_zeros(self.width, dtype=torch.float32)
         for number, end in enumerate(accumulate(self.sizes)):
@@ -60,23 +76,26 @@ class Transfer:
             else:
                 for values, factor in zip(received[:, span], factors[:, number, None], strict=True):
                     total[span].addcmul_(values, factor)
-        self.received = (
-            self.ranks.start_all_gather(total.to(received.dtype)) if self.pieces > 1 else lambda: total
-        )
+        if self.pieces > 1:
+            self.received = self.ranks.start_all_gather(total.to(received.dtype))
+        else:
+            self.received = lambda: total
 
     def write(self, targets: Sequence[Tensor | None]) -> None:
         """Puts each tensor's mean into its flat target."""
         parts = self.received().view(-1)[: sum(self.sizes)].split(self.sizes)
-        for target, part, factor in zip(targets, parts, _powers(self.exponents - _TOP)[:, None], strict=True):
+        for target, part, factor in zip(
+            targets, parts, _powers_of_two(self.exponents - _TARGET_EXPONENT)[:, None], strict=True
+        ):
             if target is not None:
                 torch.mul(part, factor, out=target)
 
 
-def _largest(values: Tensor) -> Tensor:
+def _max_magnitude(values: Tensor) -> Tensor:
     low, high = torch.aminmax(values)
     return torch.maximum(high, -low).float()
 
 
-def _powers(exponents: Tensor) -> Tensor:
-    """2ⁿ exactly, written as bits: devices differ in how they round ``exp2``. Below 2⁻¹²⁶ it is zero."""
+def _powers_of_two(exponents: Tensor) -> Tensor:
+    """Returns exactly 2ⁿ, or zero below 2⁻¹²⁶. It sets the bits, as devices round ``exp2`` differently."""
     return ((exponents.int() + 127).clamp_min(0) << 23).view(torch.float32)

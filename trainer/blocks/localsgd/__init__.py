@@ -71,6 +71,6 @@ class LocalSgd(Block):
         return self.summary
 
     def start(self, site: Site) -> Runtime:
-        from trainer.blocks.localsgd.runtime import Averaging
+        from trainer.blocks.localsgd.runtime import LocalSgdRuntime
 
-        return Averaging(self, site)
+        return LocalSgdRuntime(self, site)

@@ -1,4 +1,4 @@
-"""When the ranks average, and what."""
+"""Local SGD's runtime: decides when the ranks average their weights, and averages them."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,49 +19,58 @@ from trainer.chain.runtime import State
 
 
 @dataclass
-class _Rhythm:
-    """One optimizer's averagings. It is the same on all ranks."""
+class _Schedule:
+    """When one optimizer's weights are averaged. It is the same on all ranks, and saved field by field."""
 
     period: int
+    """The adaptive k."""
     last: int = 0
+    """The number of updates at the last averaging."""
     count: int = 0
+    """The number of averagings so far."""
     first_loss: float | None = None
     top_rate: float = 0.0
-    """Stands for the first rate, which a warm-up makes next to nothing."""
+    """The highest learning rate so far. It serves as the initial one, which a warm-up makes almost zero."""
 
 
-class Averaging(Runtime):
+class LocalSgdRuntime(Runtime):
+    """Leaves each rank its own gradients, and averages the weights and buffers every k updates."""
+
     def __init__(self, settings: LocalSgd, site: Site) -> None:
         refuse_lazy(settings.name, site.weights.items())
-        self.settings, self.site = settings, site
+        self.settings = settings
+        self.site = site
         self.statistics = Statistics(settings.name, site.module)
         self.derived = Derived(site, self.statistics)
         self.optimizers: list[Optimizer] = []
-        self.rhythms: list[_Rhythm] = []
-        self.told_of_loss = False
+        self.schedules: list[_Schedule] = []
+        self.warned_of_loss = False
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
         self.optimizers = list(optimizers)
-        self.rhythms = [_Rhythm(self.settings.k_steps) for _ in optimizers]
+        self.schedules = [_Schedule(self.settings.k_steps) for _ in optimizers]
 
     def exchange(self, step: Step) -> None:
         make_usable(step.optimizer)
 
     def after_update(self, step: Step) -> None:
-        settings, done = self.settings, step.index + 1
-        rhythm = self.rhythms[self.optimizers.index(step.optimizer)]
-        period = rhythm.period if settings.adaptive else settings.k_steps
-        due = done <= settings.begin_step or done - rhythm.last >= period
+        settings = self.settings
+        done = step.index + 1
+        schedule = self.schedules[self.optimizers.index(step.optimizer)]
+        period = schedule.period if settings.adaptive else settings.k_steps
+        due = done <= settings.begin_step or done - schedule.last >= period
         if settings.adaptive:
-            self._adapt(rhythm, step, due and done > settings.begin_step)
+            self._adapt(schedule, step, due and done > settings.begin_step)
         if due:
-            rhythm.last, rhythm.count = done, rhythm.count + 1
-            self.derived.average_(differing(self._following(step.optimizer), self.site.ranks))
+            schedule.last = done
+            schedule.count += 1
+            self.derived.average_(differing(self._tensors_of(step.optimizer), self.site.ranks))
 
-    def _adapt(self, rhythm: _Rhythm, step: Step, due: bool) -> None:
-        rate = max(float(group.get("lr") or 0) for group in step.optimizer.param_groups)
-        rhythm.top_rate = max(rhythm.top_rate, rate)
-        if rhythm.first_loss is not None and not due:
+    def _adapt(self, schedule: _Schedule, step: Step, due: bool) -> None:
+        """Records the initial loss and, if an averaging is ``due``, chooses the next period."""
+        lr = max(float(group.get("lr") or 0) for group in step.optimizer.param_groups)
+        schedule.top_rate = max(schedule.top_rate, lr)
+        if schedule.first_loss is not None and not due:
             return
         total, count = self.site.ranks.all_reduce_numbers(
             [0, 0] if step.loss is None else [float(step.loss), 1]
@@ -69,20 +78,23 @@ class Averaging(Runtime):
         if not count:
             return
         loss = total / count
-        if rhythm.first_loss is None:
-            rhythm.first_loss = loss
-        if not (0 < rhythm.first_loss < math.inf and 0 <= loss < math.inf):
-            if not self.told_of_loss:
-                self.told_of_loss = True
+        if schedule.first_loss is None:
+            schedule.first_loss = loss
+        if not (0 < schedule.first_loss < math.inf and 0 <= loss < math.inf):
+            if not self.warned_of_loss:
+                self.warned_of_loss = True
                 self.site.say(
-                    f"{self.settings.key('adaptive')} needs a positive loss, and had {rhythm.first_loss:g} "
-                    f"at first and {loss:g} now. Meanwhile k stays at {rhythm.period}."
+                    f"{self.settings.key('adaptive')} needs a positive loss, and had {schedule.first_loss:g} "
+                    f"at first and {loss:g} now. Meanwhile k stays at {schedule.period}."
                 )
-        elif due and rate > 0:
-            rhythm.period = self.settings.adapted(loss / rhythm.first_loss, rate / rhythm.top_rate)
+        elif due and lr > 0:
+            schedule.period = self.settings.adapted(loss / schedule.first_loss, lr / schedule.top_rate)
 
-    def _following(self, optimizer: Optimizer | None) -> list[Tensor]:
-        """The optimizer's tensors, or all. The first optimizer has those of none too, and the buffers."""
+    def _tensors_of(self, optimizer: Optimizer | None) -> list[Tensor]:
+        """Returns the tensors to average after an update by ``optimizer``, or all of them for None.
+
+        Buffers, and weights that no optimizer holds, go with the first optimizer.
+        """
         owners = {p: o for o in self.optimizers for group in o.param_groups for p in group["params"]}
         tensors = [t for t in (*self.site.weights.values(), *self.statistics.tensors()) if is_inexact(t)]
         return [t for t in tensors if optimizer is None or owners.get(t, self.optimizers[0]) is optimizer]
@@ -91,8 +103,8 @@ class Averaging(Runtime):
     def averaged_model(self) -> Iterator[None]:
         survey = self.derived.survey()
         with torch.no_grad():
-            tensors = differing(self._following(None), self.site.ranks)
-            own = [tensor.clone() for tensor in tensors]
+            tensors = differing(self._tensors_of(None), self.site.ranks)
+            local_values = [tensor.clone() for tensor in tensors]
         with survey.restoring():
             self.derived.average_(tensors)
             survey.refit()
@@ -100,7 +112,7 @@ class Averaging(Runtime):
                 yield
             finally:
                 with torch.no_grad():
-                    for tensor, value in zip(tensors, own, strict=True):
+                    for tensor, value in zip(tensors, local_values, strict=True):
                         if tensor.shape == value.shape:
                             tensor.copy_(value)
 
@@ -108,15 +120,17 @@ class Averaging(Runtime):
         return self.settings.summary
 
     def metrics(self) -> Mapping[str, float | Tensor]:
-        period = self.rhythms[0].period if self.settings.adaptive else self.settings.k_steps
-        return {"localsgd_k_steps": period, "localsgd_averagings": self.rhythms[0].count}
+        period = self.schedules[0].period if self.settings.adaptive else self.settings.k_steps
+        return {"localsgd_k_steps": period, "localsgd_averagings": self.schedules[0].count}
 
     def state_dict(self) -> State:
-        return {"rhythms": [asdict(rhythm) for rhythm in self.rhythms]}
+        return {"rhythms": [asdict(schedule) for schedule in self.schedules]}
 
     def load_state_dict(self, state: State) -> None:
-        if len(state["rhythms"]) == len(self.rhythms):
-            self.rhythms = [_Rhythm(**saved) for saved in state["rhythms"]]
-            for rhythm in self.rhythms:
-                adapted = rhythm.first_loss is not None
-                rhythm.period = min(rhythm.period, self.settings.cap) if adapted else self.settings.k_steps
+        if len(state["rhythms"]) == len(self.schedules):
+            self.schedules = [_Schedule(**saved) for saved in state["rhythms"]]
+            for schedule in self.schedules:
+                adapted = schedule.first_loss is not None
+                schedule.period = (
+                    min(schedule.period, self.settings.cap) if adapted else self.settings.k_steps
+                )

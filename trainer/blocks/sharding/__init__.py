@@ -4,11 +4,10 @@ from collections.abc import Mapping
 
 from pydantic import Field
 
-from trainer.blocks._common.tensors import refuse_lazy
+from trainer.blocks._common.tensors import refuse_dtensors, refuse_lazy
 from trainer.chain import Block, Needs, Order, Phase, Refused, Runtime, Site, Split, Step, Trait
 from trainer.chain.block import Integer, Patterns
 from trainer.chain.costs import Costs
-from trainer.chain.distributed.dtensor import is_distributed
 from trainer.chain.patterns import select_modules
 
 
@@ -70,10 +69,7 @@ class Sharding(Block):
 
     def start(self, site: Site) -> Runtime:
         refuse_lazy(self.name, site.weights.items())
-        if any(map(is_distributed, site.weights.values())):
-            raise Refused(
-                "sharding needs whole weights, but the module holds DTensors. Build it anew, unsplit."
-            )
+        refuse_dtensors(self.name, site.weights.items())
         if self.layers and self.stage == 1:
             raise Refused(f"{self.key('layers')} has no effect at stage 1. Remove it, or use stage 2 or 3.")
         per_rank = site.weights.keys() & set(getattr(site.module, "_ddp_params_and_buffers_to_ignore", ()))

@@ -1,4 +1,4 @@
-"""Embeddings with ``max_norm``, which shrink the rows that they look up, in place."""
+"""Embeddings with ``max_norm``, which renormalize the rows that they look up, in place."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from trainer.chain.distributed import dtensor
 
 
 class MaxNorms:
-    """A rank keeps only its own rows of a table, so before an update it shrinks those that others used."""
+    """Renormalizes this rank's rows that other ranks looked up, as their unsharded tables are discarded."""
 
     def __init__(self, site: Site) -> None:
         self.site = site
@@ -23,9 +23,10 @@ class MaxNorms:
             if "weight" in dict(table.named_parameters(recurse=False)):
                 self.tables[name] = table
                 self.used[name] = torch.zeros(len(table.weight), dtype=torch.int32, device=site.device)
-                table.register_forward_pre_hook(_Marking(self.used[name]), with_kwargs=True)
+                table.register_forward_pre_hook(_RecordRows(self.used[name]), with_kwargs=True)
 
     def apply(self) -> None:
+        """Renormalizes the rows that any rank has used since the last update. All ranks call it."""
         for name, table in self.tables.items():
             used = self.site.ranks.all_reduce_(self.used[name])
             rows = dtensor.own_shard(used, table.weight).nonzero().view(-1)
@@ -36,11 +37,14 @@ class MaxNorms:
             used.zero_()
 
     def load(self, used: dict[str, Tensor]) -> None:
+        """Restores ``used`` from a checkpoint."""
         for name in used.keys() & self.used.keys():
             self.used[name].copy_(used[name])
 
 
-class _Marking:
+class _RecordRows:
+    """A forward pre-hook that sets ``used`` to 1 for the rows that an embedding looks up."""
+
     def __init__(self, used: Tensor) -> None:
         self.used = used
 

@@ -1,7 +1,8 @@
-"""Averages whole gradients over ranks, and leaves each rank its rows."""
+"""The reduce-scatter of gradients: each rank gets its rows of their mean over the ranks."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,12 +13,22 @@ from trainer.chain.distributed import dtensor
 from trainer.chain.distributed.group import Ranks
 
 
+class _Pending(NamedTuple):
+    """A reduce-scatter that has started."""
+
+    work: Any
+    sent: Tensor
+    """Keeps the memory alive until the collective has read it."""
+    received: Tensor
+    params: Sequence[Tensor]
+
+
 class Reducer:
-    """One reduce-scatter is in flight at a time, beside the backward pass of the next layer."""
+    """Runs one reduce-scatter at a time, overlapped with the backward pass of the next layer."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
-        self.pending: tuple[Any, Tensor, Tensor, Sequence[Tensor]] | None = None
+        self.pending: _Pending | None = None
         self.created: set[Tensor] = set()
         """The weights that had no gradient before this pass."""
         self.contributed: set[Tensor] = set()
@@ -25,11 +36,12 @@ class Reducer:
 
     @torch.no_grad()
     def start(self, params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
-        """A gradient that this rank lacks counts as zero."""
+        """Starts reducing unsharded ``grads`` into the sharded ``params``. None counts as zero."""
         self.finish()
         self.created.update(param for param in params if param.grad is None)
         self.contributed.update(param for param, grad in zip(params, grads, strict=True) if grad is not None)
-        size, widths = self.ranks.size, [self._width(param) for param in params]
+        size = self.ranks.size
+        widths = [self._shard_size(param) for param in params]
         sent = dtensor.local(params[0]).new_zeros((size, sum(widths)))
         for columns, grad, width in zip(sent.split(widths, dim=1), grads, widths, strict=True):
             if grad is not None:
@@ -49,36 +61,39 @@ class Reducer:
             work = torch_internals.collective("reduce_scatter")(
                 received[0], sent.view(-1), group=self.ranks.group, async_op=True
             )
-        self.pending = work, sent, received, params
+        self.pending = _Pending(work, sent, received, params)
 
     @torch.no_grad()
     def finish(self) -> None:
+        """Waits for the running reduce-scatter, and adds its result to the gradients."""
         if self.pending is None:
             return
-        (work, _, received, params), self.pending = self.pending, None
+        work, _sent, received, params = self.pending
+        self.pending = None
         work.wait()
-        parts = received.sum(0).split([self._width(param) for param in params])
+        parts = received.sum(0).split([self._shard_size(param) for param in params])
         for param, part in zip(params, parts, strict=True):
             own = dtensor.local(param)
             accumulate(param, part[: own.numel()].view(own.shape))
 
-    def end_pass(self, served_in_vain: Sequence[Tensor]) -> None:
-        """Of ``served_in_vain``, a weight that no rank used gets no gradient, rather than zeros."""
+    def end_pass(self, maybe_unused: Sequence[Tensor]) -> None:
+        """Finishes a backward pass. Of ``maybe_unused``, a weight that no rank used gets no gradient."""
         self.finish()
-        if served_in_vain:
-            used = self.ranks.all_reduce_numbers(
-                [param in self.contributed for param in served_in_vain], "max"
-            )
-            for param, anywhere in zip(served_in_vain, used, strict=True):
-                if param in self.created and not anywhere:
+        if maybe_unused:
+            used = self.ranks.all_reduce_numbers([param in self.contributed for param in maybe_unused], "max")
+            for param, on_any_rank in zip(maybe_unused, used, strict=True):
+                if param in self.created and not on_any_rank:
                     param.grad = None
-        self.created, self.contributed = set(), set()
+        self.created = set()
+        self.contributed = set()
 
-    def _width(self, param: Tensor) -> int:
-        return -(-len(param) // self.ranks.size) * (param.numel() // len(param))
+    def _shard_size(self, param: Tensor) -> int:
+        """Returns the number of values in a rank's shard, padding included."""
+        return math.ceil(len(param) / self.ranks.size) * (param.numel() // len(param))
 
 
 def accumulate(param: Tensor, part: Tensor) -> None:
+    """Adds ``part`` to this rank's shard of the gradient of ``param``."""
     if param.grad is None:
         param.grad = dtensor.from_local(part, param)
     else:

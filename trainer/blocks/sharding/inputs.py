@@ -14,7 +14,7 @@ from trainer.chain import Refused
 
 
 class _Alias(torch.autograd.Function):
-    """The same memory, as a tensor that autograd does not take for a view."""
+    """Returns the same memory as a tensor that autograd does not treat as a view."""
 
     generate_vmap_rule = True
 
@@ -38,14 +38,15 @@ class WritableInputs:
         self.pairs: list[tuple[Tensor, Tensor]] = []
 
     def alias(self, given: Any, passed: Any) -> Any:
-        """What the layer gets, where the caller gave ``given`` and ``fully_shard`` made ``passed`` of it."""
+        """Returns the layer's argument. The caller gave ``given``, and ``fully_shard`` made it ``passed``."""
         if type(given) is not Tensor or passed is given or given.is_leaf or torch_internals.is_in_transform():
             return passed
-        self.pairs.append((given, alias := _Alias.apply(passed)))
+        alias = _Alias.apply(passed)
+        self.pairs.append((given, alias))
         return alias
 
     def pass_changes_back(self) -> None:
-        """The caller's tensor has the new values already. This gives it their place in the graph too."""
+        """Adds in-place changes to the autograd history of the caller's tensors, which have the values."""
         for given, alias in self.pairs:
             if not torch_internals.version(alias):
                 continue

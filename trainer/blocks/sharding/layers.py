@@ -1,7 +1,8 @@
-"""Choosing what is gathered together, and what cannot be split at all."""
+"""Chooses the layers that are all-gathered as units, and finds the weights that cannot be sharded."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,33 +12,44 @@ from trainer.blocks._common.wrapping import callable_layers, has_own_forward
 from trainer.blocks.sharding import torch_internals
 from trainer.chain.patterns import select_modules
 
-Kind = tuple[torch.dtype, torch.dtype]
-"""The type that a weight is stored in, and the one that the model computes with."""
+
+class Dtypes(NamedTuple):
+    """The dtype that a weight is stored in, and the one that the model computes with."""
+
+    stored: torch.dtype
+    computed: torch.dtype
 
 
 def choose_layers(root: nn.Module, patterns: Sequence[str], key: str) -> dict[str, nn.Module]:
+    """Returns the modules that each form a unit, by name. No two of them share a weight.
+
+    Args:
+        root: The LightningModule.
+        patterns: The modules that the user has chosen. If empty, the model's repeated layers are used.
+        key: The config key of ``patterns``, for messages.
+    """
     chosen = set((select_modules(root, patterns, key) if patterns else repeated_layers(root)).values())
     modules = {name: module for name, module in root.named_modules() if name}
     # Another block's wrapper may run a module again, and must find the same weights in place throughout.
     chosen.update(m for m in modules.values() if has_own_forward(m) and not chosen.isdisjoint(m.modules()))
     layers = callable_layers({name: module for name, module in modules.items() if module in chosen})
     layers = {name: layer for name, layer in layers.items() if not isinstance(layer, torch.jit.ScriptModule)}
-    # A layer with a weight that is tied to one outside it stays with the weights that are left over.
+    # A layer with a weight that is tied to one outside it goes to the root unit.
     while True:
         users = Counter(param for layer in layers.values() for param in layer.parameters())
         users.update(
             {param for module in outside(root, layers.values()) for param in module.parameters(False)}
         )
-        apart = {
+        untied = {
             name: layer for name, layer in layers.items() if {users[p] for p in layer.parameters()} == {1}
         }
-        if len(apart) == len(layers):
+        if len(untied) == len(layers):
             return layers
-        layers = apart
+        layers = untied
 
 
 def outside(root: nn.Module, layers: Iterable[nn.Module]) -> list[nn.Module]:
-    """The modules that can be reached without passing through a layer."""
+    """Returns the modules that can be reached without passing through a layer."""
     found, seen = [root], {root, *layers}
     for module in found:
         for child in module.children():
@@ -48,7 +60,10 @@ def outside(root: nn.Module, layers: Iterable[nn.Module]) -> list[nn.Module]:
 
 
 def unsplittable(root: nn.Module) -> set[Tensor]:
-    """Weights that ``fully_shard`` cannot take, and those that would lose something if it replaced them."""
+    """Returns the weights that ``fully_shard`` cannot shard, or cannot replace unnoticed.
+
+    A replaced weight would lose its hooks and its subclass, and a Python list would keep the old tensor.
+    """
     found: set[Tensor] = set()
     for module in root.modules():
         for param in module.parameters(recurse=False):
@@ -66,9 +81,9 @@ def unsplittable(root: nn.Module) -> set[Tensor]:
     return found
 
 
-def main_kind(kinds: Mapping[nn.Parameter, Kind]) -> Kind | None:
-    """One all-gather carries one type: that of most of the values."""
-    sizes: Counter[Kind] = Counter()
-    for param, kind in kinds.items():
-        sizes[kind] += param.numel()
+def main_dtypes(dtypes_of: Mapping[nn.Parameter, Dtypes]) -> Dtypes | None:
+    """Returns the dtypes that most of the values have, because an all-gather carries only one dtype."""
+    sizes: Counter[Dtypes] = Counter()
+    for param, dtypes in dtypes_of.items():
+        sizes[dtypes] += param.numel()
     return sizes.most_common(1)[0][0] if sizes else None

@@ -1,10 +1,10 @@
 """Keeps the ranks' collectives in one order, even when they run different layers.
 
-Before an all-gather or a reduce-scatter, the ranks agree on the host which one is next, and every rank joins
-it. That costs a host collective each time. So once all ranks have twice made the same requests in a segment,
-which is a call of the model or a backward pass, they agree only on its start and follow that order from
-there. A rank that then needs something else still joins every collective of the order, and takes it up with
-the others afterwards.
+Before an all-gather or a reduce-scatter, the ranks agree on which one is next, and every rank joins it. That
+costs a collective on the host each time, so the order is cached for each segment, which is a call of the
+model or a backward pass. Once all ranks have made the same requests in a segment twice in a row, they agree
+only on its first request, and follow the cached order from there. A rank that then deviates still joins
+every collective of that order, and makes its own requests afterwards.
 """
 
 from collections import deque
@@ -19,7 +19,7 @@ from trainer.chain.distributed.group import Ranks
 
 
 class Action(IntEnum):
-    """What a rank is about to do. At an end it waits until no rank is at an earlier action."""
+    """What a rank is about to do. Lower actions go first, so at an end a rank waits for all the others."""
 
     GATHER = 0
     REDUCE = 1
@@ -29,6 +29,8 @@ class Action(IntEnum):
 
 
 class Request(NamedTuple):
+    """The collective that a rank needs next, or the end that it has reached."""
+
     action: int
     unit: int
     present: tuple[bool, ...]
@@ -39,57 +41,73 @@ Key = tuple[int, ...]
 """Names a segment: the kind of pass, its number in that pass, and its first request."""
 
 # The columns of what a rank sends. The gradient flags follow.
-_ACTION, _UNIT, _PASS, _SEGMENT, _STRAYED, _FLAGS = range(6)
+_ACTION, _UNIT, _PASS, _SEGMENT, _DEVIATED, _FLAGS = range(6)
 # The kind of pass. A forward pass is 1 with autograd, and 0 without.
 _BACKWARD = 2
 
 
 class Lockstep:
+    """Makes the ranks agree on their next collective.
+
+    Args:
+        ranks: The data-parallel group.
+        serve: Joins a collective that only other ranks need.
+        most_flags: The largest number of weights in a unit.
+    """
+
     def __init__(self, ranks: Ranks, serve: Callable[[Request], None], most_flags: int) -> None:
-        """``serve`` joins a collective that only other ranks need."""
-        self.serve, self.most_flags, self.size = serve, most_flags, ranks.size
+        self.serve = serve
+        self.most_flags = most_flags
+        self.size = ranks.size
         self.group = ranks.new_group("gloo")
         self.orders: dict[Key, tuple[list[Request], bool]] = {}
         """Each segment's latest requests after the first, and whether they were the same the time before."""
-        self.served_in_vain = False
+        self.may_have_extra_collectives = False
         """Whether the latest segment may have made a collective that no rank needed."""
         self._pass = self._segment = 0
         self._reset_segment()
 
     def _reset_segment(self) -> None:
         self._key: Key | None = None
-        self._made: list[Request] = []
-        self._planned: deque[Request] = deque()
-        self._alike, self._strayed = True, False
+        self._done: list[Request] = []
+        self._cached: deque[Request] = deque()
+        self._same_on_all_ranks = True
+        self._deviated = False
 
     def begin_pass(self, backward: bool) -> None:
-        # Evaluation has its own orders, so that it has no bearing on training's.
-        self._pass, self._segment = _BACKWARD if backward else int(torch.is_grad_enabled()), 0
+        """Starts counting the segments of a new forward or backward pass."""
+        # Evaluation has its own cached orders, so that it cannot change those of training.
+        self._pass = _BACKWARD if backward else int(torch.is_grad_enabled())
+        self._segment = 0
 
     def wait_for(self, action: Action, unit: int = 0, present: Sequence[bool] = ()) -> Sequence[bool]:
-        """Returns when it is this request's turn, with the gradients that any rank has for it."""
+        """Joins other ranks' collectives until this request is next.
+
+        Returns:
+            For each weight of the unit, whether any rank has a gradient for it.
+        """
         own = Request(int(action), unit, (*present, *[False] * (self.most_flags - len(present))))
-        while self._planned:
-            planned = self._planned.popleft()
-            self._made.append(planned)
-            if planned == own:
+        while self._cached:
+            cached = self._cached.popleft()
+            self._done.append(cached)
+            if cached == own:
                 return own.present
-            self._strayed = True
-            self.serve(planned)
+            self._deviated = True
+            self.serve(cached)
         while True:
             rows = self._all_gather(
-                [own.action, unit, self._pass, self._segment, self._strayed, *own.present]
+                [own.action, unit, self._pass, self._segment, self._deviated, *own.present]
             )
             first = min(row[:_PASS] for row in rows)
             flags = (row[_FLAGS:] for row in rows if row[:_PASS] == first)
             agreed = Request(first[_ACTION], first[_UNIT], tuple(map(any, zip(*flags, strict=True))))
-            self._alike &= all(row == rows[0] for row in rows)
+            self._same_on_all_ranks &= all(row == rows[0] for row in rows)
             if agreed.action > Action.REDUCE:
-                self._end_segment(strayed=any(row[_STRAYED] for row in rows))
+                self._end_segment(deviated=any(row[_DEVIATED] for row in rows))
             elif self._key is None:
                 self._begin_segment(rows[0])
             else:
-                self._made.append(agreed)
+                self._done.append(agreed)
             if agreed[:2] == own[:2]:
                 return agreed.present
             if agreed.action <= Action.REDUCE:
@@ -101,25 +119,28 @@ class Lockstep:
         dist.all_gather(list(table.unbind()), own, group=self.group)
         return table.tolist()
 
-    # Both of these use only what all ranks have seen, so that all of them decide alike.
+    # The next two methods use only what all ranks have seen, so that all ranks make the same decision.
 
     def _begin_segment(self, row: list[int]) -> None:
         self._key = (row[_PASS], row[_SEGMENT], row[_ACTION], row[_UNIT])
         order, repeated = self.orders.get(self._key, ([], False))
-        if repeated and self._alike:
-            self._planned.extend(order)
+        if repeated and self._same_on_all_ranks:
+            self._cached.extend(order)
 
-    def _end_segment(self, strayed: bool) -> None:
+    def _end_segment(self, deviated: bool) -> None:
         if self._key is not None:
             before, _ = self.orders.pop(self._key, (None, False))
-            if self._alike and not strayed:
-                self.orders[self._key] = self._made, self._made == before
-        self.served_in_vain = strayed
+            if self._same_on_all_ranks and not deviated:
+                self.orders[self._key] = self._done, self._done == before
+        self.may_have_extra_collectives = deviated
         self._segment += 1
         self._reset_segment()
 
     def backward_orders(self) -> list[Any]:
-        """These decide which ranks' gradients are summed together, and with that the rounding."""
+        """Returns the cached orders of backward passes, as plain values for a checkpoint.
+
+        They decide which ranks' gradients are summed together, and so how the sums are rounded.
+        """
         return [
             [list(key), [[r.action, r.unit, list(r.present)] for r in order], repeated]
             for key, (order, repeated) in sorted(self.orders.items())
@@ -127,6 +148,7 @@ class Lockstep:
         ]
 
     def load_backward_orders(self, saved: list[Any]) -> None:
+        """Restores what ``backward_orders`` returned."""
         self.orders = {
             tuple(key): ([Request(action, unit, tuple(present)) for action, unit, present in order], repeated)
             for key, order, repeated in saved

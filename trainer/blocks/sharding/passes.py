@@ -1,9 +1,9 @@
-"""Follows forward and backward passes: the model holds whole weights inside them, and shards between."""
+"""Tracks forward and backward passes. The model has unsharded weights inside them, and shards between."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,145 +12,182 @@ from trainer.blocks.sharding import torch_internals
 from trainer.blocks.sharding.gradients import Reducer, accumulate
 from trainer.blocks.sharding.inputs import WritableInputs
 from trainer.blocks.sharding.lockstep import Action, Lockstep, Request
+from trainer.blocks.sharding.replicated import ReplicatedWeights
 from trainer.blocks.sharding.slots import Slots
-from trainer.blocks.sharding.units import Copies, Unit
+from trainer.blocks.sharding.units import Unit, UnitContext
 from trainer.chain.distributed.group import Ranks
 
 
+class _Call(NamedTuple):
+    """A running call of a module."""
+
+    hooks: AbstractContextManager[Any]
+    """The saved-tensor hooks that it has entered."""
+    began_pass: bool
+    handled_error: BaseException | None
+    """The exception that was being handled when it began. Any other one at its end means that it failed."""
+
+
 class Passes:
+    """Begins and ends the passes of a sharded model, on all ranks together.
+
+    Args:
+        ranks: The data-parallel group.
+        root: The outermost sharded module.
+        replicated: The weights that are not sharded.
+        slots: Where the modules hold their parameters.
+        most_params: The largest number of weights in a unit.
+    """
+
     def __init__(
-        self, ranks: Ranks, root: torch_internals.Root, copies: Copies, slots: Slots, most_params: int
+        self,
+        ranks: Ranks,
+        root: torch_internals.Root,
+        replicated: ReplicatedWeights,
+        slots: Slots,
+        most_params: int,
     ) -> None:
-        self.ranks, self.root, self.copies, self.slots = ranks, root, copies, slots
-        slots.stands_for.update(copies.pairs)
-        self.lockstep, self.reducer = Lockstep(ranks, self._serve, most_params), Reducer(ranks)
+        self.ranks = ranks
+        self.root = root
+        self.replicated = replicated
+        self.slots = slots
+        slots.sharded_of.update(replicated.dtensors)
+        self.lockstep = Lockstep(ranks, self._join_collective, most_params)
+        self.reducer = Reducer(ranks)
+        self.context = UnitContext(ranks, slots, self.lockstep, self.reducer)
         self.units: list[Unit] = []
-        self.rest: Unit | None = None
-        """The unit of the weights outside the layers, which is whole throughout a pass."""
-        self.in_forward = self.in_backward = self.has_run = False
-        self._waiting = False
-        self._calls: list[tuple[AbstractContextManager[Any], bool, BaseException | None]] = []
+        self.root_unit: Unit | None = None
+        """The unit of the weights outside the layers, which is unsharded throughout a pass."""
+        self.in_backward = False
+        self.has_run = False
+        self._needs_release = False
+        self._calls: list[_Call] = []
 
-    def _serve(self, request: Request) -> None:
+    def _join_collective(self, request: Request) -> None:
         if request.action == Action.GATHER:
-            self.units[request.unit].serve_gather()
+            self.units[request.unit].join_all_gather()
         else:
-            self.units[request.unit].serve_reduce(request.present)
+            self.units[request.unit].join_reduce_scatter(request.present)
 
-    def _show_copies(self, plain: bool) -> None:
+    def _install_replicated(self, plain: bool) -> None:
         self.slots.check_all()
-        self.copies.show(plain)
+        self.replicated.install(plain)
 
     # Forward
 
     def around(self, run: Callable[[], Any]) -> Any:
+        """Calls ``run`` as one forward pass, and returns its result."""
         self._begin_forward()
         try:
             output = run()
         finally:
-            self.in_forward = False
+            self.context.in_forward = False
         self._end_forward(output)
         return output
 
     def _begin_forward(self) -> None:
         self.release()
         self.lockstep.begin_pass(backward=False)
-        self.in_forward = self.has_run = True
-        self._show_copies(plain=True)
+        self.context.in_forward = True
+        self.has_run = True
+        self._install_replicated(plain=True)
         with torch.inference_mode(False):
             self.root.begin_forward()
-        if self.rest is not None:
-            self.rest.pin()
+        if self.root_unit is not None:
+            self.root_unit.pin()
 
     def _end_forward(self, output: Any) -> None:
-        self.in_forward = False
+        self.context.in_forward = False
         self.root.end_forward()
         self.lockstep.wait_for(Action.END_OF_PASS)
-        self._waiting = True
-        self.slots.refuse_gradients(self.slots.stands_for)
+        self._needs_release = True
+        self.slots.refuse_gradients(self.slots.sharded_of)
         for unit in self.units:
-            if unit.group.is_whole:
+            if unit.group.is_unsharded:
                 unit.pause()
-        self._show_copies(plain=False)
+        self._install_replicated(plain=False)
         results = [tensor for tensor in _tensors(output) if tensor.grad_fn is not None]
         for tensor in results:
             tensor.register_hook(self._begin_backward)
         if not results:
             self.release()
 
-    def follow(self, module: nn.Module, unit: Unit | None) -> None:
-        """A call of ``module`` from outside any step, as a callback makes, is a pass of its own."""
+    def add_hooks(self, module: nn.Module, unit: Unit | None) -> None:
+        """Tracks the calls of ``module``. One outside any step, as from a callback, is a pass of its own."""
         module.register_forward_pre_hook(_Hook(self._enter, unit), prepend=True)
         module.register_forward_hook(_Hook(self._leave, unit), always_call=True)
 
     def _enter(self, unit: Unit | None, *_: Any) -> None:
-        opens = not self.in_forward and not self.in_backward
-        if opens:
+        begins_pass = not self.context.in_forward and not self.in_backward
+        if begins_pass:
             self._begin_forward()
-        context: AbstractContextManager[Any] = nullcontext()
+        hooks: AbstractContextManager[Any] = nullcontext()
         if unit is not None:
             if torch.is_inference_mode_enabled():
                 unit.gather()
-            # Hooks that are there already belong to a checkpoint, which calls the layer again by itself.
+            # Hooks that are active already belong to activation checkpointing, which calls the layer again.
             if torch.is_grad_enabled() and not torch_internals.saved_tensors_are_hooked():
-                context = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, unit.unpack)
-        context.__enter__()
-        self._calls.append((context, opens, sys.exception()))
+                hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, unit.unpack)
+        hooks.__enter__()
+        self._calls.append(_Call(hooks, begins_pass, sys.exception()))
 
     def _leave(self, unit: Unit | None, module: nn.Module, args: Any, output: Any) -> None:
         if not self._calls:
             return
-        context, opened, error = self._calls.pop()
-        context.__exit__(None, None, None)
+        call = self._calls.pop()
+        call.hooks.__exit__(None, None, None)
+        succeeded = sys.exception() is call.handled_error
         if unit is not None:
-            inputs, unit.inputs = unit.inputs, WritableInputs()
-            if sys.exception() is error:
+            inputs = unit.inputs
+            unit.inputs = WritableInputs()
+            if succeeded:
                 inputs.pass_changes_back()
-        if opened:
-            self.in_forward = False
-            if sys.exception() is error:
+        if call.began_pass:
+            self.context.in_forward = False
+            if succeeded:
                 self._end_forward(output)
-        elif self.in_forward and not self._calls and sys.exception() is error:
+        elif self.context.in_forward and not self._calls and succeeded:
             # The step may go on to a collective of its own, such as a log with sync_dist.
             self.lockstep.wait_for(Action.END_OF_CALL)
 
     # Backward
 
     def _begin_backward(self, _: Tensor) -> None:
-        if self.in_backward or self.in_forward:
+        if self.in_backward or self.context.in_forward:
             return
-        self.in_backward = self._waiting = True
+        self.in_backward = True
+        self._needs_release = True
         self.lockstep.begin_pass(backward=True)
         self.root.begin_backward(self._end_backward)
-        self._show_copies(plain=True)
+        self._install_replicated(plain=True)
         for unit in self.units:
             unit.group.wait_for_writes()
-            if unit.group.is_whole:
-                unit.group.put_in_module(unit.group.wholes)
-        if self.rest is not None:
-            self.rest.pin()
+            if unit.group.is_unsharded:
+                unit.group.put_in_module(unit.group.unsharded)
+        if self.root_unit is not None:
+            self.root_unit.pin()
 
     def _end_backward(self) -> None:
         for unit in self.units:
             unit.send_gradients()
         self.lockstep.wait_for(Action.END_OF_PASS)
         weights = [shard for unit in self.units for shard in unit.group.shards]
-        self.reducer.end_pass(weights if self.lockstep.served_in_vain else [])
-        trainable = [plain for plain in self.copies.pairs if plain.requires_grad]
+        self.reducer.end_pass(weights if self.lockstep.may_have_extra_collectives else [])
+        trainable = [plain for plain in self.replicated.dtensors if plain.requires_grad]
         with torch.no_grad():
             self.ranks.average_gradients_(trainable)
             for plain in trainable:
                 if plain.grad is not None:
-                    accumulate(self.copies.pairs[plain], plain.grad)
+                    accumulate(self.replicated.dtensors[plain], plain.grad)
                 plain.grad = None
-        self._show_copies(plain=False)
+        self._install_replicated(plain=False)
         self.in_backward = False
         self.release()
 
     def release(self) -> None:
-        """Frees all whole weights, which the next change to the shards would make stale."""
-        if self._waiting:
-            self._waiting = False
+        """Frees all unsharded weights, which the next change to the shards would make stale."""
+        if self._needs_release:
+            self._needs_release = False
             for unit in self.units:
                 unit.pinned = False
             self.root.end_pass()
@@ -159,8 +196,11 @@ class Passes:
 
 
 class _Hook:
+    """A module hook that calls ``method`` with the module's unit, and is never compiled."""
+
     def __init__(self, method: Callable[..., None], unit: Unit | None) -> None:
-        self.method, self.unit = method, unit
+        self.method = method
+        self.unit = unit
 
     @torch.compiler.disable
     def __call__(self, *args: Any) -> None:
@@ -168,10 +208,13 @@ class _Hook:
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
+    """Yields the tensors in a module's output, which may have any of the usual containers."""
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
+    elif isinstance(value, Mapping):
+        yield from _tensors(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
             yield from _tensors(item)
     elif hasattr(value, "__dataclass_fields__"):
         yield from _tensors(vars(value))

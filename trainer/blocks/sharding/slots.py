@@ -1,6 +1,7 @@
-"""The places where modules hold their parameters, and the checks on what a hook has done to them."""
+"""Checks that no hook has replaced or added a parameter, which ``fully_shard`` would silently ignore."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -9,24 +10,31 @@ from trainer.chain import Refused
 
 
 class Slots:
-    """``fully_shard`` puts its own tensors in a module before each call, whatever the module held."""
+    """Records which parameter each module holds under each attribute name.
+
+    ``fully_shard`` puts its own tensors in a module before each call, whatever the module held.
+
+    Args:
+        root: The sharded module, as it is between steps.
+    """
 
     def __init__(self, root: nn.Module) -> None:
-        """Takes the module as it is between steps."""
         self.names: dict[Tensor, str] = {param: name for name, param in root.named_parameters()}
         self.expected: dict[nn.Module, dict[str, Tensor]] = {
             owner: dict(owner.named_parameters(recurse=False, remove_duplicate=False))
             for owner in root.modules()
         }
-        self.stands_for: dict[Tensor, Tensor] = {}
-        """From the tensors that a pass computes with to the ones that the module holds between steps."""
+        self.sharded_of: dict[Tensor, Tensor] = {}
+        """For each tensor that a pass computes with, the DTensor that the module holds between steps."""
 
     def check(self, owners: Iterable[nn.Module]) -> None:
+        """Refuses if one of ``owners`` no longer holds its parameters."""
         for owner in owners:
             table = torch_internals.parameter_table(owner)
             for name, weight in self.expected[owner].items():
-                held = dict.get(table, name) if isinstance(table, dict) else table[name]
-                if self.stands_for.get(held, held) is not weight:  # type: ignore[arg-type]
+                # This bypasses the table's own methods, which would all-gather the weight.
+                held: Any = dict.get(table, name) if isinstance(table, dict) else table[name]
+                if self.sharded_of.get(held, held) is not weight:
                     raise Refused(
                         f"{self.names[weight]} was replaced or removed during the run, which sharding at "
                         "stages 2 and 3 cannot follow. Write the new values with .data.copy_(), change the "
@@ -37,17 +45,18 @@ class Slots:
         self.check(self.expected)
 
     def refuse_gradients(self, weights: Iterable[Tensor]) -> None:
-        """At the end of a forward pass. Such a gradient would escape the zero_grad that follows."""
+        """Refuses a gradient at the end of a forward pass, because the next zero_grad would miss it."""
         for weight in weights:
             if weight.grad is not None:
                 raise Refused(
-                    f"The step left a gradient on {self.names[self.stands_for[weight]]}, by assigning it or "
+                    f"The step left a gradient on {self.names[self.sharded_of[weight]]}, by assigning it or "
                     "by calling backward, which sharding at stages 2 and 3 would add to the batch's. Call "
                     "zero_grad on the module before the step returns, change gradients in on_after_backward, "
                     "or use stage 1."
                 )
 
     def refuse_new(self, params: Mapping[str, Tensor]) -> None:
+        """Refuses parameters that the module did not have when it was sharded."""
         if any(param not in self.names for param in params.values()):
             raise Refused(
                 "The optimizer holds a parameter that was made during the run, whose gradients sharding at "

@@ -1,133 +1,176 @@
-"""A unit: the weights of one layer, or all that are left over, which are gathered and freed together."""
+"""A unit: weights that are all-gathered and freed together. Each layer is one, and all others form one."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainer.blocks.sharding import torch_internals
+from trainer.blocks.sharding.gradients import Reducer
 from trainer.blocks.sharding.inputs import WritableInputs
-from trainer.blocks.sharding.lockstep import Action
+from trainer.blocks.sharding.lockstep import Action, Lockstep
+from trainer.blocks.sharding.slots import Slots
 from trainer.chain import Refused
 from trainer.chain.distributed import dtensor
+from trainer.chain.distributed.group import Ranks
 
-if TYPE_CHECKING:
-    from trainer.blocks.sharding.passes import Passes
+
+@dataclass
+class UnitContext:
+    """What all units of a model share."""
+
+    ranks: Ranks
+    slots: Slots
+    lockstep: Lockstep
+    reducer: Reducer
+    in_forward: bool = False
+    """Whether a forward pass is running."""
 
 
 class Unit:
+    """Controls when ``fully_shard`` all-gathers and frees one group of weights, and reduces their gradients.
+
+    Args:
+        context: What it shares with the other units.
+        number: Its index, which is the same on all ranks.
+        module: The module that ``fully_shard`` was called on.
+        owners: The modules that hold the weights as attributes.
+        dtype: The dtype that the weights are all-gathered in.
+    """
+
     def __init__(
         self,
-        passes: "Passes",
+        context: UnitContext,
         number: int,
         module: nn.Module,
         owners: Sequence[nn.Module],
         dtype: torch.dtype,
     ) -> None:
-        """``owners`` hold the weights as attributes, and ``dtype`` is the type that they are gathered in."""
-        self.passes, self.number, self.module, self.owners, self.dtype = passes, number, module, owners, dtype
+        self.context = context
+        self.number = number
+        self.module = module
+        self.owners = owners
+        self.dtype = dtype
         self.group = torch_internals.Group(module)
         self.pinned = False
-        """Whether the whole weights stay until the pass ends, since they are used outside their layer."""
-        self.bytes = sum(shard.numel() for shard in self.group.padded_shards()) * dtype.itemsize
-        self.group.intercept(gather=self._gather, show=self._show, free=self._free, reduce=self._reduce)
+        """Whether the weights stay unsharded until the pass ends, since they are used outside their layer."""
+        self.shard_bytes = sum(shard.numel() for shard in self.group.padded_shards()) * dtype.itemsize
+        self.group.intercept(
+            all_gather=self._on_all_gather,
+            install=self._on_install,
+            free=self._on_free,
+            backward_done=self._on_backward_done,
+        )
         self.inputs = WritableInputs()
         self.group.intercept_inputs(lambda given, passed: self.inputs.alias(given, passed))
         self.buffers: list[Tensor] = []
-        """The memory that all-gathers fill, one tensor for each whole weight."""
-        self.unwritten: list[tuple[Tensor, bool]] = []
-        """While the weights are whole: this rank's rows of each, and ``requires_grad``, before any write."""
-        self.watch(True)
+        """The memory that all-gathers fill, one tensor for each unsharded weight."""
+        self.before_writes: list[tuple[Tensor, bool]] = []
+        """While the weights are unsharded: this rank's rows of each, and ``requires_grad``, as gathered."""
+        self.gather_on_access(True)
 
-    # Gathering and freeing
+    # All-gathering and freeing
 
     def gather(self) -> None:
-        if not self.group.is_whole:
-            # The buffers last, so they must not be made for inference alone.
+        """Makes the weights unsharded, unless they are already."""
+        if not self.group.is_unsharded:
+            # The buffers are reused in training, so they must not be inference tensors.
             with torch.inference_mode(False), torch.no_grad():
                 self.group.gather()
 
     def pin(self) -> None:
+        """Makes the weights unsharded until the pass ends."""
         self.pinned = True
         self.gather()
 
-    def _gather(self, proceed: Callable[[], None]) -> None:
-        if not self.group.is_whole and not self.group.is_on_its_way:
-            self.passes.lockstep.wait_for(Action.GATHER, self.number)
-            self._count_gather()
+    def _on_all_gather(self, proceed: Callable[[], None]) -> None:
+        if not self.group.is_unsharded and not self.group.is_being_gathered:
+            self.context.lockstep.wait_for(Action.GATHER, self.number)
+            self._count_all_gather()
             self.group.follow_shards()
         proceed()
 
-    def serve_gather(self) -> None:
-        """Sends this rank's rows to ranks that run the layer while this one does not."""
+    def join_all_gather(self) -> None:
+        """Sends this rank's shards to ranks that run the layer while this one does not."""
         self.group.follow_shards()
         own = torch.cat(self.group.padded_shards()).to(self.dtype)
-        self._count_gather()
-        ranks = self.passes.ranks
+        self._count_all_gather()
+        ranks = self.context.ranks
         torch_internals.collective("all_gather")(own.new_empty(len(own) * ranks.size), own, group=ranks.group)
 
-    def _count_gather(self) -> None:
-        self.passes.ranks.bytes_sent += self.bytes * (self.passes.ranks.size - 1)
+    def _count_all_gather(self) -> None:
+        self.context.ranks.bytes_sent += self.shard_bytes * (self.context.ranks.size - 1)
 
-    def _show(self, proceed: Callable[[], None]) -> None:
-        is_new = not self.group.is_whole
-        self.watch(False)
-        if is_new:
-            self.passes.slots.check(self.owners)
+    def _on_install(self, proceed: Callable[[], None]) -> None:
+        was_sharded = not self.group.is_unsharded
+        self.gather_on_access(False)
+        if was_sharded:
+            self.context.slots.check(self.owners)
         proceed()
         if not self.buffers:
-            self.buffers = [whole.data for whole in self.group.wholes]
-            self.passes.slots.stands_for.update(zip(self.group.wholes, self.group.shards, strict=True))
-        if is_new:
-            self.unwritten = list(map(_own_state, self.group.wholes, self.group.shards))
+            self.buffers = [weight.data for weight in self.group.unsharded]
+            self.context.slots.sharded_of.update(zip(self.group.unsharded, self.group.shards, strict=True))
+        if was_sharded:
+            self._record_values()
 
-    def _free(self, proceed: Callable[[], None]) -> None:
-        if self.group.is_whole and not self.pinned:
-            self.keep_writes()
-            self.unwritten = []
-            self.watch(False)
+    def _on_free(self, proceed: Callable[[], None]) -> None:
+        if self.group.is_unsharded and not self.pinned:
+            self._keep_writes()
+            self.before_writes = []
+            self.gather_on_access(False)
             proceed()
-            self.watch(True)
+            self.gather_on_access(True)
+
+    def _record_values(self) -> None:
+        self.before_writes = [
+            (dtensor.own_shard(weight.detach(), shard).clone(), weight.requires_grad)
+            for weight, shard in zip(self.group.unsharded, self.group.shards, strict=True)
+        ]
 
     @torch.no_grad()
-    def keep_writes(self) -> None:
-        """A pass may write to its weights, as a codebook does, or freeze them."""
-        self.passes.slots.check(self.owners)
-        weights = zip(self.group.shards, self.group.wholes, self.buffers, self.unwritten, strict=True)
-        for shard, whole, buffer, (old_rows, was_trainable) in weights:
-            is_assigned = whole.data_ptr() != buffer.data_ptr() or whole.stride() != buffer.stride()
-            if whole.shape != buffer.shape or not whole.untyped_storage().nbytes():
+    def _keep_writes(self) -> None:
+        """Applies to the shards what a pass did to the unsharded weights: writes to them, and freezing."""
+        self.context.slots.check(self.owners)
+        weights = zip(self.group.shards, self.group.unsharded, self.buffers, self.before_writes, strict=True)
+        for shard, weight, buffer, (old_rows, was_trainable) in weights:
+            is_assigned = weight.data_ptr() != buffer.data_ptr() or weight.stride() != buffer.stride()
+            if weight.shape != buffer.shape or not weight.untyped_storage().nbytes():
                 raise Refused(
-                    f"{self.passes.slots.names[shard]}.data was assigned a tensor of another shape, or "
+                    f"{self.context.slots.names[shard]}.data was assigned a tensor of another shape, or "
                     "another layer's weight, inside a sharded step. Write with .data.copy_(), or use stage 1."
                 )
-            # Only what changed is taken, because a hook may have written to the shard meanwhile.
-            own, rows = dtensor.local(shard), dtensor.own_shard(whole, shard)
+            # Only changed values are copied, because a hook may have written to the shard meanwhile.
+            own = dtensor.local(shard)
+            rows = dtensor.own_shard(weight, shard)
             own.copy_(torch.where(rows != old_rows, rows, own))
             if is_assigned:
-                buffer.copy_(whole.clone())
-                whole.data = buffer
-            if whole.requires_grad != was_trainable:
-                shard.requires_grad = whole.requires_grad
+                buffer.copy_(weight.clone())
+                weight.data = buffer
+            if weight.requires_grad != was_trainable:
+                shard.requires_grad = weight.requires_grad
         self.group.wait_for_writes()
 
     def pause(self) -> None:
-        """Between forward and backward, hooks such as zero_grad must find what the optimizer holds."""
-        self.keep_writes()
-        self.unwritten = list(map(_own_state, self.group.wholes, self.group.shards))
+        """Puts the shards in the modules until the backward pass, without freeing the unsharded weights.
+
+        Between forward and backward, hooks such as zero_grad must find what the optimizer holds.
+        """
+        self._keep_writes()
+        self._record_values()
         self.group.put_in_module(self.group.shards)
 
     def abandon(self) -> None:
-        """After a failure. Moving the module off its device needs the shards in place, and must not raise."""
+        """Puts the shards in the modules after a failure, so that moving them off the device cannot raise."""
         self.pinned = True
-        self.watch(False)
+        self.gather_on_access(False)
         self.group.put_in_module(self.group.shards)
 
     # Gradients
 
-    def _reduce(self, proceed: Callable[[], None]) -> None:
-        if self.passes.in_forward:
+    def _on_backward_done(self, proceed: Callable[[], None]) -> None:
+        if self.context.in_forward:
             # A step that calls autograd.grad differentiates through these weights again later.
             self.pinned = True
         else:
@@ -135,45 +178,53 @@ class Unit:
         proceed()
 
     def send_gradients(self) -> None:
-        present = [whole.grad is not None for whole in self.group.wholes]
+        """Starts the reduce-scatter of the gradients, if this rank has any."""
+        present = [weight.grad is not None for weight in self.group.unsharded]
         if any(present):
-            self.serve_reduce(self.passes.lockstep.wait_for(Action.REDUCE, self.number, present), own=True)
+            on_any_rank = self.context.lockstep.wait_for(Action.REDUCE, self.number, present)
+            self.join_reduce_scatter(on_any_rank, own=True)
 
-    def serve_reduce(self, present: Sequence[bool], own: bool = False) -> None:
-        chosen = [place for place, is_there in enumerate(present) if is_there]
-        wholes = self.group.wholes if own else []
-        grads = [wholes[place].grad if own else None for place in chosen]
-        for whole in wholes:
-            whole.grad = None
-        self.passes.reducer.start([self.group.shards[place] for place in chosen], grads)
+    def join_reduce_scatter(self, present: Sequence[bool], own: bool = False) -> None:
+        """Reduce-scatters the gradients that are ``present``. Unless ``own``, this rank sends zeros."""
+        indices = [index for index, is_present in enumerate(present) if is_present]
+        grads: list[Tensor | None] = [None] * len(indices)
+        if own:
+            weights = self.group.unsharded
+            grads = [weights[index].grad for index in indices]
+            for weight in weights:
+                weight.grad = None
+        self.context.reducer.start([self.group.shards[index] for index in indices], grads)
 
     # Uses outside the layer's own forward
 
-    def watch(self, on: bool) -> None:
+    def gather_on_access(self, enabled: bool) -> None:
+        """Sets whether reading one of the weights from its module during a step all-gathers them."""
         for owner in self.owners:
             table = dict(dict.items(torch_internals.parameter_table(owner)))
-            torch_internals.set_parameter_table(owner, _Watched(table, self, owner) if on else table)
+            if enabled:
+                table = _GatherOnAccess(table, self, owner)
+            torch_internals.set_parameter_table(owner, table)
 
     def unpack(self, tensor: Tensor) -> Tensor:
-        """Backward can enter a layer elsewhere than at its output, through an auxiliary loss."""
+        """A saved-tensor hook that all-gathers the weights.
+
+        Through an auxiliary loss, the backward pass can enter a layer elsewhere than at its output.
+        """
         self.gather()
         return tensor
 
 
-def _own_state(whole: Tensor, shard: Tensor) -> tuple[Tensor, bool]:
-    return dtensor.own_shard(whole.detach(), shard).clone(), whole.requires_grad
-
-
-class _Watched(dict[str, Any]):
-    """A module's parameters while they are shards. Whoever asks for one during a step gets it whole."""
+class _GatherOnAccess(dict[str, Any]):
+    """A module's parameters while they are sharded. Code that reads one during a step gets it unsharded."""
 
     def __init__(self, table: dict[str, Any], unit: Unit, owner: nn.Module) -> None:
         super().__init__(table)
-        self.unit, self.owner = unit, owner
+        self.unit = unit
+        self.owner = owner
 
     @torch.compiler.disable
     def _table(self) -> dict[str, Any]:
-        if self.unit.passes.in_forward:
+        if self.unit.context.in_forward:
             self.unit.pin()
         return torch_internals.parameter_table(self.owner)
 
@@ -185,36 +236,3 @@ class _Watched(dict[str, Any]):
 
     def values(self) -> Any:
         return dict.values(self._table())
-
-
-class Copies:
-    """Weights that cannot be split, such as scalars. Outside a pass they too are DTensors, as torch's
-    optimizers take no mixture."""
-
-    def __init__(self, slots: Sequence[tuple[nn.Module, str, Tensor]], mesh: Any) -> None:
-        from torch.distributed.tensor import DTensor, Replicate
-
-        self.slots, self.are_plain = slots, True
-        self.pairs: dict[Tensor, Tensor] = {}
-        for _, _, plain in slots:
-            if plain not in self.pairs:
-                value = DTensor.from_local(plain.detach(), mesh, [Replicate()])
-                self.pairs[plain] = nn.Parameter(value, plain.requires_grad)
-
-    @torch.no_grad()
-    def show(self, plain: bool) -> None:
-        if plain == self.are_plain:
-            return
-        self.are_plain = plain
-        for original, copy in self.pairs.items():
-            source, target = (copy, original) if plain else (original, copy)
-            target.requires_grad = source.requires_grad
-            # The two share their memory, until something assigns to the .data of the one that is shown.
-            if dtensor.local(copy).is_set_to(original):
-                continue
-            if plain:
-                original.data = dtensor.local(copy)
-            else:
-                copy.data = original.detach()
-        for owner, name, original in self.slots:
-            torch_internals.parameter_table(owner)[name] = original if plain else self.pairs[original]

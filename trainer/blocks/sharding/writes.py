@@ -1,8 +1,8 @@
-"""Makes writes to sharded weights and gradients act as they do on whole tensors.
+"""Makes writes to sharded weights and gradients act as they do on unsharded tensors.
 
-DTensor drops some of them without a word. Assigning ``.data`` leaves its local tensor as it was, and a view
-across ranks, as in ``weight[0] = 1``, is really a gathered copy. While a model is sharded, this module stands
-in as DTensor's ``__torch_function__``, and acts on the tensors of that model's mesh.
+DTensor silently drops some of them. Assigning ``.data`` leaves its local tensor as it was, and a view across
+ranks, as in ``weight[0] = 1``, is really an all-gathered copy. While a model is sharded, this module replaces
+DTensor's ``__torch_function__``, and acts on the tensors of that model's mesh.
 """
 
 import functools
@@ -32,7 +32,9 @@ _ORIGIN = "_view_of"
 
 
 @contextmanager
-def whole_tensor_semantics(mesh: DeviceMesh) -> Iterator[None]:
+def unsharded_semantics(mesh: DeviceMesh) -> Iterator[None]:
+    """Inside, operations on the DTensors of ``mesh`` act as on unsharded tensors, on all ranks together."""
+
     def handle(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch_internals.without_torch_function():
             return _call(mesh, function, args, kwargs or {})
@@ -42,6 +44,7 @@ def whole_tensor_semantics(mesh: DeviceMesh) -> Iterator[None]:
 
 
 def _call(mesh: DeviceMesh, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs one torch function: as an assignment, a write or a view if it is one, and otherwise as it is."""
     name = _name_of(function)
     tensors = list(_tensors([*args, *kwargs.values()]))
     if not any(isinstance(tensor, DTensor) and tensor.device_mesh == mesh for tensor in tensors):
@@ -51,7 +54,7 @@ def _call(mesh: DeviceMesh, function: Any, args: tuple[Any, ...], kwargs: dict[s
         _assign_data(first, args[1])
         return first if name == "set_" else None
     if function == _SET_GRAD:
-        return function(first, None if args[1] is None else _laid_out_as(first, args[1], "grad"))
+        return function(first, None if args[1] is None else _distributed_like(first, args[1], "grad"))
     targets = _targets(name, args, kwargs, first)
     # Through a gathered copy, each rank's gradient would reach the shards without being averaged.
     needs_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in tensors if not _is_plain(t))
@@ -66,7 +69,7 @@ def _call(mesh: DeviceMesh, function: Any, args: tuple[Any, ...], kwargs: dict[s
     except RuntimeError as error:
         if needs_gradient or name.startswith("_fused_") or not _is_unsupported(error):
             raise
-    return _on_wholes(function, args, kwargs)
+    return _call_unsharded(function, args, kwargs)
 
 
 def _is_unsupported(error: RuntimeError) -> bool:
@@ -74,8 +77,8 @@ def _is_unsupported(error: RuntimeError) -> bool:
     return isinstance(error, NotImplementedError) or "mixed torch.Tensor and DTensor" in str(error)
 
 
-def _on_wholes(function: Any, args: Any, kwargs: Any) -> Any:
-    args, kwargs = map_leaves((args, kwargs), lambda _, value: _whole(value))
+def _call_unsharded(function: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = map_leaves((args, kwargs), lambda _, value: _unsharded(value))
     return function(*args, **kwargs)
 
 
@@ -91,7 +94,9 @@ def _name_of(function: Any) -> str:
 
 def _overloads(name: str) -> list[Any]:
     packet = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
-    return [getattr(packet, overload) for overload in getattr(packet, "overloads", list)()] if packet else []
+    if packet is None or not hasattr(packet, "overloads"):
+        return []
+    return [getattr(packet, overload) for overload in packet.overloads()]
 
 
 @functools.cache
@@ -107,14 +112,14 @@ def _makes_view(name: str) -> bool:
 
 
 def _targets(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], first: Tensor) -> list[Tensor]:
-    """The tensors whose values the call changes."""
+    """Returns the tensors whose values the call changes."""
     if kwargs.get("out") is not None:
         return list(_tensors([kwargs["out"]]))
     in_place = (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace") is True
     if not in_place or name in _KEEP_VALUES or _has_tag(name, torch.Tag.inplace_view):
         return []
     if name.startswith("_fused_"):
-        return []  # The optimizers' kernels are DTensor's own business.
+        return []  # DTensor handles the optimizers' fused kernels itself.
     return list(_tensors(args[:1])) or [first]
 
 
@@ -129,18 +134,19 @@ def _works_on_shards(name: str, targets: list[Tensor]) -> bool:
 
 def _assign_data(tensor: Any, value: Tensor) -> None:
     if not isinstance(tensor, DTensor):
-        tensor.data = _whole(value).detach()
+        tensor.data = _unsharded(value).detach()
         return
     # What was read from .data before keeps the old values, so the memory is replaced and not overwritten.
     torch_internals.set_local_tensor(
-        tensor, dtensor.local(_laid_out_as(tensor, value, "data")).detach().contiguous()
+        tensor, dtensor.local(_distributed_like(tensor, value, "data")).detach().contiguous()
     )
 
 
 @torch.no_grad()
-def _laid_out_as(like: Any, value: Any, attribute: str) -> Tensor:
+def _distributed_like(like: Any, value: Any, attribute: str) -> Tensor:
+    """Returns ``value`` with the placements of ``like``, to be assigned to that ``attribute`` of it."""
     if not isinstance(like, DTensor):
-        return _whole(value)
+        return _unsharded(value)
     if (value.shape, value.dtype) != (like.shape, like.dtype):
         raise Refused(
             f"A sharded tensor of shape {tuple(like.shape)} and type {like.dtype} was assigned a "
@@ -149,8 +155,8 @@ def _laid_out_as(like: Any, value: Any, attribute: str) -> Tensor:
         )
     if isinstance(value, DTensor) and value.placements == like.placements:
         return value
-    part = _own_part(_whole(value).to(like.device), like)
-    # A view would keep the whole tensor in memory.
+    part = _own_shard(_unsharded(value).to(like.device), like)
+    # A view would keep the unsharded tensor in memory.
     return dtensor.from_local(part.clone(memory_format=torch.contiguous_format), like)
 
 
@@ -164,27 +170,27 @@ def _write(function: Any, name: str, targets: list[Any], args: Any, kwargs: Any)
         new_args, new_kwargs = map_leaves((args, kwargs), operand)
         with suppress(NotImplementedError):
             return function(*new_args, **new_kwargs)
-    return _write_whole(function, targets, args, kwargs)
+    return _write_unsharded(function, targets, args, kwargs)
 
 
-def _write_whole(function: Any, targets: list[Tensor], args: Any, kwargs: Any) -> Any:
-    """Runs the operation on whole tensors, and keeps this rank's part of what it wrote."""
+def _write_unsharded(function: Any, targets: list[Tensor], args: Any, kwargs: Any) -> Any:
+    """Runs the operation on unsharded tensors, and keeps this rank's part of what it wrote."""
     sharded = [target for target in targets if isinstance(target, DTensor)]
     if not sharded:
-        return _on_wholes(function, args, kwargs)
+        return _call_unsharded(function, args, kwargs)
     with torch.no_grad():
         # The operands are read first, since one may be a view of a copy that is about to be refreshed.
-        operands = {id(t): _whole(t) for t in _tensors([*args, *kwargs.values()])}
+        operands = {id(t): _unsharded(t) for t in _tensors([*args, *kwargs.values()])}
         copies = {}
         for target in sharded:
             copy, source = vars(target).get(_ORIGIN) or (operands[id(target)], target)
             if source is not target:
-                copy.copy_(_whole(source))
+                copy.copy_(_unsharded(source))
             copies[id(copy)] = copy, source
         args, kwargs = map_leaves((args, kwargs), lambda _, value: operands.get(id(value), value))
         result = function(*args, **kwargs)
         for copy, source in copies.values():
-            dtensor.local(source).copy_(_own_part(copy, source))
+            dtensor.local(source).copy_(_own_shard(copy, source))
     return targets[0] if isinstance(result, Tensor) else result
 
 
@@ -202,20 +208,20 @@ def _view(function: Callable[..., Any], tensor: DTensor, args: Any, kwargs: Any)
         else:
             if all(_shares_memory(part, tensor) for part in _tensors([view])):
                 return view
-    whole = _whole(tensor)
-    origin = origin or (whole.detach(), tensor)
-    args, kwargs = map_leaves((args, kwargs), lambda _, v: whole if v is tensor else _whole(v))
+    gathered = _unsharded(tensor)
+    origin = origin or (gathered.detach(), tensor)
+    args, kwargs = map_leaves((args, kwargs), lambda _, v: gathered if v is tensor else _unsharded(v))
 
     def wrap(_: Any, part: Any) -> Any:
         view = _replicated(part, tensor.device_mesh)
-        if isinstance(part, Tensor) and _shares_memory(part, whole):
+        if isinstance(part, Tensor) and _shares_memory(part, gathered):
             vars(view)[_ORIGIN] = origin
         return view
 
     return map_leaves(function(*args, **kwargs), wrap)
 
 
-# Between whole and sharded tensors
+# Between unsharded and sharded tensors
 
 
 def _tensors(values: Any) -> Iterator[Tensor]:
@@ -230,23 +236,23 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, Tensor) and not isinstance(value, DTensor)
 
 
-def _whole(value: Any) -> Any:
+def _unsharded(value: Any) -> Any:
     if not isinstance(value, DTensor):
         return value
     if value.placements[0].is_replicate():
         return value.to_local()
-    return (
-        value.full_tensor() if value.requires_grad and torch.is_grad_enabled() else dtensor.unsharded(value)
-    )
+    if value.requires_grad and torch.is_grad_enabled():
+        return value.full_tensor()
+    return dtensor.unsharded(value)
 
 
 def _replicated(value: Any, mesh: DeviceMesh) -> Any:
-    """A plain tensor is taken to be the same on every rank, as it must be without sharding."""
+    """Makes a plain tensor a replicated DTensor. It must be the same on all ranks, as without sharding."""
     return DTensor.from_local(value, mesh, [Replicate()]) if _is_plain(value) else value
 
 
-def _own_part(whole: Tensor, like: DTensor) -> Tensor:
-    return _replicated(whole, like.device_mesh).redistribute(placements=like.placements).to_local()
+def _own_shard(gathered: Tensor, like: DTensor) -> Tensor:
+    return _replicated(gathered, like.device_mesh).redistribute(placements=like.placements).to_local()
 
 
 def _shares_memory(first: Tensor, second: Tensor) -> bool:

@@ -1,96 +1,117 @@
-"""Handing out a run's steps to workers that go at their own pace. Importing this does not import torch."""
+"""Assigns a run's steps to asynchronous workers. Importing this does not import torch."""
 
 import threading
 from typing import NamedTuple
 
 
 class Ask(NamedTuple):
-    """A worker has finished any step that it had, and wants to know what follows."""
+    """A worker's request for its next step. It has finished any step that it had."""
 
     place: int
-    """How many of the run's steps it has been through, its own and the others'."""
+    """The worker's position in the run: how many steps it has counted, its own and the others'."""
     not_before: int
     """The first step that it has data for."""
     wants_meeting: bool
+    """Whether it asks for a barrier, at which all workers stop to save, validate or end the run."""
 
 
 class Turn(NamedTuple):
+    """The answer to an ``Ask``."""
+
     step: int | None
-    """The step that is the worker's to make, counted from 0."""
+    """The step that is assigned to the worker, counted from 0, or None if it has none."""
     known: int
-    """The last step that is given out. Up to here, no further meeting will be called."""
+    """The last step that is assigned to any worker. No further barrier will be added up to this step."""
     meetings: list[int]
-    """The steps before which all workers meet."""
+    """The steps before which there is a barrier."""
 
 
 class Dispatcher:
-    """Gives each step to the worker that has waited longest. One rank holds it for all.
+    """Assigns each step to the worker that has waited longest. Rank 0 holds it for all workers.
 
-    A worker's stint runs from taking the weights to handing in what it made of them, and may span several
-    steps. With ``most_overlaps``, none starts that would make any stint overlap more than that many others.
+    A worker's push interval runs from pulling the weights to pushing its result, and may span several steps.
+
+    Args:
+        workers: The number of workers.
+        first_step: The run's next step.
+        most_overlaps: The bound on staleness, or None. No push interval starts that would make any interval
+            overlap more than this many others.
     """
 
     def __init__(self, workers: int, first_step: int, most_overlaps: int | None) -> None:
-        self.next_step, self.most_overlaps = first_step, most_overlaps
+        self.next_step = first_step
+        self.most_overlaps = most_overlaps
         self.waiting = dict.fromkeys(range(workers), first_step)
-        """Each worker without a step, in order of arrival, with the first step that it would take."""
-        self.given: dict[int, int] = {}
+        """Each worker without a step, in order of arrival, with the first step that it has data for."""
+        self.assigned: dict[int, int] = {}
+        """Each worker that has a step, with that step."""
         self.overlaps: dict[int, int] = {}
-        """For each worker in a stint, how many other stints it has overlapped."""
-        self.meetings: set[int] = set()
-        self.places = [first_step] * workers
+        """For each worker in a push interval, how many other intervals that one has overlapped."""
+        self.barriers: set[int] = set()
+        self.positions = [first_step] * workers
         self.failure: BaseException | None = None
         self.changed = threading.Condition()
-        self._give_out()
+        self._assign_steps()
 
     def answer(self, worker: int, ask: Ask, in_stint: bool, patience: float) -> Turn:
-        """Returns once the step at the worker's place is given out, to it or to another."""
+        """Waits until the step at the worker's position is assigned, to it or to another worker.
+
+        Args:
+            worker: The rank that asks.
+            ask: Its request.
+            in_stint: Whether it is inside a push interval, that is, has made steps since its last push.
+            patience: The timeout, in seconds.
+        """
         with self.changed:
-            self.places[worker] = ask.place
+            self.positions[worker] = ask.place
             if ask.wants_meeting:
-                self.meetings = {self.next_step, *(s for s in self.meetings if s >= min(self.places))}
-            if worker in self.given and self.given[worker] < ask.place:
-                del self.given[worker]
+                still_ahead = {step for step in self.barriers if step >= min(self.positions)}
+                self.barriers = still_ahead | {self.next_step}
+            if worker in self.assigned and self.assigned[worker] < ask.place:
+                del self.assigned[worker]
                 if not in_stint:
                     del self.overlaps[worker]
-            if worker not in self.given:
+            if worker not in self.assigned:
                 self.waiting[worker] = ask.not_before
-            self._give_out()
+            self._assign_steps()
             if not self.changed.wait_for(lambda: self.failure or self.next_step > ask.place, patience):
-                busy = " and ".join(f"worker {other}" for other in self.given)
+                busy = " and ".join(f"worker {other}" for other in self.assigned)
                 raise RuntimeError(f"Timed out: {busy} made no step in {patience:g} seconds.")
             if self.failure is not None:
                 raise self.failure
-            meetings = [step for step in self.meetings if step >= ask.place]
-            return Turn(self.given.get(worker), self.next_step - 1, meetings)
+            barriers = [step for step in self.barriers if step >= ask.place]
+            return Turn(self.assigned.get(worker), self.next_step - 1, barriers)
 
-    def _give_out(self) -> None:
+    def _assign_steps(self) -> None:
         while True:
-            able = [worker for worker in self.waiting if self._may_go(worker)]
-            ready = [worker for worker in able if self.waiting[worker] <= self.next_step]
-            # With nobody at work, a step goes to a worker whose data is used up, or it would never be made.
-            choice = ready or ([] if self.given else able)
-            if not choice:
+            allowed = [worker for worker in self.waiting if self._keeps_staleness_bound(worker)]
+            with_data = [worker for worker in allowed if self.waiting[worker] <= self.next_step]
+            if with_data:
+                self._assign(with_data[0])
+            elif allowed and not self.assigned:
+                # No worker is busy, so the step would never be made unless one without data takes it.
+                self._assign(allowed[0])
+            else:
                 return
-            self._give(choice[0])
 
-    def _may_go(self, worker: int) -> bool:
-        most = self.most_overlaps
-        if most is None or worker in self.overlaps:
+    def _keeps_staleness_bound(self, worker: int) -> bool:
+        bound = self.most_overlaps
+        if bound is None or worker in self.overlaps:
             return True
-        return len(self.overlaps) <= most and all(count < most for count in self.overlaps.values())
+        return len(self.overlaps) <= bound and all(count < bound for count in self.overlaps.values())
 
-    def _give(self, worker: int) -> None:
+    def _assign(self, worker: int) -> None:
         if worker not in self.overlaps:
             others = {other: count + 1 for other, count in self.overlaps.items()}
             self.overlaps = {**others, worker: len(others)}
         del self.waiting[worker]
-        self.given[worker] = self.next_step
+        self.assigned[worker] = self.next_step
         self.next_step += 1
         with self.changed:
             self.changed.notify_all()
 
     def fail(self, error: BaseException) -> None:
+        """Makes every present and later call of ``answer`` raise ``error``."""
         with self.changed:
             self.failure = error
             self.changed.notify_all()

@@ -72,6 +72,7 @@ class AsyncChain(Chain):
         ]
 
     def _any_rank(self, flag: Tensor) -> bool:
+        # A worker decides alone whether its step overflowed.
         return bool(flag)
 
     def _call(self, runtime: Runtime, hook: Callable[..., Any], *args: Any) -> Any:
@@ -81,18 +82,22 @@ class AsyncChain(Chain):
 
     @torch.no_grad()
     def begin_async(self, step: int) -> None:
+        """Starts the worker at the run's next ``step``. All ranks call it."""
         self.worker.begin_async(step, self.updates[0], self._followers)
 
     def next_step(self, ask: Ask) -> Turn:
+        """Returns the step that this rank makes next."""
         return self._call(self.worker, self.worker.next_step, ask)
 
     @torch.no_grad()
     def pull_weights(self) -> None:
+        """Brings this rank's weights up to date before a batch."""
         if self._call(self.worker, self.worker.pull_weights):
             self.weights_changed()
 
     def synchronize(self, saving: bool) -> None:
-        # Tensors that are made here outlast a validation.
+        """Puts the run's weights in the module, and with ``saving`` all its state. All ranks call it."""
+        # Tensors that are made here are still used after a validation, so they cannot be inference tensors.
         with torch.inference_mode(False), torch.no_grad():
             self.worker.synchronize(saving)
             self.weights_changed()

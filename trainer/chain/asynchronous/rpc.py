@@ -1,4 +1,4 @@
-"""Requests between ranks that are not in step, over torch.distributed's send and receive."""
+"""Remote procedure calls between asynchronous ranks, over torch.distributed's send and receive."""
 
 import io
 import pickle
@@ -12,137 +12,166 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainer.chain.asynchronous.errors import PeerLost
 from trainer.chain.distributed.group import Ranks
 
-_REQUEST, _REPLY = 0, 1
-# A peer may have nothing to ask for as long as it likes. If it dies, its connection closes.
-_IDLE = timedelta(days=3650)
-_FAREWELL = timedelta(seconds=2)
-# A message's first part has this size, and holds the whole of a short one.
-_OPENING_BYTES, _LENGTH_BYTES = 256, 8
+_REQUEST_TAG, _REPLY_TAG = 0, 1
+# A peer may go without a request for any length of time. If it dies, its connection closes.
+_IDLE_TIMEOUT = timedelta(days=3650)
+_TIMEOUT_AFTER_FAILURE = timedelta(seconds=2)
+# A message starts with a part of this fixed size, which holds its length and all of a short message.
+_HEADER_BYTES = 256
+_LENGTH_BYTES = 8
 
 
 class Service:
-    """Every rank answers the others, each in a thread of its own. All ranks must create it together.
+    """Lets each rank answer the requests of the others, with one thread for each peer.
 
-    ``answer(rank, request)`` may block. Requests and answers are plain values and tensors, which arrive on
-    the CPU. ``on_failure`` is told, from any thread, that a rank is gone, so that it can end such waits.
+    All ranks must create it together. Requests and answers are plain values and tensors, which arrive on the
+    CPU.
+
+    Args:
+        ranks: The group. Peers are named by their ranks in it.
+        answer: Called with a peer's rank and its request, and returns the answer. It may block.
+        on_failure: Called from any thread when a rank has failed, so that it can end waits in ``answer``.
     """
 
     def __init__(
         self, ranks: Ranks, answer: Callable[[int, Any], Any], on_failure: Callable[[BaseException], None]
     ) -> None:
-        self.ranks, self.answer, self.on_failure = ranks, answer, on_failure
+        self.ranks = ranks
+        self.answer = answer
+        self.on_failure = on_failure
         self.failure: BaseException | None = None
-        self._group = dist.new_group(backend="gloo", timeout=ranks.timeout)
+        self._group = ranks.new_group("gloo")
         self._peers = [peer for peer in range(ranks.size) if peer != ranks.rank]
-        self._counting = threading.Lock()
+        self._traffic_lock = threading.Lock()
         self._threads = [threading.Thread(target=self._serve, args=(p,), daemon=True) for p in self._peers]
         for thread in self._threads:
             thread.start()
 
     def ask(self, requests: Mapping[int, Any]) -> dict[int, Any]:
-        """The answers of several ranks, which work on them at the same time. One may be this rank."""
+        """Sends one request to each of several ranks, which may include this one, and returns the answers.
+
+        Raises:
+            PeerLost: If another rank has left the run.
+        """
         if self.failure is not None:
             raise self.failure
-        others = [peer for peer in requests if peer != self.ranks.rank]
-        sending = [work for peer in others for work in self._send(("ask", requests[peer]), peer, _REQUEST)]
-        answers = {peer: self.answer(peer, requests[peer]) for peer in requests if peer not in others}
-        for work in sending:
+        remote = [peer for peer in requests if peer != self.ranks.rank]
+        sends = [work for peer in remote for work in self._send(("ask", requests[peer]), peer, _REQUEST_TAG)]
+        answers = {peer: self.answer(peer, requests[peer]) for peer in requests if peer not in remote}
+        for work in sends:
             work.wait()
-        for peer in others:
-            failed, answers[peer] = self._receive(peer, _REPLY, self.ranks.timeout)
-            if failed:
-                raise RuntimeError(f"Rank {peer} could not answer: {answers[peer]}")
+        for peer in remote:
+            status, answers[peer] = self._receive(peer, _REPLY_TAG, self.ranks.timeout)
+            if status != "ok":
+                error_type = PeerLost if status == "lost peer" else RuntimeError
+                raise error_type(f"Rank {peer} could not answer: {answers[peer]}")
         return answers
 
     def _serve(self, peer: int) -> None:
         try:
-            while (message := self._receive(peer, _REQUEST, _IDLE))[0] == "ask":
-                try:
-                    reply = False, self.answer(peer, message[1])
-                except Exception as error:
-                    self._fail(error)
-                    reply = True, f"{type(error).__name__}: {error}"
-                for work in self._send(reply, peer, _REPLY):
+            while True:
+                kind, request = self._receive(peer, _REQUEST_TAG, _IDLE_TIMEOUT)
+                if kind == "done":
+                    return
+                if kind == "failed":
+                    raise _left_the_run(peer)
+                for work in self._send(self._reply_to(peer, request), peer, _REPLY_TAG):
                     work.wait()
-            if message[0] == "failed":
-                raise RuntimeError(f"Connection closed by peer: rank {peer} has left the gloo group.")
         except Exception as error:
             self._fail(error)
+
+    def _reply_to(self, peer: int, request: Any) -> tuple[str, Any]:
+        try:
+            return "ok", self.answer(peer, request)
+        except Exception as error:
+            self._fail(error)
+            status = "lost peer" if isinstance(error, PeerLost) else "error"
+            return status, f"{type(error).__name__}: {error}"
 
     def _fail(self, error: BaseException) -> None:
         self.failure = self.failure or error
         self.on_failure(self.failure)
 
     def close(self, failed: bool) -> None:
-        """Unless ``failed``, all ranks call this together, and have nothing more to ask."""
+        """Stops the service. Unless ``failed``, all ranks call this together, after their last request."""
         if failed:
-            self._fail(
-                RuntimeError(f"Connection closed by peer: rank {self.ranks.rank} has left the gloo group.")
-            )
+            self._fail(_left_the_run(self.ranks.rank))
+        timeout = _TIMEOUT_AFTER_FAILURE if failed else self.ranks.timeout
         for peer in self._peers:
             with suppress(RuntimeError):
-                for work in self._send(("failed" if failed else "done", None), peer, _REQUEST):
-                    work.wait(_FAREWELL if failed else self.ranks.timeout)
+                for work in self._send(("failed" if failed else "done", None), peer, _REQUEST_TAG):
+                    work.wait(timeout)
         for thread in self._threads:
-            thread.join((_FAREWELL if failed else self.ranks.timeout).total_seconds())
+            thread.join(timeout.total_seconds())
         if not failed:
             dist.destroy_process_group(self._group)
 
     def _send(self, message: Any, peer: int, tag: int) -> list[Any]:
-        packer = _Packer(file := io.BytesIO())
-        packer.dump(message)
-        text = len(file.getvalue()).to_bytes(_LENGTH_BYTES, "little") + file.getvalue()
-        whole = torch.frombuffer(bytearray(text.ljust(_OPENING_BYTES, b"\0")), dtype=torch.uint8)
-        parts = [
-            part for part in (whole[:_OPENING_BYTES], whole[_OPENING_BYTES:], *packer.parts) if len(part)
-        ]
-        with self._counting:
+        """Starts sending a header, the rest of the pickle, and each tensor. Returns the work handles."""
+        file = io.BytesIO()
+        pickler = _Pickler(file)
+        pickler.dump(message)
+        data = len(file.getvalue()).to_bytes(_LENGTH_BYTES, "little") + file.getvalue()
+        buffer = torch.frombuffer(bytearray(data.ljust(_HEADER_BYTES, b"\0")), dtype=torch.uint8)
+        parts = [buffer[:_HEADER_BYTES], buffer[_HEADER_BYTES:], *pickler.tensors]
+        with self._traffic_lock:
             self.ranks.bytes_sent += sum(map(len, parts))
-        return [dist.isend(part, peer, self._group, tag) for part in parts]
+        return [dist.isend(part, self.ranks.members[peer], self._group, tag) for part in parts if len(part)]
 
-    def _receive(self, peer: int, tag: int, patience: timedelta) -> Any:
-        def post(tensor: Tensor) -> Any:
-            return dist.irecv(_as_bytes(tensor), peer, self._group, tag)
+    def _receive(self, peer: int, tag: int, timeout: timedelta) -> Any:
+        def start_receiving(tensor: Tensor) -> Any:
+            return dist.irecv(_as_bytes(tensor), self.ranks.members[peer], self._group, tag)
 
-        post(opening := torch.empty(_OPENING_BYTES, dtype=torch.uint8)).wait(patience)
-        text = opening.numpy().tobytes()
-        missing = int.from_bytes(text[:_LENGTH_BYTES], "little") + _LENGTH_BYTES - _OPENING_BYTES
+        header = torch.empty(_HEADER_BYTES, dtype=torch.uint8)
+        start_receiving(header).wait(timeout)
+        data = header.numpy().tobytes()
+        missing = int.from_bytes(data[:_LENGTH_BYTES], "little") + _LENGTH_BYTES - _HEADER_BYTES
         if missing > 0:
-            post(rest := torch.empty(missing, dtype=torch.uint8)).wait()
-            text += rest.numpy().tobytes()
-        unpacker = _Unpacker(io.BytesIO(text[_LENGTH_BYTES:]))
-        message = unpacker.load()
-        for work in [post(tensor) for tensor in unpacker.parts if tensor.numel()]:
+            rest = torch.empty(missing, dtype=torch.uint8)
+            start_receiving(rest).wait()
+            data += rest.numpy().tobytes()
+        unpickler = _Unpickler(io.BytesIO(data[_LENGTH_BYTES:]))
+        message = unpickler.load()
+        receives = [start_receiving(tensor) for tensor in unpickler.tensors if tensor.numel()]
+        for work in receives:
             work.wait()
         return message
+
+
+def _left_the_run(rank: int) -> PeerLost:
+    return PeerLost(f"Rank {rank} has failed and left the run.")
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.view(-1).view(torch.uint8)
 
 
-class _Packer(pickle.Pickler):
-    """Leaves the tensors out, to be sent from their own memory."""
+class _Pickler(pickle.Pickler):
+    """Pickles only the shape and dtype of each tensor, so that its values can be sent without a copy."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.parts: list[Tensor] = []
+        self.tensors: list[Tensor] = []
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: Any) -> tuple[tuple[int, ...], torch.dtype] | None:
         if not isinstance(value, Tensor):
             return None
         if value.numel():
-            self.parts.append(_as_bytes(value.detach().resolve_conj().cpu().contiguous()))
+            self.tensors.append(_as_bytes(value.detach().resolve_conj().cpu().contiguous()))
         return tuple(value.shape), value.dtype
 
 
-class _Unpacker(pickle.Unpickler):
+class _Unpickler(pickle.Unpickler):
+    """Allocates an empty tensor for each one that ``_Pickler`` left out, to receive its values into."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.parts: list[Tensor] = []
+        self.tensors: list[Tensor] = []
 
-    def persistent_load(self, described: Any) -> Tensor:
-        self.parts.append(torch.empty(described[0], dtype=described[1]))
-        return self.parts[-1]
+    def persistent_load(self, description: tuple[tuple[int, ...], torch.dtype]) -> Tensor:
+        shape, dtype = description
+        self.tensors.append(torch.empty(shape, dtype=dtype))
+        return self.tensors[-1]
