@@ -1,4 +1,4 @@
-# Four batches for each update, with layer-wise rates that stay stable at that size.
+# Four batches for each update, with layer-wise learning rates for that batch size.
 lamb: {}
 gradient_merge:
   k_steps: 4

@@ -1,3 +1,3 @@
-# Fewer activations are kept, and those in 16 bits.
+# Activation checkpointing keeps fewer activations, and mixed precision keeps those in 16 bits.
 recompute: {}
 amp: {}

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def _discover() -> dict[str, type[Block]]:
-    """A module here registers the block that bears its name. Helpers' names start with an underscore."""
+    """Finds in each public module of this package the block that has the module's name."""
     return {
         info.name: value
         for info in pkgutil.iter_modules(__path__)

@@ -1,4 +1,4 @@
-"""``auto`` is no link in a chain: the command line replaces it with the blocks that it chooses."""
+"""The settings of ``auto``. It never starts: the command line replaces it with the blocks it chooses."""
 
 from typing import Annotated, Any, Literal
 
@@ -19,18 +19,24 @@ def _size(value: Any) -> Any:
 
 
 class Auto(Block):
-    """Chooses blocks for this model and machine, and saves them as ordinary config."""
+    """Automatic selection: chooses blocks for this model and machine, and saves them as ordinary config.
+
+    It is available only from the command line. ``command=plan +strategy=auto`` shows its choice.
+    """
 
     claims = (Phase.MODULE,)
 
     memory: Annotated[str | int | float | None, PlainValidator(_size)] = None
-    """What each rank's tensors may take. By default, what the device has free."""
+    """The memory that each rank's tensors may take, such as ``16GiB``. By default, what is free."""
     allow: Annotated[tuple[Allowed, ...], BeforeValidator(one_or_many)] = ()
-    """Blocks that change the arithmetic, and may be chosen all the same."""
+    """Blocks that it may choose although they change the numerical results."""
 
     @property
     def memory_bytes(self) -> int | None:
-        return parse_bytes(self.memory) if isinstance(self.memory, str) else self.memory and int(self.memory)  # type: ignore
+        """``memory`` in bytes, or None if it is not set."""
+        if isinstance(self.memory, str):
+            return parse_bytes(self.memory)
+        return None if self.memory is None else int(self.memory)
 
     def start(self, site: Site) -> Runtime:
         raise Refused(

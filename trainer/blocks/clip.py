@@ -21,26 +21,34 @@ if TYPE_CHECKING:
 
 
 class Clip(Block):
-    """Limits gradients by their joint norm, each tensor's norm, or each value.
+    """Gradient clipping: by the global norm, by each tensor's norm, or by value.
 
-    By norm, g ← g·c / max(c, ‖g‖), with no epsilon. Gradients that an exchange compresses are clipped
+    By norm, g ← g·c / max(c, ‖g‖), with no epsilon. Gradients that another block compresses are clipped
     on each of the N ranks beforehand, to c·√N: the mean of N independent ones then has about norm c.
+
+    Reference: Pascanu, Mikolov and Bengio 2013, arXiv:1211.5063.
     """
 
     claims = (Phase.GRADIENT,)
 
     by: Literal["global_norm", "norm", "value"] = "global_norm"
+    """What is limited: the L2 norm of all gradients together, that of each tensor, or each value."""
     max: Real = Field(default=1.0, gt=0)
+    """The limit."""
 
     def start(self, site: Site) -> Runtime:
         return _Clipping(self, site)
 
 
 class _Clipping(Runtime):
+    """Clips the gradients, and logs their global norm before clipping."""
+
     def __init__(self, settings: Clip, site: Site) -> None:
-        self.settings, self.ranks = settings, site.ranks
+        self.settings = settings
+        self.ranks = site.ranks
         self.norms: list[Tensor] = []
         self.clipped_locally = False
+        """Whether the latest call had ``step.local``, so that the next one belongs to the same step."""
 
     def transform(self, step: Step) -> None:
         by, limit = self.settings.by, self.settings.max
@@ -52,8 +60,8 @@ class _Clipping(Runtime):
         params = [param for param in params if param.grad is not None and param.numel()]
         grads = [as_real(grad) for grad in dense_values(params)]
         if grads:
-            wide = reduce(torch.promote_types, {grad.dtype for grad in grads}, torch.float32)
-            norms = whole_norms(torch.stack(torch._foreach_norm(grads, 2, dtype=wide)), params, self.ranks)
+            dtype = reduce(torch.promote_types, {grad.dtype for grad in grads}, torch.float32)
+            norms = whole_norms(torch.stack(torch._foreach_norm(grads, 2, dtype=dtype)), params, self.ranks)
             # The local call has already measured every tensor for the global norm.
             if not (self.clipped_locally and by == "global_norm"):
                 self.norms.append(norms)
@@ -65,9 +73,9 @@ class _Clipping(Runtime):
             torch._foreach_clamp_min_(grads, -self.settings.max)
             torch._foreach_clamp_max_(grads, self.settings.max)
         elif self.settings.by == "norm":
-            torch._foreach_mul_(grads, _shrinkage(norms, norm_limit).unbind())
+            torch._foreach_mul_(grads, _clip_factor(norms, norm_limit).unbind())
         else:
-            torch._foreach_mul_(grads, _shrinkage(torch.linalg.vector_norm(norms), norm_limit))
+            torch._foreach_mul_(grads, _clip_factor(torch.linalg.vector_norm(norms), norm_limit))
 
     def describe(self) -> str:
         return f"by {self.settings.by}, to {self.settings.max:g}"
@@ -76,6 +84,6 @@ class _Clipping(Runtime):
         return {"grad_norm": torch.linalg.vector_norm(torch.cat(self.norms))} if self.norms else {}
 
 
-def _shrinkage(norm: Tensor, limit: float) -> Tensor:
+def _clip_factor(norm: Tensor, limit: float) -> Tensor:
     # A true division is exactly 1 below the limit, which `limit / tensor` (a reciprocal) is not.
     return torch.full_like(norm, limit).div_(norm.clamp_min(limit))

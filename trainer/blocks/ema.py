@@ -26,13 +26,15 @@ _DTYPE = attrgetter("dtype")
 
 
 class Ema(Block):
-    """An fp32 average of the weights that validation, test and prediction use.
+    """EMA: an exponential moving average of the weights, used for validation, test and prediction.
 
-    s ← d·s + (1−d)·w after each update. With ``zero_debias``, s starts at zero and evaluation sees
+    After each update, s ← d·s + (1−d)·w, in fp32. With ``zero_debias``, s starts at zero and evaluation sees
     s / (1 − ∏d). That quotient is what is stored: it follows a ← a + (w − a)·(1−d) / (1 − ∏d).
 
-    Buffers are averaged too, but for those that derive from the weights, such as spectral norm's vectors.
-    Evaluation fits those to the averaged weights, or takes them live.
+    Buffers are averaged too, except those that derive from the weights, such as spectral norm's vectors.
+    Evaluation fits those to the averaged weights, or uses their current values.
+
+    Reference: Polyak and Juditsky 1992, Acceleration of Stochastic Approximation by Averaging.
     """
 
     claims = (Phase.AFTER_UPDATE,)
@@ -40,14 +42,15 @@ class Ema(Block):
     fixed_on_resume = ("zero_debias", "begin_step")
 
     decay: Real = Field(default=0.999, ge=0, lt=1)
+    """d: the weight of the old average in each update."""
     thres_steps: bool = False
     """Use min(decay, (1+n)/(10+n)) after n averaged updates, which forgets early weights faster."""
     zero_debias: bool = True
-    """Start from zero and correct for it; otherwise start from the weights."""
+    """Start the average at zero and correct its bias, as Adam does. If false, start it at the weights."""
     begin_step: Integer = Field(default=0, ge=0)
-    """Updates to leave out. Until the average starts, evaluation sees the live weights."""
+    """The number of updates before the average starts. Until then, evaluation uses the current weights."""
     exclude: Patterns = ()
-    """Parameters and buffers that evaluation takes live."""
+    """Patterns of parameters and buffers that are not averaged."""
 
     def traits(self) -> Collection[str]:
         return {Trait.AVERAGES_WEIGHTS}
@@ -60,11 +63,11 @@ class Ema(Block):
         costs.saved_block_state += costs.weights
 
     def start(self, site: Site) -> Runtime:
-        return _Averaging(self, site)
+        return _MovingAverage(self, site)
 
 
-class _Lists(NamedTuple):
-    """What one optimizer's updates move, gathered once: on small tensors that takes as long as the update."""
+class _TensorLists(NamedTuple):
+    """One optimizer's tensors. They are cached, as listing small ones takes as long as averaging them."""
 
     averages: list[Tensor]
     dtypes: list[torch.dtype]
@@ -73,20 +76,22 @@ class _Lists(NamedTuple):
     buffers: list[str]
 
 
-class _Averaging(Runtime):
+class _MovingAverage(Runtime):
+    """Keeps the averages, and swaps them into the module for evaluation."""
+
     def __init__(self, settings: Ema, site: Site) -> None:
         from trainer.blocks._common.derived import Derived
 
-        self.settings, self.site = settings, site
-        self.excluded = excluded = select_tensors(
-            site.module, settings.exclude, settings.key("exclude"), buffers=True
-        )
+        self.settings = settings
+        self.site = site
+        excluded = select_tensors(site.module, settings.exclude, settings.key("exclude"), buffers=True)
+        self.excluded = excluded
         self.weights = {n: w for n, w in site.weights.items() if n not in excluded and is_inexact(w)}
         self.statistics = Statistics(settings.name, site.module)
         self.derived = Derived(site, self.statistics)
-        self.buffers = [name for name in self.statistics.places if name not in excluded]
-        # Buffers that have no mean: masks and bounds that held infinities, and those that changed shape.
-        self.unfit = {name for name in self.buffers if not self._live(name).isfinite().all()}
+        self.buffers = [name for name in self.statistics.locations if name not in excluded]
+        self.not_averaged = {name for name in self.buffers if not self._current(name).isfinite().all()}
+        """Buffers without a mean: masks and bounds that hold infinities, and those that changed shape."""
         if not self.weights and not self.buffers:
             raise Refused(
                 f"{settings.key('exclude')} leaves nothing to average. Exclude less, or remove ema."
@@ -94,75 +99,83 @@ class _Averaging(Runtime):
         self.averages: dict[str, Tensor] = {}
         self.optimizers: list[Optimizer] = []
         # One entry for each optimizer: the tensors that follow its updates, how many it made, and ∏d.
-        self.followers: list[list[str]] = []
+        self.names_by_optimizer: list[list[str]] = []
         self.counts: list[int] = []
         self.products: list[float] = []
-        self.lists: dict[int, _Lists] = {}
+        self.lists: dict[int, _TensorLists] = {}
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
-        self.optimizers, self.lists = list(optimizers), {}
+        self.optimizers = list(optimizers)
+        self.lists = {}
         owners = {p: i for i, o in enumerate(optimizers) for group in o.param_groups for p in group["params"]}
-        self.followers = [[] for _ in optimizers]
+        self.names_by_optimizer = [[] for _ in optimizers]
         if optimizers:
+            # Buffers, and weights that no optimizer holds, follow the first optimizer.
             for name in [*self.weights, *self.buffers]:
-                self.followers[owners.get(self.weights.get(name), 0)].append(name)
+                self.names_by_optimizer[owners.get(self.weights.get(name), 0)].append(name)
         self.counts = [0] * len(optimizers)
         self.products = [1.0 if self.settings.zero_debias else 0.0] * len(optimizers)
 
-    def _live(self, name: str) -> Any:
+    def _current(self, name: str) -> Any:
         return self.weights[name] if name in self.weights else self.statistics.get(name)
 
     def _drop_reshaped(self) -> None:
+        """Stops averaging the buffers that were removed or have changed shape."""
         for name in self.buffers:
-            live = self._live(name)
-            if live is None or live.shape != self.averages.get(name, live).shape:
-                self.unfit.add(name)
+            current = self._current(name)
+            if current is None or current.shape != self.averages.get(name, current).shape:
+                self.not_averaged.add(name)
                 self.averages.pop(name, None)
 
     def before_update(self, step: Step) -> None:
         self._drop_reshaped()
         if step.index < self.settings.begin_step:
             return
-        track = self.optimizers.index(step.optimizer)
-        for name in self.lists[track].buffers if track in self.lists else self.followers[track]:
-            if name not in self.averages and name not in self.unfit:
-                live = self._live(name)
-                dtype = torch.promote_types(live.dtype, torch.float32)
-                self.averages[name] = live.to(self.site.device, dtype, copy=True)
+        index = self.optimizers.index(step.optimizer)
+        # Once the lists are cached, all of the weights have their averages.
+        names = self.lists[index].buffers if index in self.lists else self.names_by_optimizer[index]
+        for name in names:
+            if name not in self.averages and name not in self.not_averaged:
+                current = self._current(name)
+                dtype = torch.promote_types(current.dtype, torch.float32)
+                self.averages[name] = current.to(self.site.device, dtype, copy=True)
 
-    def _pairs(self, track: int) -> tuple[list[Tensor], list[Tensor]]:
-        """This rank's parts of an optimizer's averages, and of what they follow in the same types."""
-        if track not in self.lists:
-            names = [name for name in self.followers[track] if name in self.weights]
-            averages, weights = [self.averages[n] for n in names], [self.weights[n] for n in names]
-            self.lists[track] = _Lists(
+    def _pairs(self, index: int) -> tuple[list[Tensor], list[Tensor]]:
+        """Returns this rank's shards of an optimizer's averages, and the current values in their dtypes."""
+        if index not in self.lists:
+            names = [name for name in self.names_by_optimizer[index] if name in self.weights]
+            averages = [self.averages[name] for name in names]
+            weights = [self.weights[name] for name in names]
+            self.lists[index] = _TensorLists(
                 [local(average) for average in averages],
                 list(map(_DTYPE, averages)),
                 weights,
                 any(map(is_distributed, weights)),
-                [name for name in self.followers[track] if name not in self.weights],
+                [name for name in self.names_by_optimizer[index] if name not in self.weights],
             )
-        averages, dtypes, live, distributed, buffers = self.lists[track]
-        live = list(map(local, live)) if distributed else live
-        if list(map(_DTYPE, live)) != dtypes:
-            live = [weight.to(dtype) for weight, dtype in zip(live, dtypes, strict=True)]
+        averages, dtypes, current, distributed, buffers = self.lists[index]
+        if distributed:
+            current = list(map(local, current))
+        if list(map(_DTYPE, current)) != dtypes:
+            current = [weight.to(dtype) for weight, dtype in zip(current, dtypes, strict=True)]
         # Buffers may be replaced, so they are looked up. A parameter server averages them on the host.
-        held = {name: local(self.averages[name]) for name in buffers if name in self.averages}
-        return [*averages, *held.values()], live + [local(self._live(n)).to(a) for n, a in held.items()]
+        buffer_averages = {name: local(self.averages[name]) for name in buffers if name in self.averages}
+        buffer_values = [local(self._current(name)).to(average) for name, average in buffer_averages.items()]
+        return [*averages, *buffer_averages.values()], current + buffer_values
 
     def after_update(self, step: Step) -> None:
         if step.index < self.settings.begin_step:
             return
-        track = self.optimizers.index(step.optimizer)
-        averages, live = self._pairs(track)
+        index = self.optimizers.index(step.optimizer)
+        averages, current = self._pairs(index)
         if not averages:
             return
-        decay, count = self.settings.decay, self.counts[track]
+        decay, count = self.settings.decay, self.counts[index]
         if self.settings.thres_steps:
             decay = min(decay, (1 + count) / (10 + count))
-        self.counts[track] += 1
-        self.products[track] *= decay
-        torch._foreach_lerp_(averages, live, (1 - decay) / (1 - self.products[track]))
+        self.counts[index] += 1
+        self.products[index] *= decay
+        torch._foreach_lerp_(averages, current, (1 - decay) / (1 - self.products[index]))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -170,30 +183,33 @@ class _Averaging(Runtime):
         if not self.averages:
             yield
             return
-        buffers = (self.statistics.get(name) for name in self.statistics.places if name in self.excluded)
+        buffers = (self.statistics.get(name) for name in self.statistics.locations if name in self.excluded)
         survey = self.derived.survey(left_alone=list(buffers))
-        live = {name: self._live(name) for name in self.averages}
+        current = {name: self._current(name) for name in self.averages}
         with torch.no_grad():
-            # A mask is never written, so one that a callback prunes further meanwhile stays as it is then.
-            kept = {name: tensor.clone() for name, tensor in live.items() if tensor not in survey.masks}
+            # Masks are neither swapped nor restored, so pruning by a callback during evaluation is kept.
+            originals = {
+                name: tensor.clone() for name, tensor in current.items() if tensor not in survey.masks
+            }
         with survey.restoring():
             try:
-                self._write({name: self.averages[name] for name in live if live[name] not in survey.meanless})
+                names = [name for name, tensor in current.items() if tensor not in survey.not_averaged]
+                self._write({name: self.averages[name] for name in names})
                 survey.refit()
                 yield
             finally:
                 self._drop_reshaped()
-                self._write({name: value for name, value in kept.items() if name in self.averages})
+                self._write({name: value for name, value in originals.items() if name in self.averages})
 
     def _write(self, values: dict[str, Tensor]) -> None:
+        """Copies ``values`` into the module's tensors of those names."""
         if values:
+            targets = [local(self._current(name)) for name in values]
             with torch.no_grad():
-                torch._foreach_copy_(
-                    [local(self._live(n)) for n in values], list(map(local, values.values()))
-                )
+                torch._foreach_copy_(targets, [local(value) for value in values.values()])
 
     def describe(self) -> str:
-        count = len(self.weights) + len(self.buffers) - len(self.unfit)
+        count = len(self.weights) + len(self.buffers) - len(self.not_averaged)
         return f"averages {count} tensors with decay {self.settings.decay:g}"
 
     def state_dict(self) -> State:
@@ -201,15 +217,17 @@ class _Averaging(Runtime):
             "averages": dict(self.averages),
             "counts": list(self.counts),
             "products": list(self.products),
-            "unfit": sorted(self.unfit),
+            "unfit": sorted(self.not_averaged),
         }
 
     def load_state_dict(self, state: State) -> None:
-        self.unfit, self.lists = set(state["unfit"]).intersection(self.buffers), {}
+        self.not_averaged = set(state["unfit"]).intersection(self.buffers)
+        self.lists = {}
         self.averages = {
             name: average.to(self.site.device, copy=True)
             for name, average in state["averages"].items()
             if name in self.weights or name in self.buffers
         }
         if len(state["counts"]) == len(self.counts):
-            self.counts, self.products = list(state["counts"]), list(state["products"])
+            self.counts = list(state["counts"])
+            self.products = list(state["products"])

@@ -1,4 +1,4 @@
-"""Averaging the ranks' models, for blocks under which they drift apart."""
+"""Finds the tensors that need averaging, for blocks that let the replicas diverge."""
 
 from collections.abc import Sequence
 
@@ -11,13 +11,22 @@ _LARGEST_EXACT_PRIME = 2**53 - 111
 
 
 def differing(tensors: Sequence[Tensor], ranks: Ranks) -> list[Tensor]:
-    """Those that have one shape on all ranks, but not one value. The rest need no traffic or rounding."""
+    """Returns the tensors that have the same size on all ranks, but not the same values.
+
+    Averaging equal tensors would cost traffic, and could change them by rounding. All ranks call this.
+    """
     if ranks.size == 1 or not tensors:
         return []
-    marks = []
+    signatures = []
     for tensor, checksum in zip(tensors, checksums(tensors).tolist(), strict=True):
         # The ranks compare numbers as float64, which holds 53 bits.
-        marks += [checksum % _LARGEST_EXACT_PRIME, tensor.numel()]
-    extremes = ranks.all_reduce_numbers([*marks, *(-mark for mark in marks)], "max")
-    same = [high == -low for high, low in zip(extremes[: len(marks)], extremes[len(marks) :], strict=True)]
-    return [t for t, value, size in zip(tensors, same[::2], same[1::2], strict=True) if size and not value]
+        signatures += [checksum % _LARGEST_EXACT_PRIME, tensor.numel()]
+    # One all-reduce gives the maxima, and the minima as the maxima of the negated numbers.
+    extremes = ranks.all_reduce_numbers([*signatures, *(-number for number in signatures)], "max")
+    maxima, negated_minima = extremes[: len(signatures)], extremes[len(signatures) :]
+    same = [high == -low for high, low in zip(maxima, negated_minima, strict=True)]
+    return [
+        tensor
+        for tensor, same_values, same_size in zip(tensors, same[::2], same[1::2], strict=True)
+        if same_size and not same_values
+    ]

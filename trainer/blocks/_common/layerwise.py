@@ -1,10 +1,11 @@
-"""What LAMB and LARS share: taking over an optimizer's groups, and which tensors decay and adapt."""
+"""What LAMB and LARS share: replacing an optimizer, and each tensor's weight decay and trust ratio."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -19,7 +20,8 @@ from trainer.chain.patterns import select_tensors
 # On a CPU a chunk stays in cache between passes; on a GPU it bounds the scratch memory.
 _CHUNK_VALUES = {"cpu": 1 << 18}
 _ACCELERATOR_CHUNK_VALUES = 1 << 26
-# Views of a copy cost more than the arithmetic on small tensors, so this many values keep theirs.
+# On small tensors, making views of a scratch copy costs more than the arithmetic. So copies of up to this
+# many values are kept between steps.
 _KEPT_VALUES = 1 << 20
 _GRAD, _IS_SPARSE = attrgetter("grad"), attrgetter("is_sparse")
 
@@ -48,23 +50,25 @@ def lamb_trust_ratios(weight_norms: Tensor, update_norms: Tensor, default: float
 
 @dataclass
 class Chunk:
-    """Parameters that are stepped together, with those of one shape and layout side by side."""
+    """Parameters that are stepped together, ordered so that those of one shape and layout are adjacent."""
 
     decay: float
     adapt: bool
-    params: list[Any] = field(default_factory=list)
+    params: list[Tensor] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     """How many there are of each shape and layout."""
     keeps_scratch: bool = False
     scratch: Stacks | None = None
 
     def grads(self) -> list[Tensor]:
+        """Returns this rank's parts of the gradients, dense."""
         grads = list(map(_GRAD, self.params))
         if any(map(_IS_SPARSE, grads)):
             grads = [grad.to_dense() if grad.is_sparse else grad for grad in grads]
         return local_parts(grads)
 
     def copy_of_grads(self) -> Stacks:
+        """Returns a scratch copy of ``grads()``, which the caller may overwrite."""
         grads = self.grads()
         copy = Stacks(grads, self.counts) if self.scratch is None else self.scratch.refilled(grads)
         self.scratch = copy if self.keeps_scratch else None
@@ -72,7 +76,14 @@ class Chunk:
 
 
 class LayerwiseOptimizer(Optimizer):
-    """Steps each tensor by its own trust ratio. Shares the groups of the optimizer that it replaces."""
+    """Scales each tensor's update by its own trust ratio.
+
+    Args:
+        base: The optimizer that it replaces. They share their parameter groups, so schedulers keep working.
+        weight_decay: For the groups that do not set their own.
+        excluded: The tensors that get no weight decay.
+        always_adapt: Whether excluded tensors still get a trust ratio.
+    """
 
     decoupled_decay: ClassVar[bool]
     """Whether the weight decay bypasses the optimizer's moments."""
@@ -88,7 +99,8 @@ class LayerwiseOptimizer(Optimizer):
         super().__init__(base.param_groups, {**base.defaults, "weight_decay": weight_decay})
         for hooks in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
             setattr(self, hooks, getattr(base, hooks))
-        self.excluded, self.always_adapt = excluded, always_adapt
+        self.excluded = excluded
+        self.always_adapt = always_adapt
         self.trust_ratios: list[Tensor] = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -114,11 +126,11 @@ class LayerwiseOptimizer(Optimizer):
                 for chunk in self._chunks(number, group):
                     self._update(group, chunk)
         if self.site is not None and self.site.layout.owners:
-            self._share_ratios(self.site)
+            self._all_gather_ratios(self.site)
         return loss
 
-    def _share_ratios(self, site: Site) -> None:
-        """Each rank has stepped other tensors. Places that none filled hold -1."""
+    def _all_gather_ratios(self, site: Site) -> None:
+        """Collects the trust ratios when each rank has stepped other tensors. Unused entries hold -1."""
         own = torch.full((len(site.weights),), -1.0, device=site.device)
         if self.trust_ratios:
             ratios = torch.cat(self.trust_ratios)
@@ -126,28 +138,34 @@ class LayerwiseOptimizer(Optimizer):
         self.trust_ratios = [site.ranks.all_gather(own).view(-1)]
 
     def norm_pairs(self, chunk: Chunk, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-        """The norms of two whole tensors for each parameter, given those of this rank's parts."""
+        """Turns two norms of this rank's shard of each parameter into those of the unsharded tensors."""
         both = torch.stack([first, second])
-        both = both if self.site is None else whole_norms(both, chunk.params, self.site.ranks)
+        if self.site is not None:
+            both = whole_norms(both, chunk.params, self.site.ranks)
         return both[0], both[1]
 
     def _chunks(self, number: int, group: Group) -> list[Chunk]:
-        """Cutting takes a quarter of a step on small tensors, so it is kept until they change."""
+        """Returns the chunks of the group with this ``number``.
+
+        Making them takes a quarter of a step on small tensors, so they are cached until the tensors change.
+        """
         params = [param for param in group["params"] if param.grad is not None]
-        places = list(map(id, params)), list(map(Tensor.data_ptr, params))
-        key = places, group["weight_decay"], group.get(OWN_DECAY)
-        # A copy of the optimizer starts without this.
-        kept = vars(self).setdefault("_kept_chunks", {})
-        if number not in kept or kept[number][0] != key:
-            kept[number], room = (key, list(self._cut(params, group))), _KEPT_VALUES // len(self.param_groups)
-            for chunk in kept[number][1]:
+        identities = list(map(id, params)), list(map(Tensor.data_ptr, params))
+        key = identities, group["weight_decay"], group.get(OWN_DECAY)
+        # A copy of the optimizer starts without this attribute.
+        cache = vars(self).setdefault("_kept_chunks", {})
+        if number not in cache or cache[number][0] != key:
+            chunks = list(self._make_chunks(params, group))
+            room = _KEPT_VALUES // len(self.param_groups)
+            for chunk in chunks:
                 if chunk.params[0].is_cpu and is_stacked(chunk.params[0]):
                     room -= sum(map(Tensor.numel, chunk.params))
                     chunk.keeps_scratch = room >= 0
-        return kept[number][1]
+            cache[number] = key, chunks
+        return cache[number][1]
 
-    def _cut(self, params: list[Tensor], group: Group) -> Iterator[Chunk]:
-        """The same on every rank that holds a part of the same tensors, whatever the sizes of the parts."""
+    def _make_chunks(self, params: list[Tensor], group: Group) -> Iterator[Chunk]:
+        """Divides ``params`` into chunks, in the same way on all ranks, whatever their shards' sizes."""
         runs: dict[Any, list[Tensor]] = {}
         for p in params:
             key = p.shape, p.stride(), p.dtype, p.device, p in self.excluded, getattr(p, "placements", None)
@@ -162,10 +180,11 @@ class LayerwiseOptimizer(Optimizer):
             for run in of_kind:
                 size = max(1, run[0].numel())
                 while run:
-                    count = min(len(run), -(-room // size))
+                    count = min(len(run), math.ceil(room / size))
                     chunk.params += run[:count]
                     chunk.counts.append(count)
-                    run, room = run[count:], room - count * size
+                    run = run[count:]
+                    room -= count * size
                     if room <= 0:
                         yield chunk
                         chunk, room = Chunk(options.decay, options.adapt), limit
@@ -173,14 +192,27 @@ class LayerwiseOptimizer(Optimizer):
                 yield chunk
 
     def _update(self, group: Group, chunk: Chunk) -> None:
+        """Steps the parameters of ``chunk``, and appends their ratios to ``trust_ratios``."""
         raise NotImplementedError
 
 
-class Replacing(Runtime):
+class _Settings(Protocol):
+    """What the runtime reads of the ``lamb`` and ``lars`` blocks."""
+
+    name: ClassVar[str]
+    weight_decay: float
+    exclude_from_weight_decay: tuple[str, ...]
+
+    def key(self, setting: str) -> str: ...
+
+
+class LayerwiseRuntime(Runtime):
     """The runtime of a block that puts a ``LayerwiseOptimizer`` in place."""
 
-    def __init__(self, settings: Any, site: Site, optimizer: Callable[..., LayerwiseOptimizer]) -> None:
-        self.settings, self.site, self.build = settings, site, optimizer
+    def __init__(self, settings: _Settings, site: Site, optimizer: Callable[..., LayerwiseOptimizer]) -> None:
+        self.settings = settings
+        self.site = site
+        self.optimizer_class = optimizer
         key = settings.key("exclude_from_weight_decay")
         names = select_tensors(site.module, settings.exclude_from_weight_decay, key)
         self.excluded = {weight for name, weight in site.weights.items() if name in names}
@@ -188,23 +220,26 @@ class Replacing(Runtime):
 
     def replace_optimizer(self, optimizer: Optimizer) -> Optimizer:
         decay = optimizer.defaults["weight_decay"]
-        unset = inspect.signature(type(optimizer)).parameters.get("weight_decay")
-        if unset is not None and decay not in (unset.default, self.settings.weight_decay):
+        parameter = inspect.signature(type(optimizer)).parameters.get("weight_decay")
+        if parameter is not None and decay not in (parameter.default, self.settings.weight_decay):
             self.site.say(
                 f"{self.settings.name} replaces the optimizer's weight_decay={decay:g} with its own, "
                 f"{self.settings.weight_decay:g}. To keep yours, set {self.settings.key('weight_decay')}."
             )
-        self.optimizers.append(self.build(optimizer, self.settings, self.excluded))
-        self.optimizers[-1].site = self.site
-        return self.optimizers[-1]
+        replacement = self.optimizer_class(optimizer, self.settings, self.excluded)
+        replacement.site = self.site
+        self.optimizers.append(replacement)
+        return replacement
 
     def describe(self) -> str:
         excluded = f", {len(self.excluded)} tensors excluded" if self.excluded else ""
-        return f"layer-wise rates, weight decay {self.settings.weight_decay:g}{excluded}"
+        return f"layer-wise learning rates, weight decay {self.settings.weight_decay:g}{excluded}"
 
     def metrics(self) -> Mapping[str, float | Tensor]:
         chunks = [chunk for optimizer in self.optimizers for chunk in optimizer.trust_ratios]
-        ratios = torch.cat([chunk.to(self.site.device) for chunk in chunks or [torch.empty(0)]])
+        if not chunks:
+            return {}
+        ratios = torch.cat([chunk.to(self.site.device) for chunk in chunks])
         ratios = ratios[ratios != -1]
         if not len(ratios):
             return {}

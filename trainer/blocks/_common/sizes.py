@@ -11,14 +11,16 @@ _FACTORS = {
 
 
 def parse_bytes(text: str) -> int | None:
-    """None unless the text is a number and a unit, such as ``2GiB`` or ``1.5 GB``."""
+    """Returns the bytes in a number with a unit, such as ``2GiB`` or ``1.5 GB``. Other text gives None."""
     match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*", text.lower())
     return int(float(match[1]) * _FACTORS[match[2]]) if match and match[2] in _FACTORS else None
 
 
 def show_bytes(size: float) -> str:
-    """Rounded up, so that the text, given as a budget, is enough for ``size``."""
+    """Formats a number of bytes. It rounds up, so that the text as a budget is enough for ``size``."""
     power = min(len(_UNITS) - 1, int(math.log2(max(size, 1)) // 10))
     scaled = size / 1024**power
-    digits = 10 ** (0 if power == 0 else 1 if scaled >= 100 else 2)
-    return f"{math.ceil(scaled * digits) / digits:g}{_UNITS[power]}"
+    if power == 0:
+        return f"{math.ceil(scaled)}B"
+    precision = 10 if scaled >= 100 else 100
+    return f"{math.ceil(scaled * precision) / precision:g}{_UNITS[power]}"

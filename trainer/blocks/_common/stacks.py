@@ -16,11 +16,12 @@ _MOST_STACKED_ON_CPU = 1 << 14
 
 
 def is_stacked(tensor: Tensor) -> bool:
+    """Whether stacking pays off for tensors of this size on this device."""
     return not tensor.is_cpu or tensor.numel() <= _MOST_STACKED_ON_CPU
 
 
 def laid_out_alike(dense: list[Tensor], *others: list[Tensor]) -> bool:
-    """Whether fused kernels, which walk raw memory, may take these. ``dense`` must have no gaps."""
+    """Whether fused kernels, which ignore strides, can take these lists. ``dense`` must have no gaps."""
     if not (dense[0].is_cpu or dense[0].is_cuda) or dense[0].dtype not in (torch.float32, torch.float64):
         return False
     return all(map(Tensor.is_contiguous, chain(dense, *others))) or all(
@@ -38,7 +39,7 @@ def _row_norms(table: Tensor) -> Tensor:
 
 
 def norms(tensors: Sequence[Tensor]) -> Tensor:
-    """Of tensors that are too large to stack."""
+    """Returns the L2 norms of tensors that are too large to stack."""
     return torch.cat([_row_norms(_in_memory_order(tensor).reshape(1, tensor.numel())) for tensor in tensors])
 
 
@@ -47,13 +48,13 @@ def _in_memory_order(tensor: Tensor) -> Tensor:
 
 
 def _layout(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...], torch.dtype]:
-    """Of a copy without gaps."""
+    """Returns the shape, strides and dtype of a dense copy of ``tensor``."""
     dense = tensor if tensor.is_contiguous() else torch.empty_like(tensor)
     return tensor.shape, dense.stride(), tensor.dtype
 
 
 class Stacks:
-    """Scratch copies of tensors. ``counts`` cuts them into runs of one shape and one layout."""
+    """Scratch copies of tensors. ``counts`` divides them into runs of one shape and one layout."""
 
     def __init__(self, tensors: list[Tensor], counts: Sequence[int]) -> None:
         self.counts = counts
@@ -64,7 +65,7 @@ class Stacks:
         self._fill(tensors, runs)
 
     def refilled(self, tensors: list[Tensor]) -> "Stacks":
-        """Copies of other tensors with the same ``counts``, in these tables and rows if they fit."""
+        """Returns copies of other tensors with the same ``counts``, reusing this memory if they fit."""
         runs = list(_runs(tensors, self.counts))
         if self.layouts != [_layout(run[0]) for run in runs]:
             return Stacks(tensors, self.counts)
@@ -90,20 +91,28 @@ class Stacks:
         return rows
 
     def norms(self) -> Tensor:
+        """Returns each copy's L2 norm."""
         return torch.cat([_row_norms(table) for table in self.tables])
 
     def scale_(self, factors: Tensor) -> None:
+        """Multiplies each copy by its own factor."""
         for table, column in zip(self.tables, factors[:, None].split(list(self.counts)), strict=True):
             table.mul_(column)
 
     def add_(self, other: "Stacks", factor: float) -> None:
-        """Uses up ``other``. A fused multiply-add might round by a value's place in its table."""
+        """Adds ``factor`` times ``other``, and overwrites ``other``."""
+        # A fused multiply-add might round differently depending on a value's position in its table.
         torch._foreach_mul_(other.tables, factor)
-        alike = self.row_major and other.row_major
-        torch._foreach_add_(*((self.tables, other.tables) if alike else (self.rows, other.rows)))
+        if self.row_major and other.row_major:
+            torch._foreach_add_(self.tables, other.tables)
+        else:
+            torch._foreach_add_(self.rows, other.rows)
 
     def add_scaled_to(self, targets: list[Tensor], factors: Tensor, stacked: bool) -> None:
-        """Uses up the copies. The two ways round differently, so a tensor must always take the same."""
+        """Adds each copy, times its factor, to its target. This may overwrite the copies.
+
+        The result's rounding depends on ``stacked``, so that must always be the same for a tensor.
+        """
         if stacked:
             self.scale_(factors)
             torch._foreach_add_(targets, self.rows)

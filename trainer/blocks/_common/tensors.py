@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def refuse_lazy(who: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Refuses named tensors that have no shape yet, on behalf of the block or setting ``who``."""
     for name, tensor in tensors:
         if torch.nn.parameter.is_lazy(tensor):
             raise Refused(
@@ -33,22 +34,30 @@ def refuse_dtensors(who: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
 
 
 def is_inexact(tensor: Tensor) -> bool:
+    """Whether ``tensor`` is floating-point or complex, so that it can be averaged."""
     return tensor.is_floating_point() or tensor.is_complex()
 
 
 def as_real(tensor: Tensor) -> Tensor:
-    """The tensor itself, or a complex one's memory as pairs of reals, for changes that ignore the sign."""
+    """Returns a complex tensor's memory as pairs of reals, and any other tensor as it is.
+
+    A lazy conjugate is not applied, so use it only for operations that do not depend on the sign.
+    """
     if not tensor.is_complex():
         return tensor
     return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
 
 
 class Statistics:
-    """A model's saved floating-point buffers, by name. A module may replace or resize one at any time."""
+    """A model's persistent floating-point buffers, such as batch norm's running statistics, by name.
+
+    They are looked up at each use, because a module may replace or resize one at any time.
+    """
 
     def __init__(self, who: str, root: nn.Module) -> None:
         refuse_lazy(who, root.named_buffers())
-        self.places: dict[str, tuple[nn.Module, str]] = {}
+        self.locations: dict[str, tuple[nn.Module, str]] = {}
+        """For each buffer, its module and its attribute name."""
         seen: set[int] = set()
         for prefix, module in root.named_modules():
             for name, buffer in module._buffers.items():
@@ -56,12 +65,13 @@ class Statistics:
                 if buffer is None or not saved or id(buffer) in seen:
                     continue
                 if is_inexact(buffer) and buffer.layout == torch.strided:
-                    self.places[f"{prefix}.{name}" if prefix else name] = module, name
+                    self.locations[f"{prefix}.{name}" if prefix else name] = module, name
                     seen.add(id(buffer))
 
     def get(self, name: str) -> Tensor | None:
-        return getattr(*self.places[name], None)
+        """Returns the buffer, or None if it no longer exists."""
+        return getattr(*self.locations[name], None)
 
     def tensors(self) -> list[Tensor]:
         """Returns the buffers that still exist."""
-        return [buffer for buffer in map(self.get, self.places) if buffer is not None]
+        return [buffer for buffer in map(self.get, self.locations) if buffer is not None]

@@ -8,7 +8,7 @@ from torch import nn
 
 
 class ForwardWrapper:
-    """Stands in for ``module.forward``. Unlike a closure, it pickles, and a deep copy runs the copy."""
+    """Replaces ``module.forward``. Unlike a closure, it pickles, and in a deep copy it calls that copy."""
 
     runs_in_backward: ClassVar[bool] = False
     """Whether it calls the module a second time, during the backward pass."""
@@ -19,6 +19,7 @@ class ForwardWrapper:
 
     @property
     def inner(self) -> Callable[..., Any]:
+        """The forward that this wrapper calls: the next wrapper, or the module's own."""
         return self.previous or type(self.module).forward.__get__(self.module)
 
     @property
@@ -30,10 +31,12 @@ class ForwardWrapper:
         raise NotImplementedError
 
     def install(self) -> Self:
+        """Makes this the module's outermost wrapper."""
         vars(self.module)["forward"] = self
         return self
 
     def remove(self) -> None:
+        """Undoes ``install``. Wrappers must be removed in the reverse order of installing them."""
         del vars(self.module)["forward"]
         if self.previous is not None:
             vars(self.module)["forward"] = self.previous
@@ -53,7 +56,7 @@ def wrappers_of(module: nn.Module) -> Iterator[ForwardWrapper]:
 
 
 def callable_layers(modules: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
-    """The outermost of ``modules``, with a container that has no forward replaced by its members."""
+    """Returns the outermost of ``modules``, with a container that has no forward replaced by its members."""
     layers: dict[str, nn.Module] = {}
     covered: set[nn.Module] = set()
 

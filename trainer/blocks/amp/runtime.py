@@ -12,8 +12,9 @@ from torch.optim import Optimizer
 from trainer.blocks._common.tensors import Statistics, as_real, refuse_lazy
 from trainer.blocks._common.wrapping import ForwardWrapper, callable_layers
 from trainer.blocks.amp import Amp
-from trainer.blocks.amp.masters import MasterWeights, narrowed
+from trainer.blocks.amp.masters import MasterWeights
 from trainer.blocks.amp.scaler import LossScaler
+from trainer.blocks.amp.selection import low_precision_weights
 from trainer.chain import Refused, Runtime, Site, Step
 from trainer.chain.optimizers import dense_values
 from trainer.chain.patterns import select_modules
@@ -21,7 +22,7 @@ from trainer.chain.runtime import State
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # The numbers of skipped steps in a row at which the run warns.
-_STALLS = (10, 100, 1000, 10000)
+_WARN_AFTER_SKIPS = (10, 100, 1000, 10000)
 _CPU_PROBES = {
     "bf16": ("_is_avx512_bf16_supported", "_is_amx_tile_supported"),
     "fp16": ("_is_amx_fp16_supported",),
@@ -29,27 +30,30 @@ _CPU_PROBES = {
 
 
 class MixedPrecision(Runtime):
+    """Runs the steps under autocast, scales the loss in fp16, and checks the gradients for overflow."""
+
     def __init__(self, settings: Amp, site: Site) -> None:
-        self.settings, self.site = settings, site
+        self.settings = settings
+        self.site = site
         self.format: str = settings.dtype
         if self.format == "auto":
-            self.format = (
-                "fp16" if site.device.type == "cuda" and not is_native("bf16", site.device) else "bf16"
-            )
+            lacks_bf16 = site.device.type == "cuda" and not is_native("bf16", site.device)
+            self.format = "fp16" if lacks_bf16 else "bf16"
         self.scaler = LossScaler(settings) if self.format == "fp16" else None
-        if self.scaler and (halves := [n for n, w in site.weights.items() if _trains_in_fp16(w)]):
+        in_fp16 = [name for name, w in site.weights.items() if w.requires_grad and w.dtype == torch.float16]
+        if self.scaler and in_fp16:
             raise Refused(
-                f"amp cannot unscale the gradient of {halves[0]}, which is stored in fp16. Build the model "
+                f"amp cannot unscale the gradient of {in_fp16[0]}, which is stored in fp16. Build the model "
                 f"in fp32, and set {settings.key('master_weights')}=true to store it in 16 bits."
             )
         if settings.master_weights:
             refuse_lazy(settings.key("master_weights"), site.weights.items())
         self.statistics = Statistics(settings.name, site.module)
-        self.named = select_modules(site.module, settings.keep_fp32, settings.key("keep_fp32"))
+        self.user_kept = select_modules(site.module, settings.keep_fp32, settings.key("keep_fp32"))
         self.kept = {
             name: module
             for name, module in site.module.named_modules()
-            if name in self.named or _lacks_kernel(module, self.format, site.device)
+            if name in self.user_kept or _lacks_kernel(module, self.format, site.device)
         }
         self.wrappers = {
             name: _InFp32(module, site.device.type).install()
@@ -57,18 +61,20 @@ class MixedPrecision(Runtime):
         }
         if settings.master_weights:
             site.layout.narrow.update(
-                dict.fromkeys(narrowed(site.module, self.kept.values()), _DTYPES[self.format])
+                dict.fromkeys(low_precision_weights(site.module, self.kept.values()), _DTYPES[self.format])
             )
         self.masters: MasterWeights | None = None
-        self.skipped = self.hopeless = 0
-        self.checked = False
-        self.good_buffers: dict[str, Tensor] = {}
+        self.skipped = 0
+        self.stalled = 0
+        """The number of steps in a row that were skipped although the loss scale could not shrink."""
+        self.checked_wrappers = False
+        self.finite_buffers: dict[str, Tensor] = {}
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
         if self.settings.master_weights:
             self.masters = MasterWeights(self.site, _DTYPES[self.format], self.kept.values(), optimizers)
         if optimizers:
-            self._guard_buffers(overflowed=False)
+            self._repair_buffers(overflowed=False)
             if not is_native(self.format, self.site.device):
                 self.site.say(
                     f"amp: this hardware only emulates {self.format}, so the run will be slower than fp32."
@@ -123,9 +129,10 @@ class MixedPrecision(Runtime):
         return overflow
 
     def after_overflow_check(self, step: Step, overflowed: bool) -> None:
-        self.skipped += overflowed
-        self._guard_buffers(overflowed)
-        self._report_stall(overflowed and not (self.scaler and self.scaler.can_fall))
+        if overflowed:
+            self.skipped += 1
+        self._repair_buffers(overflowed)
+        self._report_stall(overflowed and not (self.scaler and self.scaler.can_shrink))
         if self.scaler is None:
             return
         before = self.scaler.scale
@@ -136,24 +143,28 @@ class MixedPrecision(Runtime):
             if waiting:
                 torch._foreach_mul_(waiting, self.scaler.scale / before)
 
-    def _report_stall(self, hopeless: bool) -> None:
-        self.hopeless = self.hopeless + 1 if hopeless else 0
-        if self.hopeless in _STALLS:
+    def _report_stall(self, stalled: bool) -> None:
+        self.stalled = self.stalled + 1 if stalled else 0
+        if self.stalled in _WARN_AFTER_SKIPS:
             self.site.say(
-                f"amp has skipped {self.hopeless} steps in a row, and is learning nothing: the gradients are "
-                "not finite, and the loss scale cannot fall. Check the data and the rate, or name the module "
-                f"that overflows in {self.settings.key('keep_fp32')}."
+                f"amp has skipped {self.stalled} steps in a row, and is learning nothing: the gradients are "
+                "not finite, and the loss scale cannot fall. Check the data and the learning rate, or name "
+                f"the module that overflows in {self.settings.key('keep_fp32')}."
             )
 
-    def _guard_buffers(self, overflowed: bool) -> None:
-        """An overflow in the forward pass reaches running statistics before anything can skip the step."""
+    def _repair_buffers(self, overflowed: bool) -> None:
+        """Restores the buffers that an overflow has made non-finite, and keeps copies of all for next time.
+
+        An overflow in the forward pass reaches running statistics before the step can be skipped.
+        """
         goods, buffers = [], []
-        for name in self.statistics.places:
-            buffer, good = self.statistics.get(name), self.good_buffers.get(name)
+        for name in self.statistics.locations:
+            buffer = self.statistics.get(name)
+            good = self.finite_buffers.get(name)
             if buffer is None:
                 continue
             if good is None or buffer.shape != good.shape:
-                self.good_buffers[name] = buffer.detach().clone()
+                self.finite_buffers[name] = buffer.detach().clone()
                 continue
             if overflowed:
                 buffer.copy_(torch.where(buffer.isfinite().all(), buffer, good))
@@ -163,16 +174,15 @@ class MixedPrecision(Runtime):
             torch._foreach_copy_(goods, buffers)
 
     def before_update(self, step: Step) -> None:
-        if self.checked:
+        if self.checked_wrappers:
             return
-        if idle := [
-            name for name, wrapper in self.wrappers.items() if name in self.named and not wrapper.called
-        ]:
+        uncalled = [name for name, w in self.wrappers.items() if name in self.user_kept and not w.called]
+        if uncalled:
             self.site.say(
-                f"{self.settings.key('keep_fp32')}: the first step did not call {idle[0]}. If its parent "
+                f"{self.settings.key('keep_fp32')}: the first step did not call {uncalled[0]}. If its parent "
                 "uses its weights directly, they are still cast to 16 bits: name the parent."
             )
-        self.checked = True
+        self.checked_wrappers = True
 
     def describe(self) -> str:
         parts = [self.format]
@@ -185,7 +195,10 @@ class MixedPrecision(Runtime):
         return ", ".join(parts)
 
     def metrics(self) -> Mapping[str, float | Tensor]:
-        return {"skipped_steps": self.skipped, **({"loss_scale": self.scaler.scale} if self.scaler else {})}
+        metrics: dict[str, float] = {"skipped_steps": self.skipped}
+        if self.scaler:
+            metrics["loss_scale"] = self.scaler.scale
+        return metrics
 
     def state_dict(self) -> State:
         return {"skipped": self.skipped, "scaler": self.scaler.state_dict() if self.scaler else None}
@@ -203,19 +216,25 @@ class MixedPrecision(Runtime):
 
 
 class _InFp32(ForwardWrapper):
+    """Runs a module without autocast, on fp32 inputs."""
+
     def __init__(self, module: nn.Module, device_type: str) -> None:
         super().__init__(module)
-        self.device_type, self.called = device_type, False
+        self.device_type = device_type
+        self.called = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.called = True
-        args, kwargs = _widened((args, kwargs), {})
+        args, kwargs = _upcast((args, kwargs), {})
         with torch.autocast(self.device_type, enabled=False):
             return self.inner(*args, **kwargs)
 
 
-def _widened(value: Any, done: dict[int, Tensor]) -> Any:
-    """Arguments in fp32. A container with nothing to cast stays the caller's, as the module may fill it."""
+def _upcast(value: Any, done: dict[int, Tensor]) -> Any:
+    """Returns ``value`` with its 16-bit tensors in fp32. ``done`` makes repeated tensors stay identical.
+
+    Unlike a library's tree map, it does not copy a container with nothing to cast, as the module may fill it.
+    """
     if isinstance(value, Tensor):
         if value.dtype in _DTYPES.values() and id(value) not in done:
             done[id(value)] = value.float()
@@ -223,7 +242,7 @@ def _widened(value: Any, done: dict[int, Tensor]) -> Any:
     if not isinstance(value, list | tuple | dict):
         return value
     before = dict(value) if isinstance(value, dict) else dict(enumerate(value))
-    after = {key: _widened(item, done) for key, item in before.items()}
+    after = {key: _upcast(item, done) for key, item in before.items()}
     if all(after[key] is item for key, item in before.items()):
         return value
     if isinstance(value, tuple):
@@ -235,7 +254,7 @@ def _widened(value: Any, done: dict[int, Tensor]) -> Any:
 
 
 def _any_not_finite(tensors: list[Tensor]) -> Tensor:
-    """Only reads the tensors. It looks at their extremes, because a sum of finite values may overflow."""
+    """Whether any value is inf or NaN. It checks the extremes, as a sum of finite values may overflow."""
     if tensors[0].is_cpu:
         # There the infinity norm takes several times as long.
         extremes = [extreme for tensor in tensors for extreme in tensor.aminmax()]
@@ -245,7 +264,7 @@ def _any_not_finite(tensors: list[Tensor]) -> Tensor:
 
 
 def _lacks_kernel(module: nn.Module, number_format: str, device: torch.device) -> bool:
-    """Layers that fail under torch's CPU autocast."""
+    """Whether ``module`` would fail under torch's CPU autocast."""
     if device.type != "cpu":
         return False
     if isinstance(module, nn.LSTM):
@@ -253,13 +272,11 @@ def _lacks_kernel(module: nn.Module, number_format: str, device: torch.device) -
     return isinstance(module, nn.Bilinear)
 
 
-def _trains_in_fp16(weight: Tensor) -> bool:
-    return weight.requires_grad and weight.dtype == torch.float16
-
-
 def is_native(number_format: str, device: torch.device) -> bool:
+    """Whether the hardware computes in ``number_format``, bf16 or fp16, without emulating it."""
     if device.type == "cuda":
         return number_format == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
     if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         return True  # torch has no probe for other processors, so nothing is claimed about them.
-    return any(getattr(torch.cpu, probe, bool)() for probe in _CPU_PROBES[number_format])
+    probes = [getattr(torch.cpu, name) for name in _CPU_PROBES[number_format] if hasattr(torch.cpu, name)]
+    return any(probe() for probe in probes)

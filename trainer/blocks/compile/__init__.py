@@ -30,6 +30,6 @@ class Compile(Block):
         }
 
     def start(self, site: Site) -> Runtime:
-        from trainer.blocks.compile.runtime import Compiling
+        from trainer.blocks.compile.runtime import CompileRuntime
 
-        return Compiling(self, site)
+        return CompileRuntime(self, site)

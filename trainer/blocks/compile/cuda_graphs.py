@@ -1,4 +1,4 @@
-"""CUDA graphs write their results to memory that the next step reuses. What outlives a step is copied."""
+"""Support for CUDA graphs, whose results lie in memory that the next step overwrites."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,17 +13,21 @@ from trainer.chain import Refused, Site
 
 
 def uses_cuda_graphs(settings: Compile, device: torch.device) -> bool:
+    """Whether compiling with these settings on ``device`` records CUDA graphs."""
     return device.type == "cuda" and torch_internals.records_cuda_graphs(settings.backend, settings.mode)
 
 
 class CudaGraphs:
+    """Tells torch where each step begins, and copies the gradients that must outlive a step."""
+
     def __init__(self, settings: Compile, site: Site) -> None:
-        self.settings, self.site = settings, site
+        self.settings = settings
+        self.site = site
         self.copied: WeakIdKeyDictionary = WeakIdKeyDictionary()
         """The gradients that are known to lie outside the graphs' memory."""
 
     def check_layers(self) -> None:
-        """Refuses layers that other blocks call or move between one graph and the next."""
+        """Refuses layers that another block runs again, or whose weights it moves in memory."""
         for name, module in self.site.module.named_modules():
             if module in self.site.layout.eager:
                 reason = "a graph needs weights at fixed addresses, and sharding frees and gathers those of"
@@ -38,15 +42,16 @@ class CudaGraphs:
             raise Refused(f"compile cannot use CUDA graphs here: {reason} {name or 'the task'}. {fix}.")
 
     def run_step(self, run: Callable[[], Any]) -> Any:
-        """Without the mark, torch takes each compiled call for a new step and frees the last one's output."""
+        """Calls ``run`` as one step, and returns its result."""
         self._copy_gradients()
+        # Otherwise torch takes each compiled call for a new step, and frees the previous call's output.
         torch.compiler.cudagraph_mark_step_begin()
         return run()
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def _copy_gradients(self) -> None:
-        """Autograd adopts a graph's output as ``.grad``, and accumulation adds to it a step later."""
+        """Autograd uses a graph's output as ``.grad``, and gradient accumulation adds to it a step later."""
         grads = {
             param: param.grad
             for param in self.site.module.parameters()
@@ -55,9 +60,10 @@ class CudaGraphs:
         if grads:
             # One kernel for many tensors, where clone would launch one for each.
             for param, copy in zip(grads, torch._foreach_mul(list(grads.values()), 1), strict=True):
-                param.grad, self.copied[copy] = copy, True
+                param.grad = copy
+                self.copied[copy] = True
 
 
 def copy_outputs(output: Any) -> Any:
-    """A task may keep a model's output for longer than a step, as metrics over an epoch do."""
+    """Returns a copy of a graph's output. A task may keep it beyond the step, as for an epoch's metrics."""
     return torch_internals.tree_map_only(Tensor, Tensor.clone, output)

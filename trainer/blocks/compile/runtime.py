@@ -1,4 +1,4 @@
-"""Compiles the largest parts of a model that hold nothing of another block's."""
+"""Compiles the largest submodules that contain no other block's wrappers or hooks."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,23 +16,37 @@ from trainer.chain.errors import suggest
 
 log = logging.getLogger("trainer")
 
-# Graphs for one function, beyond one for each module that shares it. After that it runs uncompiled.
+# How many graphs a function may have, beyond those for the modules that share it. Then it runs uncompiled.
 _SPARE_GRAPHS = 32
-# The number of training batches that needed new graphs at which the run says so.
-_MANY_RECOMPILES = 8
+# The number of training batches that needed new graphs at which the run warns.
+_WARN_AFTER_RECOMPILES = 8
 
 
-class Compiling(Runtime):
+class CompileRuntime(Runtime):
+    """Wraps modules in ``torch.compile``, and counts the graphs to tell whether that has any effect."""
+
     def __init__(self, settings: Compile, site: Site) -> None:
-        self.settings, self.site = settings, site
-        _check(settings, site.device)
+        self.settings = settings
+        self.site = site
+        _check_settings(settings, site.device)
         self.backend = torch_internals.find_backend(settings.backend, settings.mode)
         self.cuda_graphs = CudaGraphs(settings, site) if uses_cuda_graphs(settings, site.device) else None
         self.wrappers: list[_Compiled] = []
         self.names: list[str] = []
-        self.graphs = self.calls = self.latest_calls = self.recompiles = self.depth = 0
-        self.trained = self.updated = self.told_eager = False
-        # One object, since dynamo keeps a function's graphs by backend.
+        self.graphs = 0
+        """How many graphs have been compiled."""
+        self.calls = 0
+        """How often they have run."""
+        self.latest_calls = 0
+        """How often they ran in the latest training batch."""
+        self.recompiles = 0
+        """How many training batches have needed new graphs."""
+        self.depth = 0
+        """How many compiled calls are running."""
+        self.trained = False
+        self.updated = False
+        self.warned_of_eager = False
+        # dynamo caches a function's graphs by backend object, and each access to a method makes a new one.
         self.compiler = self._compile_graph
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
@@ -43,10 +57,10 @@ class Compiling(Runtime):
         regions = dict(self._regions("", root))
         self.names = [name or type(root).__name__ for name in regions]
         for region in regions.values():
-            # A task may call a method other than forward, and so reach only the parts.
-            chosen |= dict.fromkeys(
-                [region, *(_parts(region) if region not in self.site.layout.eager else ())]
-            )
+            chosen[region] = None
+            if region not in self.site.layout.eager:
+                # A task may call a method other than forward, and so reach only the submodules.
+                chosen.update(dict.fromkeys(_submodules(region)))
         if not chosen:
             raise Refused(
                 "compile found no module with a forward method. Keep the model in one, or remove compile."
@@ -59,6 +73,7 @@ class Compiling(Runtime):
             )
 
     def _regions(self, name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+        """Yields the outermost modules that can each be compiled as a whole, with their names."""
         if isinstance(module, torch.jit.ScriptModule) or next(module.parameters(), None) is None:
             return
         inside = [part for part in module.modules() if part is not module]
@@ -83,19 +98,22 @@ class Compiling(Runtime):
         return run
 
     def around_step(self, run: Callable[[], Any]) -> Any:
-        graphs, calls, training = self.graphs, self.calls, torch.is_grad_enabled()
+        graphs, calls = self.graphs, self.calls
+        training = torch.is_grad_enabled()
         output = self.cuda_graphs.run_step(run) if self.cuda_graphs else run()
-        if training:
-            self.trained, self.latest_calls = True, self.calls - calls
-        if training and self.graphs > graphs:
+        if not training:
+            return output
+        self.trained = True
+        self.latest_calls = self.calls - calls
+        if self.graphs > graphs:
             self.recompiles += 1
-            if self.recompiles == _MANY_RECOMPILES:
+            if self.recompiles == _WARN_AFTER_RECOMPILES:
                 self.site.say(
                     f"compile: {self.recompiles} batches have needed new graphs, as shapes or Python values "
                     f"keep changing. Pad to a few sizes, or set {self.settings.key('dynamic')}=true."
                 )
-        if training and self.updated and calls == self.calls and not self.told_eager:
-            self.told_eager = True
+        if self.updated and self.latest_calls == 0 and not self.warned_of_eager:
+            self.warned_of_eager = True
             self.site.say(
                 "compile: a batch ran without any graph, as happens once torch stops compiling. From "
                 "here on a resume is exact only to rounding."
@@ -108,14 +126,15 @@ class Compiling(Runtime):
                 f"compile would have no effect: the first batch ran no graph in {', '.join(self.names[:3])}. "
                 "Call a module's forward in the task and unset TORCHDYNAMO_DISABLE, or remove compile."
             )
-        if not self.updated and self.site.ranks.rank == 0:
+        if not self.updated and self.site.world.rank == 0:
             log.info(
                 f"compile: the first step compiled {self.graphs} graphs, and ran them {self.calls} times."
             )
         self.updated = True
 
     def describe(self) -> str:
-        names, mode = self.names, f" ({self.settings.mode})" if self.settings.mode else ""
+        names = self.names
+        mode = f" ({self.settings.mode})" if self.settings.mode else ""
         shown = ", ".join(names) if len(names) <= 3 else f"{len(names)} modules, {names[0]} ... {names[-1]}"
         return f"{self.settings.backend}{mode} on {shown}"
 
@@ -130,17 +149,22 @@ class Compiling(Runtime):
             torch.compiler.reset()
 
 
-def _check(settings: Compile, device: torch.device) -> None:
+def _check_settings(settings: Compile, device: torch.device) -> None:
     backend, mode = settings.backend, settings.mode
-    if backend not in (known := torch_internals.backend_names()):
+    known = torch_internals.backend_names()
+    if backend not in known:
         raise Refused(
             f"{settings.key('backend')}={backend}: unknown backend. {suggest(backend, known, 'Backends')}"
         )
     if mode is not None and backend != "inductor":
         raise Refused(f"{settings.key('mode')}={mode}: only the inductor backend has modes. Remove it.")
-    if mode is not None and mode not in (known := torch_internals.inductor_modes()):
-        raise Refused(f"{settings.key('mode')}={mode}: unknown mode. {suggest(mode, known, 'Modes')}")
-    if backend == "inductor" and (missing := torch_internals.missing_tool(device)):
+    if backend != "inductor":
+        return
+    if mode is not None and mode not in torch_internals.inductor_modes():
+        hint = suggest(mode, torch_internals.inductor_modes(), "Modes")
+        raise Refused(f"{settings.key('mode')}={mode}: unknown mode. {hint}")
+    missing = torch_internals.missing_tool(device)
+    if missing:
         raise Refused(f"{settings.key('backend')}=inductor needs {missing}, or remove compile.")
 
 
@@ -148,23 +172,25 @@ def _has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
-def _parts(module: nn.Module) -> Iterator[nn.Module]:
+def _submodules(module: nn.Module) -> Iterator[nn.Module]:
+    """Yields the children of ``module`` that have weights, looking through containers without a forward."""
     for child in module.children():
         if not _has_forward(child):
-            yield from _parts(child)
+            yield from _submodules(child)
         elif next(child.parameters(), None) is not None and not isinstance(child, torch.jit.ScriptModule):
             yield child
 
 
 class _Compiled(ForwardWrapper):
-    """Goes beneath other blocks' wrappers, so that none of them is traced."""
+    """Calls the compiled forward. It is installed inside other blocks' wrappers, so that none is traced."""
 
-    def __init__(self, module: nn.Module, runtime: Compiling | None) -> None:
+    def __init__(self, module: nn.Module, runtime: CompileRuntime | None) -> None:
         super().__init__(module)
         self.runtime = runtime
         self.outer: ForwardWrapper | None = None
         while isinstance(self.previous, ForwardWrapper):
-            self.outer, self.previous = self.previous, self.previous.previous
+            self.outer = self.previous
+            self.previous = self.outer.previous
         self.compiled: Callable[..., Any] | None = None
 
     def install(self) -> "_Compiled":

@@ -1,4 +1,4 @@
-"""Every private part of dynamo and inductor that compile reaches into."""
+"""Every private part of dynamo and inductor that compile uses."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -11,14 +11,17 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 
 
 def backend_names() -> list[str]:
+    """Returns the names of all backends, including those for debugging."""
     return torch.compiler.list_backends(exclude_tags=())
 
 
 def inductor_modes() -> list[str]:
+    """Returns the values that ``mode`` may take."""
     return list(torch._inductor.list_mode_options())
 
 
 def find_backend(name: str, mode: str | None) -> Callable[..., Any]:
+    """Returns the backend's compile function, with the options of ``mode``."""
     backend: Callable[..., Any] = torch._dynamo.lookup_backend(name)
     if name != "inductor":
         return backend
@@ -28,7 +31,7 @@ def find_backend(name: str, mode: str | None) -> Callable[..., Any]:
 
 
 def records_cuda_graphs(name: str, mode: str | None) -> bool:
-    """Whether the backend does so on a GPU. The environment can also turn them on for inductor."""
+    """Whether the backend records CUDA graphs on a GPU. For inductor the environment can turn them on."""
     if name != "inductor":
         return name == "cudagraphs"
     from torch._inductor import config
@@ -38,7 +41,7 @@ def records_cuda_graphs(name: str, mode: str | None) -> bool:
 
 
 def missing_tool(device: torch.device) -> str | None:
-    """What inductor lacks here, if anything."""
+    """Returns what inductor lacks on this machine and how to get it, or None."""
     if device.type == "cuda":
         from torch.utils._triton import has_triton
 
@@ -54,14 +57,16 @@ def missing_tool(device: torch.device) -> str | None:
 
 
 def settings(most_graphs: int, device: torch.device) -> AbstractContextManager[Any]:
+    """Returns a context in which dynamo compiles at least ``most_graphs`` graphs for a function."""
     config: Any = torch._dynamo.config
     return config.patch(
         recompile_limit=max(config.recompile_limit, most_graphs),
         accumulated_recompile_limit=max(config.accumulated_recompile_limit, most_graphs),
-        # Cutting graphs at DDP's buckets only pays where the all-reduce runs beside the kernels.
+        # Splitting graphs at DDP's buckets helps only where the all-reduce overlaps with the kernels.
         optimize_ddp=config.optimize_ddp if device.type == "cuda" else False,
     )
 
 
 def is_failure_to_compile(error: BaseException) -> bool:
+    """Whether ``error`` comes from the compiler, and not from the model's code."""
     return isinstance(error, torch._dynamo.exc.ShortenTraceback)

@@ -14,6 +14,7 @@ from trainer.blocks.dgc import Dgc, rules, sent_values, transport_bytes
 from trainer.blocks.dgc.selection import top_k_indices
 from trainer.blocks.dgc.tables import Batch, Memory, Table, for_saving, new_tables
 from trainer.chain import Refused, Runtime, Site, Step
+from trainer.chain.distributed.dtensor import is_distributed
 from trainer.chain.optimizers import Group
 from trainer.chain.runtime import State
 
@@ -36,21 +37,31 @@ class _Update:
 
 
 class SparseExchange(Runtime):
+    """Synchronizes the gradients, and updates the large tensors itself, in place of the optimizer."""
+
     def __init__(self, settings: Dgc, site: Site) -> None:
         refuse_lazy(settings.name, site.weights.items())
-        self.settings, self.site = settings, site
+        self.settings = settings
+        self.site = site
         self.memories: dict[str, Memory] = {}
         self.tables: list[Table] = []
         self.updates: list[_Update] = []
+        """What ``exchange`` has received, until ``before_update`` applies it."""
         self.sparsity = 0.0
         self.large = [
             name
             for name, weight in site.weights.items()
             if weight.numel() >= settings.min_numel and weight.is_floating_point()
         ]
+        """The names of the weights whose updates are compressed."""
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
         for name in self.large:
+            if is_distributed(self.site.weights[name]):
+                raise Refused(
+                    f"dgc cannot compress {name}, which another block has made a DTensor. Raise "
+                    f"{self.settings.key('min_numel')} above its size, or remove dgc."
+                )
             if self.site.weights[name].numel() > _INT32_VALUES:
                 raise Refused(f"dgc sends 32-bit indices, and {name} has more values. Split that parameter.")
         if optimizers and not any(self.site.weights[name].requires_grad for name in self.large):
@@ -85,8 +96,11 @@ class SparseExchange(Runtime):
             dense: list[_Update] = []
             for update in self.updates:
                 sizes = update.params[0].numel(), update.values.shape[1], update.values.element_size()
-                pairs, whole = transport_bytes(*sizes, self.site.ranks.size)
-                (dense if whole < pairs else sparse).append(update)
+                sparse_bytes, dense_bytes = transport_bytes(*sizes, self.site.ranks.size)
+                if dense_bytes < sparse_bytes:
+                    dense.append(update)
+                else:
+                    sparse.append(update)
             self._send_dense(dense, list(active))
             self._send_sparse(sparse)
 
@@ -108,43 +122,46 @@ class SparseExchange(Runtime):
         updates = []
         for table in self.tables:
             for batch in table.batches(keys.get):
-                group, options = groups[batch.names[0]], options_by_name[batch.names[0]]
+                group = groups[batch.names[0]]
+                options = options_by_name[batch.names[0]]
                 rules.accumulate(batch, optimizer, group, options)
                 decay = options.decay if options.decoupled else 0.0
-                updates.append(
-                    _Update(batch.names, batch.params, float(group["lr"]), decay, *self._take(batch))
-                )
+                indices, values = self._take_top_k(batch)
+                updates.append(_Update(batch.names, batch.params, float(group["lr"]), decay, indices, values))
         return updates
 
     def _add_tables(
         self, params: Mapping[str, Tensor], optimizer: Optimizer, groups: Mapping[str, Group]
     ) -> None:
         """A tensor gets its row when it is first used, so one that stays frozen takes no memory."""
-        placed = {name for table in self.tables for name in table.names}
-        new = {name: param for name, param in params.items() if name not in placed}
+        in_tables = {name for table in self.tables for name in table.names}
+        new = {name: param for name, param in params.items() if name not in in_tables}
         for name, param in new.items():
             if name not in self.memories:
                 self.memories[name] = rules.new_memory(param, optimizer, groups[name])
         self.tables += new_tables(new, self.memories)
 
-    def _take(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _take_top_k(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Removes the largest values from the residuals, and returns their indices and the values."""
         residuals = batch.matrices["residual"]
         indices = top_k_indices(residuals, sent_values(residuals.shape[1], self.sparsity))
         values = residuals.gather(1, indices)
         residuals.scatter_(1, indices, 0)
         if "velocity" in batch.matrices:
+            # The paper's momentum factor masking.
             batch.matrices["velocity"].scatter_(1, indices, 0)
         return indices, values
 
     def _send_dense(self, updates: list[_Update], order: list[str]) -> None:
-        """Averages the ranks' selections as whole tensors, which are zero elsewhere."""
+        """All-reduces the selected values as dense tensors, which sends less at a low sparsity."""
         rows: dict[str, Tensor] = {}
         for update in updates:
             assert update.indices is not None
-            whole = update.values.new_zeros(len(update.params), update.params[0].numel())
-            update.values, update.indices = whole.scatter_(1, update.indices, update.values), None
-            rows.update(zip(update.names, whole.unbind(), strict=True))
-        # An all-reduce rounds by a value's place in the message, which must not depend on the tables.
+            dense = update.values.new_zeros(len(update.params), update.params[0].numel())
+            update.values = dense.scatter_(1, update.indices, update.values)
+            update.indices = None
+            rows.update(zip(update.names, dense.unbind(), strict=True))
+        # An all-reduce's rounding depends on a value's position, so that must not depend on the tables.
         self.site.ranks.average_([rows[name] for name in order if name in rows])
 
     def _send_sparse(self, updates: list[_Update]) -> None:
@@ -160,9 +177,9 @@ class SparseExchange(Runtime):
         all_values = (
             gathered[:, len(indices) :].clone(memory_format=torch.contiguous_format).view(values.dtype)
         )
-        for update, where, what in zip(updates, all_indices, all_values.split(counts, dim=1), strict=True):
-            update.indices = _by_parameter(where, len(update.params))
-            update.values = _by_parameter(what, len(update.params))
+        for update, index, value in zip(updates, all_indices, all_values.split(counts, dim=1), strict=True):
+            update.indices = _by_parameter(index, len(update.params))
+            update.values = _by_parameter(value, len(update.params))
 
     def before_update(self, step: Step) -> None:
         for update in self.updates:
@@ -198,7 +215,7 @@ class SparseExchange(Runtime):
 
 
 def _by_parameter(by_rank: Tensor, params: int) -> Tensor:
-    """From a row for each rank to a row for each parameter, with the ranks in order inside it."""
+    """Rearranges a row for each rank into a row for each parameter, which has the ranks in order."""
     return by_rank.view(len(by_rank), params, -1).transpose(0, 1).reshape(params, -1)
 
 
@@ -207,12 +224,13 @@ def _add_rows(params: list[Tensor], rows: Tensor) -> None:
 
 
 def _add_sparse_rows(params: list[Tensor], indices: Tensor, changes: Tensor) -> None:
+    """Adds row i of ``changes`` to parameter i, at the flat positions in row i of ``indices``."""
     first = params[0]
     if not first.is_contiguous() or first.dtype != changes.dtype:
         _add_rows(params, _add_at(changes.new_zeros(len(params), first.numel()), indices, changes))
     elif first.is_cpu:
-        for param, where, what in zip(params, indices.unbind(), changes.unbind(), strict=True):
-            param.view(-1).index_add_(0, where, what)
+        for param, index, change in zip(params, indices.unbind(), changes.unbind(), strict=True):
+            param.view(-1).index_add_(0, index, change)
     elif len(params) == 1:
         _add_at(first.view(1, -1), indices, changes)
     else:
@@ -223,7 +241,7 @@ def _add_sparse_rows(params: list[Tensor], indices: Tensor, changes: Tensor) -> 
 
 
 def _add_at(matrix: Tensor, columns: Tensor, values: Tensor) -> Tensor:
-    """Adds repeated indices in a fixed order, or the ranks' weights would drift apart."""
+    """Adds ``values`` to ``matrix``. Repeated indices add in a fixed order, to keep the replicas equal."""
     starts = torch.arange(0, matrix.numel(), matrix.shape[1], device=matrix.device)
     indices = (columns + starts[:, None]).reshape(-1)
     if matrix.is_cpu:

@@ -1,4 +1,4 @@
-"""What a rank adds to its residuals on each step, under each update rule."""
+"""DGC's update rules: what a rank adds to its residuals on each step, for each optimizer."""
 
 import math
 from collections.abc import Sequence
@@ -14,20 +14,20 @@ from trainer.chain.optimizers import Group, l1_of
 
 
 def new_memory(param: Tensor, optimizer: Optimizer, group: Group) -> Memory:
-    """Takes over the state that the optimizer built for this tensor while the exchange was dense."""
+    """Returns a tensor's initial DGC state. It takes over the optimizer's state from uncompressed updates."""
     dense = optimizer.state.pop(param, {})
     dtype = torch.promote_types(param.dtype, torch.float32)
 
-    def carried(key: str) -> Tensor:
+    def inherited(key: str) -> Tensor:
         if dense.get(key) is None:
             return param.new_zeros(param.numel(), dtype=dtype)
         return dense[key].to_dense().to(dtype).reshape(-1)
 
     memory: Memory = {"residual": param.new_zeros(param.numel(), dtype=dtype)}
     if "betas" in optimizer.defaults:
-        memory.update(second_moment=carried("exp_avg_sq"), step=int(dense.get("step", 0)))
+        memory.update(second_moment=inherited("exp_avg_sq"), step=int(dense.get("step", 0)))
     else:
-        memory.update(velocity=carried("momentum_buffer"))
+        memory.update(velocity=inherited("momentum_buffer"))
     return memory
 
 
@@ -35,7 +35,7 @@ def accumulate(batch: Batch, optimizer: Optimizer, group: Group, options: Tensor
     """Adds this step to the residuals, and uses up the gradients.
 
     The arithmetic runs on lists of tensors, not on the tables: a CPU kernel may round the last few values
-    of a tensor differently, so a tensor's bits would depend on its place in the table.
+    of a tensor differently, so a tensor's bits would depend on its position in the table.
     """
     dtype = batch.matrices["residual"].dtype
     grads = [_take_gradient(param, dtype, optimizer, group) for param in batch.params]
@@ -48,8 +48,9 @@ def accumulate(batch: Batch, optimizer: Optimizer, group: Group, options: Tensor
 
 
 def _take_gradient(param: Tensor, dtype: torch.dtype, optimizer: Optimizer, group: Group) -> Tensor:
-    """Without a gradient, the optimizer leaves the tensor to this block."""
-    grad, param.grad = param.grad, None
+    """Removes the gradient from ``param``, so that the optimizer skips it, and returns it dense."""
+    grad = param.grad
+    param.grad = None
     if grad is None:
         # Another rank used the tensor. The chain adds L1 only to gradients that exist.
         return param.sign().contiguous().to(dtype).mul_(l1_of(optimizer, group))
@@ -78,18 +79,19 @@ def _momentum(batch: Batch, grads: list[Tensor], group: Group) -> None:
 
 
 def _preconditioned(batch: Batch, grads: list[Tensor], group: Group, adapt: bool) -> None:
-    """s ← β₂s + (1−β₂)g²; r = g / (√ŝ + ε); v ← v + r. The wait in v stands in for the first moment.
+    """s ← β₂s + (1−β₂)g²; r = g / (√ŝ + ε); v ← v + r.
 
+    There is no first moment, because values accumulate in the residual v until they are sent.
     LAMB scales r by ‖w‖ / (c‖r‖), where c = √((1−β₁)/(1+β₁)) is how much a first moment shrinks noise.
     """
-    residuals, seconds = list(batch.tensors["residual"]), list(batch.tensors["second_moment"])
+    residuals, second_moments = list(batch.tensors["residual"]), list(batch.tensors["second_moment"])
     beta1, beta2 = map(float, group["betas"])
     for memory in batch.memories:
         memory["step"] += 1
     root_correction = math.sqrt(1 - beta2 ** batch.memories[0]["step"])
-    torch._foreach_mul_(seconds, beta2)
-    torch._foreach_addcmul_(seconds, grads, grads, value=1 - beta2)
-    denominators = torch._foreach_sqrt(seconds)
+    torch._foreach_mul_(second_moments, beta2)
+    torch._foreach_addcmul_(second_moments, grads, grads, value=1 - beta2)
+    denominators = torch._foreach_sqrt(second_moments)
     torch._foreach_add_(denominators, group["eps"] * root_correction)
     # The gradients become r / root_correction, which saves a pass.
     torch._foreach_div_(grads, denominators)

@@ -7,18 +7,18 @@ from torch import Tensor
 
 _LONGEST_RUN = 128
 _SHORTEST_RUN = 8
-# Below this many candidates, narrowing them further costs more calls than it saves sorting.
-_FEWEST_NARROWED = 1 << 15
+# Below this many candidates, refining them costs more calls than it saves sorting.
+_MIN_CANDIDATES_TO_REFINE = 1 << 15
 # How many values a CPU works on at a time, so that the temporary tensors stay in its cache.
 _CACHED_VALUES = 1 << 18
 
 
 def top_k_indices(values: Tensor, k: int) -> Tensor:
-    """Positions of the k largest magnitudes in a flat tensor, or in each row of a matrix, in no order.
+    """Returns the unordered indices of the k largest magnitudes in a flat tensor, or in each row of a matrix.
 
-    Cut into equal runs, the k runs with the largest maxima must hold all of the top k, so only they
-    are searched. Runs of about √(n/k) values balance the two searches. A row's result, ties included,
-    does not depend on the other rows.
+    The values are divided into runs of equal length. The k runs with the largest maxima must hold all of the
+    top k, so only they are searched. Runs of about √(n/k) values balance the two searches. A row's result,
+    ties included, does not depend on the other rows.
     """
     if values.ndim == 1:
         return top_k_indices(values[None], k)[0]
@@ -29,8 +29,8 @@ def top_k_indices(values: Tensor, k: int) -> Tensor:
         return values.abs().topk(k, sorted=False).indices
     runs = values[:, : count * run].view(rows, count, run)
     best = _largest_magnitudes(runs).topk(k, sorted=False).indices
-    if k * run >= _FEWEST_NARROWED and run > 2 * _SHORTEST_RUN:
-        candidates = _narrowed(runs, best)
+    if k * run >= _MIN_CANDIDATES_TO_REFINE and run > 2 * _SHORTEST_RUN:
+        candidates = _refined_candidates(runs, best)
     else:
         candidates = torch.arange(run, device=values.device).add(best[..., None], alpha=run).view(rows, -1)
     if count * run < size:
@@ -41,7 +41,7 @@ def top_k_indices(values: Tensor, k: int) -> Tensor:
 
 
 def _largest_magnitudes(runs: Tensor) -> Tensor:
-    """Of each run, in one pass over memory."""
+    """Returns the largest magnitude in each run, in one pass over memory."""
     if not runs.is_cpu:
         return torch.linalg.vector_norm(runs, math.inf, dim=2)
     # That kernel is not vectorized on a CPU.
@@ -56,8 +56,8 @@ def _largest_magnitudes(runs: Tensor) -> Tensor:
     return torch.cat(maxima).view(rows, count)
 
 
-def _narrowed(runs: Tensor, best: Tensor) -> Tensor:
-    """The same argument over the chosen runs, with columns as runs: short rows are slow to reduce."""
+def _refined_candidates(runs: Tensor, best: Tensor) -> Tensor:
+    """Repeats the search inside the ``best`` runs, by columns, because short rows are slow to reduce."""
     rows, _, run = runs.shape
     width = run // _SHORTEST_RUN
     maxima = []

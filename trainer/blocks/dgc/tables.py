@@ -1,4 +1,4 @@
-"""One rank's DGC state. Tensors of one shape keep theirs in the rows of a table, and are updated together."""
+"""One rank's DGC state. Tensors of one shape keep it in the rows of a table, to be updated together."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -31,9 +31,14 @@ class Batch:
 
 
 class Table:
+    """The state of several parameters of one shape, with one row for each.
+
+    Creating it copies the tensors in ``memories``, and replaces them there with views of its rows.
+    """
+
     def __init__(self, params: Mapping[str, Tensor], memories: Mapping[str, Memory]) -> None:
-        """Copies the memories' tensors, and puts the table's rows in their place."""
-        self.names, self.params = list(params), list(params.values())
+        self.names = list(params)
+        self.params = list(params.values())
         self.memories = [memories[name] for name in self.names]
         self.matrices: dict[str, Tensor] = {}
         self.tensors: dict[str, Sequence[Tensor]] = {}
@@ -44,7 +49,7 @@ class Table:
                 memory[kind] = row
 
     def batches(self, key: Callable[[str], Hashable | None]) -> Iterator[Batch]:
-        """Each run of rows whose names have the same key. Rows whose key is None are left out."""
+        """Yields each run of rows whose names have the same key. Rows whose key is None are left out."""
         for shared, run in groupby(range(len(self.names)), lambda row: key(self.names[row])):
             if shared is not None:
                 numbers = list(run)
@@ -59,7 +64,7 @@ class Table:
 
 
 def new_tables(params: Mapping[str, Tensor], memories: Mapping[str, Memory]) -> Iterator[Table]:
-    """Tables for ``params``, which keep their order within each table."""
+    """Yields tables for ``params``, which keep their order within each table."""
     alike: dict[Hashable, list[str]] = defaultdict(list)
     for name, param in params.items():
         memory = memories[name]
@@ -72,7 +77,10 @@ def new_tables(params: Mapping[str, Tensor], memories: Mapping[str, Memory]) -> 
 
 
 def for_saving(memory: Memory) -> Memory:
-    """Shares the table's memory, in storages of one row each: saving a view writes its whole storage."""
+    """Returns ``memory`` with each row in a storage of its own, without copying it.
+
+    ``torch.save`` writes the entire storage of a view, which here would be the table.
+    """
     return {kind: _in_own_storage(value) if kind != "step" else value for kind, value in memory.items()}
 
 

@@ -33,7 +33,7 @@ class Lamb(Block):
         return {"weight_decay": self.weight_decay}
 
     def start(self, site: Site) -> Runtime:
-        from trainer.blocks._common.layerwise import Replacing
+        from trainer.blocks._common.layerwise import LayerwiseRuntime
         from trainer.blocks.lamb.optimizer import LambOptimizer
 
-        return Replacing(self, site, LambOptimizer)
+        return LayerwiseRuntime(self, site, LambOptimizer)

@@ -1,3 +1,5 @@
+"""The LAMB optimizer."""
+
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -11,7 +13,7 @@ from trainer.chain.optimizers import Group
 
 
 class LambOptimizer(LayerwiseOptimizer):
-    """You et al. 2020, arXiv:1904.00962, with bias correction.
+    """LAMB (You et al. 2020, arXiv:1904.00962), with bias correction.
 
     r = m̂ / (√v̂ + ε) + λw, then w ← w − lr·ρ·r, where ρ = ‖w‖/‖r‖ if both are positive and 1 otherwise.
     """
@@ -25,7 +27,8 @@ class LambOptimizer(LayerwiseOptimizer):
         self.use_fused = hasattr(torch, "_fused_adamw_")
 
     def _update(self, group: Group, chunk: Chunk) -> None:
-        states, device = [self.state[param] for param in chunk.params], chunk.params[0].device
+        states = [self.state[param] for param in chunk.params]
+        device = chunk.params[0].device
         for param, state in zip(chunk.params, states, strict=True):
             if not state:
                 state["step"] = torch.zeros((), dtype=torch.float32, device=device)
@@ -37,27 +40,27 @@ class LambOptimizer(LayerwiseOptimizer):
         )
         params, grads = local_parts(chunk.params), chunk.grads()
         if params[0].is_complex():
-            # As in Adam, the two parts have a moment each.
+            # As in Adam, the real and the imaginary part have separate moments.
             params, grads, means, squares = (
                 [torch.view_as_real(tensor.resolve_conj()) for tensor in tensors]
                 for tensors in (params, grads, means, squares)
             )
         if device.type == "cpu":
-            # A number would be wrapped in a new tensor for each of them.
+            # A Python number would be wrapped in a new tensor for each step counter.
             torch._foreach_add_(steps, torch.ones((), device=device), alpha=1.0)
         else:
             torch._foreach_add_(steps, 1)
-        scratch, rate = Stacks(params, chunk.counts), float(group["lr"])
+        lr = float(group["lr"])
+        scratch = Stacks(params, chunk.counts)
         weight_norms = scratch.norms() if chunk.adapt else None
         fused = self.use_fused and _fusable(scratch.rows, grads, means, squares)
-        (_fused_direction if fused else _direction)(
-            group, scratch.rows, grads, means, squares, steps, chunk.decay
-        )
+        compute_direction = _fused_direction if fused else _direction
+        compute_direction(group, scratch.rows, grads, means, squares, steps, chunk.decay)
         if weight_norms is None:
-            torch._foreach_add_(params, scratch.rows, alpha=-rate)
+            torch._foreach_add_(params, scratch.rows, alpha=-lr)
             return
         ratios = lamb_trust_ratios(*self.norm_pairs(chunk, weight_norms, scratch.norms()))
-        scratch.add_scaled_to(params, ratios * -rate, stacked=is_stacked(chunk.params[0]))
+        scratch.add_scaled_to(params, ratios * -lr, stacked=is_stacked(chunk.params[0]))
         self.trust_ratios.append(ratios)
 
 
@@ -70,7 +73,7 @@ def _fused_direction(
     steps: list[Tensor],
     decay: float,
 ) -> None:
-    """AdamW's kernel, on a copy of w with a rate of −1 and a decay of λ−1, leaves r there in one pass."""
+    """AdamW's kernel, on a copy of w with lr = −1 and a decay of λ−1, leaves r there in one pass."""
     beta1, beta2 = map(float, group["betas"])
     torch._fused_adamw_(
         copies, grads, means, squares, [], steps,
@@ -93,7 +96,8 @@ def _direction(
     torch._foreach_lerp_(means, grads, 1 - beta1)
     torch._foreach_mul_(squares, beta2)
     torch._foreach_addcmul_(squares, grads, grads, value=1 - beta2)
-    counts, dtype = torch.stack(steps).double(), torch.promote_types(copies[0].dtype, torch.float32)
+    counts = torch.stack(steps).double()
+    dtype = torch.promote_types(copies[0].dtype, torch.float32)
     roots = torch._foreach_div(squares, (1 - beta2**counts).to(dtype).unbind())
     torch._foreach_sqrt_(roots)
     torch._foreach_add_(roots, group["eps"])

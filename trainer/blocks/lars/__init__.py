@@ -36,7 +36,7 @@ class Lars(Block):
         return {"weight_decay": self.weight_decay}
 
     def start(self, site: Site) -> Runtime:
-        from trainer.blocks._common.layerwise import Replacing
+        from trainer.blocks._common.layerwise import LayerwiseRuntime
         from trainer.blocks.lars.optimizer import LarsOptimizer
 
-        return Replacing(self, site, LarsOptimizer)
+        return LayerwiseRuntime(self, site, LarsOptimizer)

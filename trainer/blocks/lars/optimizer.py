@@ -1,3 +1,5 @@
+"""The LARS optimizer."""
+
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -10,10 +12,10 @@ from trainer.chain.optimizers import Group
 
 
 class LarsOptimizer(LayerwiseOptimizer):
-    """You, Gitman and Ginsburg 2017, arXiv:1708.03888.
+    """LARS (You, Gitman and Ginsburg 2017, arXiv:1708.03888).
 
     ρ = coeff·‖w‖ / (‖g‖ + λ‖w‖ + ε) if both norms are positive and 1 otherwise; d = lr·ρ·(g + λw);
-    u ← μu + d; w ← w − u, or with Nesterov w ← w − (d + μu). The rate sits inside the velocity.
+    u ← μu + d; w ← w − u, or with Nesterov w ← w − (d + μu). The velocity includes the learning rate.
     """
 
     decoupled_decay = False
@@ -28,12 +30,14 @@ class LarsOptimizer(LayerwiseOptimizer):
             if not state:
                 state["momentum_buffer"] = torch.zeros_like(param)
         velocities = local_parts([state["momentum_buffer"] for state in states])
-        params, decay, rate = local_parts(chunk.params), chunk.decay, float(group["lr"])
+        params = local_parts(chunk.params)
+        decay = chunk.decay
+        lr = float(group["lr"])
         changes = chunk.copy_of_grads()
         # A copy of small weights serves both their norms and their decay.
-        weights = (
-            Stacks(params, chunk.counts) if is_stacked(chunk.params[0]) and (decay or chunk.adapt) else None
-        )
+        weights = None
+        if is_stacked(chunk.params[0]) and (decay or chunk.adapt):
+            weights = Stacks(params, chunk.counts)
         if chunk.adapt:
             own_norms = norms(params) if weights is None else weights.norms()
             weight_norms, grad_norms = self.norm_pairs(chunk, own_norms, changes.norms())
@@ -45,9 +49,9 @@ class LarsOptimizer(LayerwiseOptimizer):
         elif decay:
             torch._foreach_add_(changes.rows, params, alpha=decay)
         if chunk.adapt:
-            changes.scale_(ratios * rate)
+            changes.scale_(ratios * lr)
         else:
-            torch._foreach_mul_(changes.tables, rate)
+            torch._foreach_mul_(changes.tables, lr)
         _momentum_step(params, changes.rows, velocities, float(group["momentum"]), group["nesterov"])
 
 

@@ -27,13 +27,16 @@ class WeightRange:
         return list(self.quantizer.buffers())
 
     def is_intact(self, read: Reader) -> bool:
+        """Always true: a mean of ranges is a valid range."""
         return True
 
     def fit(self, weight: Tensor) -> None:
+        """Sets the range to that of ``weight``, unless the observer is switched off."""
         if not self.quantizer.observer_enabled.any():
             return
         observer = self.quantizer.activation_post_process
-        constant, observer.averaging_constant = observer.averaging_constant, 1.0
+        constant = observer.averaging_constant
+        observer.averaging_constant = 1.0
         try:
             self.quantizer(weight)
         finally:
@@ -41,10 +44,11 @@ class WeightRange:
 
 
 def weight_ranges(root: nn.Module, read: Reader) -> Iterator[WeightRange]:
+    """Yields the moving ranges of the weights that are fake-quantized."""
     for module in root.modules():
         quantizer = getattr(module, "weight_fake_quant", None)
         moving = hasattr(getattr(quantizer, "activation_post_process", None), "averaging_constant")
         weight = dict(module.named_parameters(recurse=False)).get("weight")
-        # A layer that is fused with batch norm observes a rescaled weight, and keeps its live range.
+        # A layer that is fused with batch norm observes a rescaled weight, and keeps the range from training.
         if moving and weight is not None and not hasattr(module, "bn"):
             yield WeightRange(partial(read, weight), quantizer)

@@ -16,15 +16,17 @@ from trainer.blocks._common.derived.values import Reader, has_unit_length, write
 from trainer.chain.distributed.group import Ranks
 
 _ITERATIONS_PER_CHECK, _MOST_CHECKS, _TOLERANCE = 20, 50, 1e-5
-# The share of the largest singular value that a vector must reach to count as its estimate. A random vector
-# reaches half of it in a square matrix.
-_LEAST_SHARE = 0.8
+# The fraction of the largest singular value that a vector must reach to count as its estimate. A random
+# vector reaches half of it in a square matrix.
+_MIN_FRACTION = 0.8
 
 Source = Callable[[], Tensor]
 
 
 @dataclass(frozen=True)
 class SingularVectors:
+    """The buffers that estimate a weight's first left and right singular vector. One may be missing."""
+
     source: Source
     """Gives the weight that is normalized."""
     dim: int
@@ -37,10 +39,12 @@ class SingularVectors:
         return [vector for vector in (self.left, self.right) if vector is not None]
 
     def is_intact(self, read: Reader) -> bool:
+        """Whether the vectors still have unit length."""
         values = [read(vector).flatten() for vector in self.tensors]
         return all(map(has_unit_length, values))
 
     def fit(self, weight: Tensor) -> None:
+        """Sets the vectors to those of ``weight``."""
         _, left, right = _largest_singular(_as_matrix(weight, self.dim))
         for vector, value in ((self.left, left), (self.right, right)):
             if vector is not None:
@@ -52,21 +56,24 @@ def _as_matrix(weight: Tensor, dim: int) -> Tensor:
 
 
 def _largest_singular(matrix: Tensor) -> tuple[float, Tensor, Tensor]:
-    """Power iteration from a fixed start, so that the result depends on the matrix alone."""
+    """Returns the largest singular value and its vectors, by power iteration from a fixed start."""
     generator = torch.Generator().manual_seed(0)
-    left, value = torch.randn(len(matrix), generator=generator, device="cpu").to(matrix), 0.0
+    left = torch.randn(len(matrix), generator=generator, device="cpu").to(matrix)
+    value = 0.0
     for _ in range(_MOST_CHECKS):
         for _ in range(_ITERATIONS_PER_CHECK):
             right = normalize(torch.mv(matrix.mH, left), dim=0)
-            left = normalize(product := torch.mv(matrix, right), dim=0)
-        before, value = value, float(torch.linalg.vector_norm(product))
+            product = torch.mv(matrix, right)
+            left = normalize(product, dim=0)
+        before = value
+        value = float(torch.linalg.vector_norm(product))
         if not value - before > _TOLERANCE * value:
             break
     return value, left, right
 
 
-def torchs_vectors(root: nn.Module, read: Reader) -> Iterator[SingularVectors]:
-    """Those of ``parametrizations.spectral_norm``, and of the older ``nn.utils.spectral_norm``."""
+def torch_singular_vectors(root: nn.Module, read: Reader) -> Iterator[SingularVectors]:
+    """Yields those of ``parametrizations.spectral_norm``, and of the older ``nn.utils.spectral_norm``."""
     for module in root.modules():
         for hook in module._forward_pre_hooks.values():
             if isinstance(hook, SpectralNorm):
@@ -74,16 +81,16 @@ def torchs_vectors(root: nn.Module, read: Reader) -> Iterator[SingularVectors]:
                 left, right = (getattr(module, f"{hook.name}_{side}") for side in "uv")
                 yield SingularVectors(source, hook.dim, left, right)
         if isinstance(module, ParametrizationList):
-            for place, step in enumerate(module):
+            for index, step in enumerate(module):
                 if isinstance(step, _SpectralNorm) and hasattr(step, "_u"):
-                    yield SingularVectors(partial(_input_of, module, place, read), step.dim, step._u, step._v)
+                    yield SingularVectors(partial(_input_of, module, index, read), step.dim, step._u, step._v)
 
 
-def _input_of(steps: ParametrizationList, place: int, read: Reader) -> Tensor:
-    """What the parametrization at ``place`` is given in evaluation."""
+def _input_of(steps: ParametrizationList, index: int, read: Reader) -> Tensor:
+    """Returns the input of the parametrization at ``index`` in evaluation."""
     names = ["original"] if steps.is_tensor else [f"original{number}" for number in range(steps.ntensors)]
     inputs = tuple(read(getattr(steps, name)) for name in names)
-    for step in itertools.islice(steps, place):
+    for step in itertools.islice(steps, index):
         tensors = {name: read(tensor) for name, tensor in (*step.named_parameters(), *step.named_buffers())}
         modes = {part: part.training for part in step.modules()}
         try:
@@ -94,38 +101,41 @@ def _input_of(steps: ParametrizationList, place: int, read: Reader) -> Tensor:
     return inputs[0]
 
 
-def users_vectors(
+def custom_singular_vectors(
     root: nn.Module, unit_vectors: Mapping[nn.Module, Sequence[Tensor]], read: Reader, ranks: Ranks
 ) -> Iterator[SingularVectors]:
-    """Those of a module's unit vectors that estimate the largest singular value of one of its weights."""
-    options, shares = [], []
+    """Yields the unit vectors that estimate the largest singular value of a weight of their module."""
+    options, fractions = [], []
     for owner, vectors in unit_vectors.items():
         for source in _sources(root, owner, read):
             weight = source()
+            if weight.ndim < 2:
+                continue
             # A transposed convolution has its outputs along the second dimension.
-            for dim in (0, 1) if weight.ndim > 2 else (0,):
-                if weight.ndim > 1:
-                    for left, right, share in _pairings(_as_matrix(weight, dim), vectors, read):
-                        options.append(SingularVectors(source, dim, left, right))
-                        shares.append(share)
+            row_dims = (0, 1) if weight.ndim > 2 else (0,)
+            for dim in row_dims:
+                for left, right, fraction in _pairings(_as_matrix(weight, dim), vectors, read):
+                    options.append(SingularVectors(source, dim, left, right))
+                    fractions.append(fraction)
     if not options:
         return
-    scored = zip(options, ranks.all_reduce_numbers(shares, "min"), strict=True)
+    scored = zip(options, ranks.all_reduce_numbers(fractions, "min"), strict=True)
     taken: set[int] = set()
-    for option, share in sorted(scored, key=lambda pair: (len(pair[0].tensors), pair[1]), reverse=True):
+    for option, fraction in sorted(scored, key=lambda pair: (len(pair[0].tensors), pair[1]), reverse=True):
         parts = {id(option.source), *map(id, option.tensors)}
-        if share >= _LEAST_SHARE and not parts & taken:
+        if fraction >= _MIN_FRACTION and not parts & taken:
             taken |= parts
             yield option
 
 
 def _sources(root: nn.Module, owner: nn.Module, read: Reader) -> list[Source]:
+    """Returns a function for each weight that the vectors of ``owner`` may belong to."""
     for module in root.modules():
-        if isinstance(module, ParametrizationList) and owner in (steps := list(module)):
-            return [partial(_input_of, module, steps.index(owner), read)]
+        if isinstance(module, ParametrizationList) and owner in list(module):
+            return [partial(_input_of, module, list(module).index(owner), read)]
     weights = [param for param in owner.parameters() if param.ndim > 1]
     if not weights:
-        # A helper that only iterates is handed its parent's weight.
+        # A module that only runs the power iteration gets its parent's weight as an argument.
         parents = (module for module in root.modules() if owner in module.children())
         weights = [param for parent in parents for param in parent.parameters() if param.ndim > 1]
     return [partial(read, weight) for weight in weights]
@@ -134,7 +144,7 @@ def _sources(root: nn.Module, owner: nn.Module, read: Reader) -> list[Source]:
 def _pairings(
     matrix: Tensor, vectors: Sequence[Tensor], read: Reader
 ) -> Iterator[tuple[Tensor | None, Tensor | None, float]]:
-    """Each way in which the vectors fit the matrix's sides, with the share of its norm that they reach."""
+    """Yields each left and right vector that fit by size, with the fraction of the norm that they reach."""
     lefts, rights = ([vector for vector in vectors if vector.numel() == size] for size in matrix.shape)
     if not lefts and not rights:
         return

@@ -11,7 +11,11 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from trainer.blocks._common.derived.observers import WeightRange, is_observer, weight_ranges
-from trainer.blocks._common.derived.spectral import SingularVectors, torchs_vectors, users_vectors
+from trainer.blocks._common.derived.spectral import (
+    SingularVectors,
+    custom_singular_vectors,
+    torch_singular_vectors,
+)
 from trainer.blocks._common.derived.values import Kind, Reader, is_vector, kinds_of
 from trainer.blocks._common.tensors import Statistics, is_inexact
 from trainer.chain import Site
@@ -23,14 +27,23 @@ Cached = dict[tuple[nn.Module, str], Tensor]
 
 
 class Derived:
-    """All ranks call its methods together."""
+    """Finds and averages a model's derived tensors. All ranks must call its methods together.
+
+    Args:
+        site: Where the block runs.
+        statistics: The model's buffers.
+    """
 
     def __init__(self, site: Site, statistics: Statistics) -> None:
-        self.site, self.statistics, self.read = site, statistics, Reader(site)
-        known = {id(vector) for pair in torchs_vectors(site.module, self.read) for vector in pair.tensors}
+        self.site = site
+        self.statistics = statistics
+        self.read = Reader(site)
+        known = {
+            id(vector) for pair in torch_singular_vectors(site.module, self.read) for vector in pair.tensors
+        }
         self.owners = {
             name: owner
-            for name, (owner, key) in statistics.places.items()
+            for name, (owner, key) in statistics.locations.items()
             if key not in _NORM_STATISTICS and not is_observer(owner) and id(getattr(owner, key)) not in known
         }
         """The tensors whose kind only their values can tell, by name, with their modules."""
@@ -40,7 +53,7 @@ class Derived:
                 self.owners[name] = site.module.get_submodule(name.rpartition(".")[0])
 
     def _get(self, name: str) -> Tensor | None:
-        """None for a buffer that is gone, and for a parameter that has been thawed."""
+        """Returns the tensor, or None for a buffer that is gone or a parameter that has been unfrozen."""
         if name not in self.site.weights:
             return self.statistics.get(name)
         return None if self.site.weights[name].requires_grad else self.site.weights[name]
@@ -51,33 +64,41 @@ class Derived:
 
     @torch.no_grad()
     def average_(self, tensors: Sequence[Tensor]) -> None:
-        """Replaces tensors with their mean over ranks, or with rank 0's where a mean would lose its kind."""
+        """Replaces tensors with their mean over ranks. Masks and unit rows get the values of rank 0."""
         unknown = {id(self._get(name)) for name in self.owners}
         tested = [tensor for tensor in tensors if id(tensor) in unknown]
         kinds = dict(zip(tested, self._kinds(tested), strict=True))
-        meanless = {tensor: None for tensor, kind in kinds.items() if kind in (Kind.MASK, Kind.UNIT_ROWS)}
-        self.site.ranks.average_([tensor for tensor in tensors if tensor not in meanless])
-        self.site.ranks.broadcast_(list(meanless))
+        not_averaged = {tensor: None for tensor, kind in kinds.items() if kind in (Kind.MASK, Kind.UNIT_ROWS)}
+        self.site.ranks.average_([tensor for tensor in tensors if tensor not in not_averaged])
+        self.site.ranks.broadcast_(list(not_averaged))
         for tensor, kind in kinds.items():
             if kind is Kind.UNIT_VECTOR:
                 tensor.div_(torch.linalg.vector_norm(tensor).clamp_min(torch.finfo(tensor.dtype).tiny))
 
     @torch.no_grad()
     def survey(self, left_alone: Collection[Tensor | None] = ()) -> "Survey":
-        """Call this while the model's tensors still belong together. ``left_alone`` are never fitted."""
-        module, tensors = self.site.module, [self._get(name) for name in self.owners]
+        """Finds the derived tensors. Call it before the weights are averaged, while the two still match.
+
+        Args:
+            left_alone: Tensors that must not be refitted.
+        """
+        module = self.site.module
+        tensors = [self._get(name) for name in self.owners]
         masks: list[Tensor] = []
         normalized: list[Tensor] = []
         unit_vectors = defaultdict(list)
         for owner, tensor, kind in zip(self.owners.values(), tensors, self._kinds(tensors), strict=True):
             if tensor is None or kind is Kind.ORDINARY:
                 continue
-            (masks if kind is Kind.MASK else normalized).append(tensor)
+            if kind is Kind.MASK:
+                masks.append(tensor)
+            else:
+                normalized.append(tensor)
             if kind is Kind.UNIT_VECTOR:
                 unit_vectors[owner].append(tensor)
         fits: list[SingularVectors | WeightRange] = [
-            *torchs_vectors(module, self.read),
-            *users_vectors(module, unit_vectors, self.read, self.site.ranks),
+            *torch_singular_vectors(module, self.read),
+            *custom_singular_vectors(module, unit_vectors, self.read, self.site.ranks),
             *weight_ranges(module, self.read),
         ]
         excluded = set(map(id, left_alone))
@@ -86,7 +107,14 @@ class Derived:
 
 
 class Survey:
-    """The derived tensors of a model at one moment."""
+    """The derived tensors of a model at one moment.
+
+    Args:
+        derived: What found them.
+        fits: Those that can be computed again from a weight.
+        masks: Those of zeros and ones.
+        others: Any further ones that must not be averaged.
+    """
 
     def __init__(
         self,
@@ -95,7 +123,8 @@ class Survey:
         masks: Sequence[Tensor],
         others: Sequence[Tensor],
     ) -> None:
-        self._site, self._read = derived.site, derived.read
+        self._site = derived.site
+        self._read = derived.read
         self._fits = [(fit, checksums([fit.source()]).item()) for fit in fits]
         self._observed = {
             (module, name): buffer
@@ -104,9 +133,9 @@ class Survey:
             for name, buffer in module.named_buffers(recurse=False)
         }
         self.masks = set(masks)
-        self.meanless = {*masks, *others, *self._observed.values()}
+        self.not_averaged = {*masks, *others, *self._observed.values()}
         """The tensors that must not be replaced with their average over time."""
-        self._placed: Cached = {}
+        self._refitted: Cached = {}
 
     @torch.no_grad()
     def refit(self) -> None:
@@ -116,11 +145,11 @@ class Survey:
             stale = not fit.is_intact(self._read) or checksums([weight]).item() != before
             if self._site.ranks.all_reduce_numbers([stale], "max")[0]:
                 fit.fit(weight)
-        self._placed = self._recompute_cached()
+        self._refitted = self._recompute_cached()
 
     @contextmanager
     def restoring(self) -> Iterator[None]:
-        """Takes back ``refit``, and whatever a forward pass inside derives from the averaged weights."""
+        """On exit, undoes ``refit`` and whatever a forward pass inside derives from the averaged weights."""
         with torch.no_grad():
             tensors = [*(t for fit, _ in self._fits for t in fit.tensors), *self._observed.values()]
             values = {tensor: tensor.clone() for tensor in tensors}
@@ -135,16 +164,16 @@ class Survey:
                     setattr(module, name, buffer.resize_(values[buffer].shape))
                 for tensor, value in values.items():
                     tensor.copy_(value)
-            for place, value in before.items():
-                # Where a forward pass ran, it would have left the value that the live weights give.
-                ran = getattr(*place) is not self._placed.get(place)
-                if place[1] in vars(place[0]):
-                    setattr(*place, current[place] if ran else value)
+            for (module, name), value in before.items():
+                # Where a forward pass ran, it would have left the value that the training weights give.
+                ran = getattr(module, name) is not self._refitted.get((module, name))
+                if name in vars(module):
+                    setattr(module, name, current[module, name] if ran else value)
 
     def _caching_hooks(
         self,
     ) -> Iterator[tuple[nn.Module, str, WeightNorm | SpectralNorm | BasePruningMethod]]:
-        """The hooks that compute a weight before each forward pass, and keep it as a plain attribute."""
+        """Yields the hooks that compute a weight before each forward pass, and keep it as an attribute."""
         for module in self._site.module.modules():
             for hook in module._forward_pre_hooks.values():
                 if isinstance(hook, WeightNorm | SpectralNorm):
@@ -153,6 +182,7 @@ class Survey:
                     yield module, hook._tensor_name, hook
 
     def _recompute_cached(self) -> Cached:
+        """Sets the attributes of ``_caching_hooks`` from the present weights, and returns their values."""
         cached = {}
         for module, name, hook in self._caching_hooks():
             view = self._read.view_of(module)

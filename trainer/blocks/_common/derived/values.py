@@ -13,6 +13,8 @@ from trainer.chain.distributed.group import Ranks
 
 
 class Kind(Enum):
+    """A property of a tensor's values that averaging would destroy, if it has one."""
+
     ORDINARY = auto()
     MASK = auto()
     """Zeros and ones."""
@@ -22,7 +24,7 @@ class Kind(Enum):
 
 
 class Reader:
-    """Gives a tensor's current value whole, in fp32 or wider. Under sharding all ranks must read alike."""
+    """Gives a tensor's current value, unsharded and in at least fp32. Ranks that share it read together."""
 
     def __init__(self, site: Site) -> None:
         # A module may compute with a 16-bit copy, which follows the optimizer's weight only later.
@@ -39,24 +41,28 @@ class Reader:
         return tensor
 
     def view_of(self, module: nn.Module) -> Any:
-        """Stands in for ``module`` in code that only reads its tensors."""
+        """Returns a proxy of ``module`` whose tensors are read through this reader."""
         return _View(module, self)
 
 
 class _View:
+    """The proxy that ``Reader.view_of`` returns."""
+
     def __init__(self, module: nn.Module, read: Reader) -> None:
-        self.__module, self.__read = module, read
+        self.__module = module
+        self.__read = read
 
     def __getattr__(self, name: str) -> Tensor:
         return self.__read(getattr(self.__module, name))
 
 
-def write(tensor: Tensor, whole: Tensor) -> None:
-    dtensor.local(tensor.detach()).copy_(dtensor.own_shard(whole.reshape(tensor.shape), tensor))
+def write(tensor: Tensor, value: Tensor) -> None:
+    """Overwrites ``tensor``, which may be sharded, with an unsharded ``value``."""
+    dtensor.local(tensor.detach()).copy_(dtensor.own_shard(value.reshape(tensor.shape), tensor))
 
 
 def kinds_of(values: Sequence[Tensor | None], ranks: Ranks, device: torch.device) -> list[Kind]:
-    """What each value is on every rank."""
+    """Returns each value's kind. It is ``ORDINARY`` unless the value has the same property on all ranks."""
     if not values:
         return []
     special = Kind.MASK, Kind.UNIT_VECTOR, Kind.UNIT_ROWS
@@ -68,18 +74,18 @@ def kinds_of(values: Sequence[Tensor | None], ranks: Ranks, device: torch.device
                 row[1] = has_unit_length(value.flatten())
             else:
                 row[2] = has_unit_length(value, 0) | has_unit_length(value, -1)
-    agreed = (
-        torch.tensor(ranks.all_reduce_numbers(tests.flatten().tolist(), "min")).view(tests.shape).tolist()
-    )
+    on_all_ranks = ranks.all_reduce_numbers(tests.flatten().tolist(), "min")
+    agreed = torch.tensor(on_all_ranks).view(tests.shape).tolist()
     return [special[row.index(1)] if 1 in row else Kind.ORDINARY for row in agreed]
 
 
 def is_vector(tensor: Tensor) -> bool:
+    """Whether at most one dimension is longer than 1."""
     return sum(size > 1 for size in tensor.shape) <= 1
 
 
 def has_unit_length(value: Tensor, dim: int = 0) -> Tensor:
-    """The tolerance is that of rounding, so that a running statistic hardly ever passes by chance."""
+    """Whether the norms along ``dim`` are 1, so closely that a running statistic hardly passes by chance."""
     error = (torch.linalg.vector_norm(value, dim=dim) - 1).abs().max()
     real = value.real
     from_16_bits = (real == real.bfloat16()).all() | (real == real.half()).all()
