@@ -42,6 +42,7 @@ class Slots:
                     )
 
     def check_all(self) -> None:
+        """Runs ``check`` on every module."""
         self.check(self.expected)
 
     def refuse_gradients(self, weights: Iterable[Tensor]) -> None:

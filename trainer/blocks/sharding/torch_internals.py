@@ -124,9 +124,11 @@ class Root:
         self._state._lazy_init()
 
     def begin_forward(self) -> None:
+        """Runs FSDP's pre-forward hook, which all-gathers the root unit."""
         self._state._pre_forward(self._module, (), {})
 
     def end_forward(self) -> None:
+        """Runs FSDP's post-forward hook."""
         self._state._post_forward(self._module, None, None)
 
     def begin_backward(self, at_end: Callable[[], None]) -> None:
@@ -136,6 +138,7 @@ class Root:
         torch.autograd.Variable._execution_engine.queue_callback(at_end)
 
     def end_pass(self) -> None:
+        """Runs FSDP's end-of-backward callback, which resets the state of every unit."""
         self._state._root_post_backward_final_callback()
 
 
@@ -160,6 +163,7 @@ class Original:
         self.added = list(self._entries() - self.before)
 
     def restore(self) -> None:
+        """Removes the recorded additions, and gives the module its class back."""
         attributes = vars(self.module)
         for table, key in self.added:
             (attributes[table] if table else attributes).pop(key, None)
@@ -192,6 +196,7 @@ def is_in_transform() -> bool:
 
 
 def set_local_tensor(tensor: DTensor, local: Tensor) -> None:
+    """Replaces this rank's shard of ``tensor``, without copying."""
     tensor._local_tensor = local
 
 
@@ -208,6 +213,7 @@ def dtensor_torch_function(handler: Callable[..., Any]) -> Iterator[None]:
 
 
 def without_torch_function() -> AbstractContextManager[Any]:
+    """Returns a context in which tensor subclasses' ``__torch_function__`` is not called."""
     return torch._C.DisableTorchFunctionSubclass()
 
 
