@@ -66,7 +66,7 @@ def _momentum(batch: Batch, grads: list[Tensor], group: Group) -> None:
         torch._foreach_mul_(velocities, momentum)
         torch._foreach_add_(residuals, velocities)
         torch._foreach_add_(residuals, grads)
-    elif momentum and hasattr(torch, "_fused_sgd_") and laid_out_alike(velocities, grads):
+    elif momentum and laid_out_alike(velocities, grads):
         # SGD's kernel at a learning rate of −1 does both in one pass.
         torch._fused_sgd_(
             residuals, grads, velocities, lr=-1.0, momentum=momentum, nesterov=False,

@@ -24,7 +24,6 @@ class LambOptimizer(LayerwiseOptimizer):
         super().__init__(base, settings.weight_decay, excluded, settings.always_adapt)
         # Moments that were loaded into Adam mean the same here.
         self.state.update(base.state)
-        self.use_fused = hasattr(torch, "_fused_adamw_")
 
     def _update(self, group: Group, chunk: Chunk) -> None:
         states = [self.state[param] for param in chunk.params]
@@ -53,7 +52,7 @@ class LambOptimizer(LayerwiseOptimizer):
         lr = float(group["lr"])
         scratch = Stacks(params, chunk.counts)
         weight_norms = scratch.norms() if chunk.adapt else None
-        fused = self.use_fused and _fusable(scratch.rows, grads, means, squares)
+        fused = _fusable(scratch.rows, grads, means, squares)
         compute_direction = _fused_direction if fused else _direction
         compute_direction(group, scratch.rows, grads, means, squares, steps, chunk.decay)
         if weight_norms is None:

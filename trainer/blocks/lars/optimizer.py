@@ -59,7 +59,7 @@ def _momentum_step(
     params: list[Tensor], changes: list[Tensor], velocities: list[Tensor], momentum: float, nesterov: bool
 ) -> None:
     # Without momentum SGD's kernel keeps no velocity, and a schedule may raise the momentum later.
-    if momentum and hasattr(torch, "_fused_sgd_") and laid_out_alike(changes, params, velocities):
+    if momentum and laid_out_alike(changes, params, velocities):
         torch._fused_sgd_(
             params, changes, velocities, lr=1.0, momentum=momentum, nesterov=nesterov,
             weight_decay=0.0, dampening=0.0, maximize=False, is_first_step=False,
