@@ -140,7 +140,7 @@ class _Task:
 
             return plan(recipe, folder)
         if settings.command in COMMANDS_ON_A_RUN:
-            from trainer.app.commands.evaluate import use_run
+            from trainer.app.commands.use_run import use_run
 
             return use_run(recipe, settings)
         from trainer.app.commands.job import run_job

@@ -3,7 +3,7 @@
 from trainer.app.config import targets
 from trainer.app.config.schema import Config, Settings
 from trainer.blocks import CHOICES
-from trainer.blocks._common.trainer_arguments import with_trainer_arguments
+from trainer.blocks._trainer_arguments import with_trainer_arguments
 from trainer.chain import Block, Refused
 from trainer.chain.errors import Problems
 

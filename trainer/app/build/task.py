@@ -16,7 +16,7 @@ from trainer.app.build.optimizer import optimizer_section, scheduler_section
 from trainer.app.config import targets
 from trainer.app.config.schema import Config, Settings
 from trainer.app.run.folder import save_data_facts as save_data_facts
-from trainer.blocks._common.trainer_arguments import MIXED_PRECISIONS
+from trainer.blocks._trainer_arguments import MIXED_PRECISIONS
 from trainer.chain import Refused
 from trainer.chain.distributed.group import Ranks
 from trainer.chain.errors import Problems

@@ -5,6 +5,7 @@ import itertools
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from trainer.app.config.yaml_files import YamlFolder, doubt_about, plain_scalar
 from trainer.blocks import CHOICES
 from trainer.chain import Refused
 from trainer.chain.errors import Problems, suggest
+from trainer.chain.trees import Keys, map_leaves
 
 __all__ = ["Hydra", "get_args_parser", "start_hydra"]
 
@@ -93,7 +95,7 @@ class _Loader(ConfigLoaderImpl):
         for override in parsed:
             names_group = repo.group_exists(override.key_or_group) and not isinstance(override.value(), dict)
             if not (names_group or override.is_hydra_override() or override.is_delete() or override.package):
-                override._value = _as_in_yaml(override._value, override)
+                override._value = map_leaves(override._value, partial(_as_in_yaml, override))
                 self._overrides.append(copy.copy(override))
                 # Hydra would advise a plus for a typo, and forbid one on a key that has a default.
                 override.type = OverrideType.FORCE_ADD
@@ -204,12 +206,8 @@ def _misplaced(overrides: list[Override], config: DictConfig) -> Iterator[str]:
                 node, path = node[part], f"{path}.{part}"
 
 
-def _as_in_yaml(value: Any, override: Override) -> Any:
+def _as_in_yaml(override: Override, _: Keys, value: Any) -> Any:
     """Unquoted words mean on the command line what they mean in a file. Quoted ones are of another class."""
-    if isinstance(value, list):
-        return [_as_in_yaml(item, override) for item in value]
-    if isinstance(value, dict):
-        return {key: _as_in_yaml(item, override) for key, item in value.items()}
     if not isinstance(value, str) or not value:
         return value
     if fix := doubt_about(value):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from trainer.app.config.limits import MAX_DEPTH, MAX_FILE_BYTES, check_grid_size
@@ -60,7 +60,7 @@ def value_of(lines: Sequence[str], key: str) -> str | None:
 
 
 def quoted(text: str) -> str:
-    return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text) + "'"
+    return QuotedString(text, Quote.single).with_quotes()
 
 
 def tidy(lines: Sequence[str], sweeping: bool) -> list[str]:

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from trainer.app.config import overrides as typed
 from trainer.app.config.limits import MAX_VALUES, SizeLimit, limited_interpolation
 from trainer.app.config.schema import Config
 from trainer.chain import Refused
+from trainer.chain.trees import flatten
 
 RUN_FOLDER = "<run folder>"
 """What ``${hydra:runtime.output_dir}`` resolves to until the job's folder is settled."""
@@ -178,12 +179,9 @@ def value_at(node: Any, path: Sequence[Any], default: Any = None) -> Any:
     return node
 
 
-def strings_in(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[list[Any], str]]:
-    if isinstance(value, str):
-        yield list(path), value
-    elif isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from strings_in(item, (*path, key))
+def strings_in(tree: Any) -> list[tuple[list[Any], str]]:
+    """Returns the path and the text of every string in ``tree``."""
+    return [(list(path), value) for path, value in flatten(tree).items() if isinstance(value, str)]
 
 
 def map_strings(value: Any, change: Callable[[list[Any], str], Any], path: tuple[Any, ...] = ()) -> Any:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from trainer.blocks import CHOICES
-from trainer.blocks._common.trainer_arguments import with_trainer_arguments
+from trainer.blocks._trainer_arguments import MIXED_PRECISIONS, with_trainer_arguments
 from trainer.chain import Block, Context, Refused, resolve
 from trainer.chain.block import Integer, Real
 from trainer.chain.errors import Problems, explain, suggest
@@ -32,18 +32,7 @@ MANAGED_TRAINER_ARGUMENTS = {
     "model_registry": "checkpoints stay in the run's folder: remove it",
 }
 _TORCH_RULES = {"torch.optim.AdamW": "adamw", "torch.optim.Adam": "adam", "torch.optim.SGD": "sgd"}
-_PRECISIONS = (
-    "16",
-    "16-mixed",
-    "16-true",
-    "bf16",
-    "bf16-mixed",
-    "bf16-true",
-    "32",
-    "32-true",
-    "64",
-    "64-true",
-)
+_PRECISIONS = (*MIXED_PRECISIONS, "16-true", "bf16-true", "32", "32-true", "64", "64-true")
 
 
 class Section(BaseModel):

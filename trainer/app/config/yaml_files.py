@@ -31,14 +31,10 @@ _DOUBTFUL = {
     r"[−–—][.\d].*|[.\d]+e[−–—]\d+": "write the minus sign as a plain hyphen",
     r"[“”‘’].*[“”‘’]": "use straight quotes",
 }
-# PyYAML raises one type for all of these. If its wording changes, only the advice is lost.
-_SCANNER_FIXES = {
-    "\\t": "Use spaces in place of tabs.",
-    "alias": "Put a value that starts with * in quotes.",
-    "double-quoted": "Put text with backslashes in single quotes.",
-    "mapping values are not allowed": "Check the indent, and the space after each colon here and above.",
-    "could not find expected ':'": "Put a space after the colon.",
-}
+_SYNTAX_ADVICE = (
+    "Indent with spaces and not tabs, put a space after each colon, and put text that starts with * or holds "
+    "backslashes in single quotes"
+)
 
 
 def plain_scalar(text: str) -> Any:
@@ -79,31 +75,23 @@ def read_config(path: Path) -> tuple[str, Any]:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise Refused(f"{path}, line {line}: it holds a control character. Save it as UTF-8 text.") from error
-    except _Unclear as error:
-        raise Refused(f"{path}, line {error.line}: {error}.") from None
     except yaml.MarkedYAMLError as error:
-        cause = ", ".join(filter(None, (error.context, error.problem)))
-        fix = next((fix for sign, fix in _SCANNER_FIXES.items() if sign in cause), "Fix the YAML there.")
-        mark = error.context_mark if "simple key" in cause else error.problem_mark
-        raise Refused(f"{path}, line {mark.line + 1 if mark else 1}: {cause}. {fix}") from error
+        findings = ((error.context_mark, error.context), (error.problem_mark, error.problem))
+        cause = ", ".join(f"line {mark.line + 1}: {what}" for mark, what in findings if mark and what)
+        raise Refused(f"{path}, {cause}. {error.note or _SYNTAX_ADVICE}.") from error
     return text, {} if value is None else value
 
 
-class _Unclear(Exception):
-    def __init__(self, node: yaml.Node, message: str) -> None:
-        super().__init__(message)
-        self.line = node.start_mark.line + 1
+def _error(node: yaml.Node, problem: str, fix: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark, note=fix)
 
 
 class _Loader(yaml.SafeLoader):
     """Reads unquoted values with ``plain_scalar``, in place of YAML 1.1's rules."""
 
     yaml_constructors = {}  # noqa: RUF012
-
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
-        if kind is yaml.ScalarNode and implicit[0] and value != "<<":
-            return f"{_TAG}plain"
-        return super().resolve(kind, value, implicit)
+    # Tells an unquoted value from one that is tagged !!str.
+    DEFAULT_SCALAR_TAG = f"{_TAG}plain"
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         """Checks the keys as they are written, before ``<<`` adds any."""
@@ -114,19 +102,19 @@ class _Loader(yaml.SafeLoader):
             if value_node.start_mark.line > key_node.start_mark.line:
                 _check_space(value_node)
             if key in seen and key != "<<":
-                raise _Unclear(key_node, f"{key} is set twice. Keep one")
+                raise _error(key_node, f"{key} is set twice", "Keep one")
             seen.add(key)
         return node
 
     def construct_document(self, node: yaml.Node) -> Any:
         value = super().construct_document(node)
         if not isinstance(value, dict | list | None):
-            raise _Unclear(node, "this is not `key: value`. Put a colon and a space after the key")
+            raise _error(node, "this is not `key: value`", "Put a colon and a space after the key")
         return value
 
     def construct_value(self, node: Any) -> Any:
         if not node.tag.startswith(_TAG) or "python/" in node.tag.replace("python/tuple", ""):
-            raise _Unclear(node, "tags are not read. Write a plain value, or use _target_")
+            raise _error(node, "tags are not read", "Write a plain value, or use _target_")
         if isinstance(node, yaml.MappingNode):
             self.flatten_mapping(node)
             return {_key(key): self.construct_object(value) for key, value in node.value}
@@ -135,7 +123,7 @@ class _Loader(yaml.SafeLoader):
         if node.style or node.tag == f"{_TAG}str":
             return node.value
         if fix := doubt_about(node.value):
-            raise _Unclear(node, f"{node.value} would be read as text: {fix}, or quote it")
+            raise _error(node, f"{node.value} would be read as text", f"Quote it, or {fix}")
         return plain_scalar(node.value)
 
 
@@ -145,17 +133,17 @@ _Loader.add_constructor(None, _Loader.construct_value)
 def _key(node: yaml.Node) -> Any:
     """A key is text or a number: ``on`` and ``null`` stay text."""
     if not isinstance(node, yaml.ScalarNode):
-        raise _Unclear(node, "a key must be a name. Put an interpolation in quotes")
+        raise _error(node, "a key must be a name", "Put an interpolation in quotes")
     _check_space(node)
     if node.value.startswith("\u00a0"):
-        raise _Unclear(node, "the line is indented with non-breaking spaces. Use plain ones")
+        raise _error(node, "the line is indented with non-breaking spaces", "Use plain ones")
     number = None if node.style else plain_scalar(node.value)
     return number if type(number) in (int, float) else node.value
 
 
 def _check_space(node: yaml.Node) -> None:
     if isinstance(node, yaml.ScalarNode) and not node.style and re.match(r"\w+:(?!//)", node.value):
-        raise _Unclear(node, f"{node.value} needs a plain space after its colon")
+        raise _error(node, f"{node.value} would be read as one word", "Put a plain space after its colon")
 
 
 def _header(text: str, config_path: str) -> str:

@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import json
-import math
 import os
 import re
 from collections.abc import Iterator
@@ -220,11 +219,6 @@ def save_data_facts(data: "LightningDataModule", folder: Path) -> None:
 
 
 def write_json(path: Path, value: dict[str, Any]) -> None:
-    atomic.write_text(path, json.dumps(_strict(value), indent=2) + "\n")
-
-
-def _strict(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    """Writes ``value`` atomically, with null in place of NaN and infinity, which JSON lacks."""
+    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    atomic.write_text(path, json.dumps(finite, indent=2) + "\n")

@@ -34,18 +34,17 @@ class SavedRun:
         recipe = source.recipe(trust)
         if recipe is None:
             return None
-        here, folder = os.getcwd(), source.folder
+        here = os.getcwd()
+        folder = source.folder
+        paths_from = recipe.working_folder if _can_enter(recipe.working_folder) else here
         if folder is not None and folder.is_in_place():
             # A branch holds copies of its parent's checkpoints, so only the folder's own config counts.
             own = (source.file and folder.read_recipe()) or recipe
-            paths_from = recipe.working_folder if _can_enter(recipe.working_folder) else here
             calls = [call.name for call in calls_in(own.config)]
             return cls(recipe, _unless_here(paths_from), True, own.imports_from, None, calls)
         moved_to = folder.moved_working_folder(recipe.working_folder) if folder else None
         candidates = [path for path in (recipe.working_folder, moved_to, here) if path and _can_enter(path)]
-        paths_from = first_with_files(recipe.config, candidates) or (
-            recipe.working_folder if _can_enter(recipe.working_folder) else here
-        )
+        paths_from = first_with_files(recipe.config, candidates) or paths_from
         stayed = paths_from == recipe.working_folder and _can_enter(recipe.imports_from)
         code_folder = recipe.imports_from if stayed else paths_from
         run = folder.path if folder else source.checkpoint().parent
