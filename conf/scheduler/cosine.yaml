@@ -1,3 +1,3 @@
 _target_: trainer.engine.schedules.Cosine
-warmup: 0.05  # a fraction of the run
-final: 0.1  # a fraction of the peak rate
+warmup: 0.05  # the fraction of the run in which the learning rate rises
+final: 0.1  # the last value, as a fraction of the peak learning rate

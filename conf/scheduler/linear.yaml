@@ -1,3 +1,3 @@
 _target_: trainer.engine.schedules.Linear
-warmup: 0.05  # a fraction of the run
-final: 0.0  # a fraction of the peak rate
+warmup: 0.05  # the fraction of the run in which the learning rate rises
+final: 0.0  # the last value, as a fraction of the peak learning rate

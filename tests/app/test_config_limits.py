@@ -59,7 +59,7 @@ def resolve(data):
 
 
 def reopen(path):
-    Source(RunFolder(path), None).recipe(trust=False).reopened()
+    Source(RunFolder(path), None).saved_config(trust=False).with_references()
 
 
 @pytest.mark.parametrize("kind", INTERPOLATIONS)

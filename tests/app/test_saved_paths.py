@@ -8,7 +8,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from tests.app.running import Project
-from trainer.app.config.saved_paths import anchor_new_paths
+from trainer.app.config.saved_paths import make_new_paths_absolute
 
 READER = """
 import glob, json, os
@@ -92,6 +92,6 @@ def test_only_typed_paths_are_made_absolute(tmp_path, monkeypatch, key, before, 
     section, name = key.split(".")
     composed = OmegaConf.create({section: {name: value, "kept": "val.csv", "follows": f"${{{key}}}"}})
     saved = {section: {name: before, "kept": "val.csv", "follows": f"${{{key}}}"}}
-    anchor_new_paths(composed, saved, [f"{key}={value}"], str(there.path))
+    make_new_paths_absolute(composed, saved, [f"{key}={value}"], str(there.path))
     meant = os.path.join(here.path, value) if is_path else value
     assert dict(composed[section]) == {name: meant, "kept": "val.csv", "follows": meant}

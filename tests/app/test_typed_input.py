@@ -5,7 +5,7 @@ import math
 import pytest
 import yaml
 
-from trainer.app.config.overrides import parse, tidy
+from trainer.app.config.overrides import normalize, parse
 from trainer.app.config.targets import build
 from trainer.app.config.yaml_files import read_config
 from trainer.chain import Refused
@@ -76,12 +76,12 @@ def test_what_is_unclear_is_refused_with_file_line_and_fix(tmp_path, contents, w
 )
 @pytest.mark.parametrize("key", ["resume", "data.path", "data.test_path", "init_from"])
 def test_paths_need_no_quotes(key, path):
-    assert parse(*tidy([f"{key}={path}"], sweeping=False)).value() == path
+    assert parse(*normalize([f"{key}={path}"], sweeping=False)).value() == path
 
 
 def test_choices_of_blocks_combine_also_in_a_sweep():
-    assert tidy(["+strategy=ema", "strategy=[amp,ema]"], False) == ["+strategy=[ema,amp]"]
-    assert tidy(["+strategy=ema", "+strategy=[],amp"], True) == ["+strategy=[ema],[ema,amp]"]
+    assert normalize(["+strategy=ema", "strategy=[amp,ema]"], False) == ["+strategy=[ema,amp]"]
+    assert normalize(["+strategy=ema", "+strategy=[],amp"], True) == ["+strategy=[ema],[ema,amp]"]
 
 
 def test_files_and_overrides_agree(project):

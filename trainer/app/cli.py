@@ -1,4 +1,4 @@
-"""``python -m trainer``. Nothing here imports torch before the config has passed its checks."""
+"""The command line, ``python -m trainer``. torch is imported only after the config has passed its checks."""
 
 import io
 import logging
@@ -22,11 +22,11 @@ import trainer
 from trainer.app.commands.report import report
 from trainer.app.commands.sweep.jobs import Sweep
 from trainer.app.commands.sweep.optuna_study import sweeper_overrides
-from trainer.app.config import overrides as typed
+from trainer.app.config import overrides as override_text
 from trainer.app.config.compose import Hydra, get_args_parser, start_hydra
 from trainer.app.config.limits import check_grid_size, limited_interpolation
 from trainer.app.config.saved import RUN_FOLDER, SavedConfig, value_at
-from trainer.app.config.saved_paths import anchor_new_paths
+from trainer.app.config.saved_paths import make_new_paths_absolute
 from trainer.app.config.schema import COMMANDS, COMMANDS_ON_A_RUN, Config, cluster_settings, validate
 from trainer.app.config.start_folder import working_in
 from trainer.app.config.trust import check_saved_calls
@@ -51,8 +51,10 @@ BUILT_IN = next(folder for path in trainer.__path__ if (folder := Path(path) / "
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    # DDP's advice on unused parameters does not apply, and asking for GPUs must not spoil a fork.
+    """Runs the command in ``argv``, by default the process's own, and exits. A refusal exits with code 2."""
+    # DDP's advice on unused parameters does not apply here.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    # Counting GPUs must not initialize CUDA before a fork.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     # By default idle threads spin so long that a run on a busy machine is several times slower.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
@@ -73,89 +75,97 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
 
 class _Refusal(BaseException):
-    """Hydra would print its own lines around an ordinary exception."""
+    """Carries a refusal through Hydra, which would print its own lines around an ordinary exception."""
 
 
 @dataclass
-class _Task:
-    """Hydra's task function. A launcher may send it to another process."""
+class _TaskFunction:
+    """The function that Hydra calls with each job's config. A launcher may send it to another process."""
 
     saved: SavedRun | None
     run_name: str
     primary: Config
     """The saved config as Hydra composed from it."""
     sweep: Sweep | None = None
-    home: str = field(default_factory=os.getcwd)
-    offered: Path | None = None
+    start_folder: str = field(default_factory=os.getcwd)
+    output_dir: Path | None = None
+    """The folder that Hydra made for the latest job. A sweep may run the job in another."""
     exit_code: int = 0
 
     def __call__(self, composed: DictConfig) -> float | None:
         start_logging()
         context: Any = HydraConfig.get()
-        self.offered = Path(context.runtime.output_dir)
+        self.output_dir = Path(context.runtime.output_dir)
         with read_write(context.runtime):
             context.runtime.output_dir = RUN_FOLDER
         try:
-            with self._prepared(composed, context) as recipe:
+            with self._prepared(composed, context) as saved_config:
                 if self.sweep is not None:
-                    return self.sweep.run(recipe, self.offered, context.job.num)
-                self.exit_code = self._run(recipe, RunFolder(self.offered)).exit_code
+                    return self.sweep.run(saved_config, self.output_dir, context.job.num)
+                self.exit_code = self._run(saved_config, RunFolder(self.output_dir)).exit_code
         except Refused as refusal:
             raise _Refusal(str(refusal)) from None
         return None
 
     @contextmanager
     def _prepared(self, composed: DictConfig, context: Any) -> Iterator[SavedConfig]:
-        """The job's recipe, with the current directory and the import path that it needs."""
+        """Yields the job's config, inside the current directory and with the import path that it needs."""
         choices = {key: value for key, value in context.runtime.choices.items() if "hydra/" not in key}
         overrides: Any = OmegaConf.to_container(context.overrides.task)
-        if self.home not in sys.path:
-            sys.path.insert(0, self.home)
+        if self.start_folder not in sys.path:
+            sys.path.insert(0, self.start_folder)
         if self.saved is None:
-            yield replace(SavedConfig.of(composed, choices, self.home, overrides), code_folder=self.home)
+            yield replace(
+                SavedConfig.of(composed, choices, self.start_folder, overrides), code_folder=self.start_folder
+            )
             return
         saved = self.saved
-        if saved.paths_from is not None or saved.recipe.working_folder != self.home:
-            log.warning(f"Relative paths in the saved config start from {saved.paths_from or self.home}.")
+        if saved.paths_from is not None or saved.saved_config.working_folder != self.start_folder:
+            log.warning(
+                f"Relative paths in the saved config start from {saved.paths_from or self.start_folder}."
+            )
         if saved.paths_from is not None:
-            anchor_new_paths(composed, self.primary, overrides, saved.paths_from)
-        recipe = SavedConfig.of(
-            composed, saved.recipe.choices | choices, saved.paths_from or self.home, overrides
+            make_new_paths_absolute(composed, self.primary, overrides, saved.paths_from)
+        saved_config = SavedConfig.of(
+            composed, saved.saved_config.choices | choices, saved.paths_from or self.start_folder, overrides
         )
-        trust = _is_true(value_at(recipe.config, ("checkpoint", "trust")))
-        recipe.code_folder = saved.allow_imports(self.home, trust)
+        trust = _is_true(value_at(saved_config.config, ("checkpoint", "trust")))
+        saved_config.code_folder = saved.allow_imports(self.start_folder, trust)
         with working_in(saved.paths_from):
             if not trust:
                 if self.sweep is None:
-                    validate(recipe.config)
+                    validate(saved_config.config)
                 import_engine()
-                check_saved_calls(recipe.config, OmegaConf.to_container(composed), saved.origin())
-            yield recipe
+                check_saved_calls(saved_config.config, OmegaConf.to_container(composed), saved.origin())
+            yield saved_config
 
-    def _run(self, recipe: SavedConfig, folder: RunFolder) -> Outcome:
-        settings = validate(recipe.config)
+    def _run(self, saved_config: SavedConfig, folder: RunFolder) -> Outcome:
+        """Runs the config's command as a single job."""
+        settings = validate(saved_config.config)
         import_engine()
         if settings.command == "plan":
             from trainer.app.commands.plan.command import plan
 
-            return plan(recipe, folder)
+            return plan(saved_config, folder)
         if settings.command in COMMANDS_ON_A_RUN:
             from trainer.app.commands.use_run import use_run
 
-            return use_run(recipe, settings)
+            return use_run(saved_config, settings)
         from trainer.app.commands.job import run_job
 
-        place = find_launch_environment(settings.cluster, settings.trainer.num_nodes)
-        if place is not None and folder.path.name == self.run_name:
-            # Each process was given a name of its own, and the first one's will serve all.
+        launch = find_launch_environment(settings.cluster, settings.trainer.num_nodes)
+        if launch is not None and folder.path.name == self.run_name:
+            # Each process made up a folder name of its own, and all will use that of process 0.
             with suppress(OSError):
                 folder.path.rmdir()
-        if place is not None and place.index == 0:
-            meet(place, settings.cluster.timeout).tell("saved", self.saved and asdict(self.saved))
-        return run_job(recipe, settings, folder, isolated=False)
+        if launch is not None and launch.index == 0:
+            meet(launch, settings.cluster.timeout).tell("saved", self.saved and asdict(self.saved))
+        return run_job(saved_config, settings, folder, isolated=False)
 
 
 class Command:
+    """One invocation of the program: chooses the config to start from, and hands it to Hydra."""
+
     def __init__(self, arguments: Namespace) -> None:
         self.arguments = arguments
         self.hydra: Hydra = start_hydra(_config_folders(arguments))
@@ -164,20 +174,23 @@ class Command:
         self.name = arguments.config_name or ROOT_CONFIG
         self.sweeping = arguments.multirun or "hydra.mode=MULTIRUN" in arguments.overrides
         self.groups = self.hydra.config_loader.list_groups("")
-        self.overrides = typed.tidy(arguments.overrides, self.sweeping)
+        self.overrides = override_text.normalize(arguments.overrides, self.sweeping)
         self.saved: SavedRun | None = None
         self.primary: Config = {}
         self.run_name = ""
 
     def given(self, key: str) -> str | None:
-        return typed.value_of(self.overrides, key)
+        """Returns the value that the command line gives ``key``, or None."""
+        return override_text.value_of(self.overrides, key)
 
     def run(self) -> int:
-        arguments, hydra = self.arguments, self.hydra
+        """Carries the command out, and returns the exit code."""
+        arguments = self.arguments
+        hydra = self.hydra
         if arguments.help:
             print(help_text(hydra.config_loader))
             return 0
-        command = typed.value_of(self.overrides, "command") or "train"
+        command = self.given("command") or "train"
         if command not in COMMANDS:
             raise Refused(f"command={command}: unknown command. {suggest(command, COMMANDS, 'Commands')}")
         if command in (*COMMANDS_ON_A_RUN, "report") and (self.sweeping or not self.given("run")):
@@ -199,41 +212,45 @@ class Command:
         return 0
 
     def _choose_primary_config(self, command: str) -> None:
+        """Makes a saved config Hydra's primary config, if ``resume=`` or ``run=`` names a run."""
         key = "run" if command != "train" and self.given("run") else "resume"
         named = self.given(key)
         name = self.run_name = new_run_name(self.arguments, self.overrides, resumes_itself=named == AUTO)
         OmegaConf.register_new_resolver("run_name", lambda: name, replace=True)
         folder = None
         if named is not None and (key, named) != ("resume", AUTO):
-            folder = self._recall(key, named)
+            folder = self._open_saved_run(key, named)
         if self.saved is None:
             listed = [group for entry in self.root["defaults"] if isinstance(entry, dict) for group in entry]
             if self.name == ROOT_CONFIG:
-                self.overrides = typed.with_right_pluses(self.overrides, self.groups, listed)
+                self.overrides = override_text.with_group_prefixes(self.overrides, self.groups, listed)
             return
         config, self.overrides = primary_config(
-            self.saved.recipe, self.overrides, self.groups, self.saved.in_place
+            self.saved.saved_config, self.overrides, self.groups, self.saved.in_place
         )
         self.primary = config
         if command in COMMANDS_ON_A_RUN:
             # What a cluster trained can be used on a laptop.
-            alone = {"accelerator": "auto", "devices": 1, "num_nodes": 1}
-            config["trainer"] = (config.get("trainer") or {}) | alone
+            one_device = {"accelerator": "auto", "devices": 1, "num_nodes": 1}
+            config["trainer"] = (config.get("trainer") or {}) | one_device
             config |= {"cluster": {}, "resume": None}
         defaults = ["_self_", *(entry for entry in self.root["defaults"] if "override hydra/" in str(entry))]
         self.name = f"{ROOT_CONFIG}_saved"
         ConfigStore.instance().store(self.name, {**config, "defaults": defaults, "hydra": self.root["hydra"]})
         if folder is not None and self.given("hydra.run.dir") is None:
-            self.overrides.append(f"hydra.run.dir={typed.quoted(str(folder.path))}")
+            self.overrides.append(f"hydra.run.dir={override_text.quoted(str(folder.path))}")
 
-    def _recall(self, key: str, named: str) -> RunFolder | None:
-        """Reads the saved config. Other nodes may not see the folder, so they get it from the first."""
+    def _open_saved_run(self, key: str, named: str) -> RunFolder | None:
+        """Sets ``self.saved``, and returns the run's folder if it has one.
+
+        Other nodes may not see that folder, so they receive the saved config from node 0.
+        """
         cluster = cluster_settings(
             {name: self.given(f"cluster.{name}") for name in ("address", "port", "node_rank", "timeout")}
         )
-        place = find_launch_environment(cluster, nodes=1) if key == "resume" else None
-        if place is not None and place.index:
-            saved = meet(place, cluster.timeout).hear("saved")
+        launch = find_launch_environment(cluster, nodes=1) if key == "resume" else None
+        if launch is not None and launch.index:
+            saved = meet(launch, cluster.timeout).hear("saved")
             self.saved = saved and SavedRun.from_first_node(saved)
             return None
         source = Source.named(named, key)
@@ -241,40 +258,43 @@ class Command:
         return source.folder
 
     def _start(self) -> int:
-        task = _Task(self.saved, self.run_name, self.primary)
+        """Runs one job or a sweep, and returns the exit code."""
+        task = _TaskFunction(self.saved, self.run_name, self.primary)
         config = self.hydra.config_loader.load_configuration(self.name, self.overrides, RunMode.MULTIRUN)
-        self.sweeping |= config.hydra.mode == RunMode.MULTIRUN
+        if config.hydra.mode == RunMode.MULTIRUN:
+            self.sweeping = True
         overrides = [*self.overrides, f"hydra.mode={'MULTIRUN' if self.sweeping else 'RUN'}"]
         if self.sweeping:
             return self._sweep(task, config, overrides)
         try:
             self.hydra.run(self.name, task, overrides, with_log_configuration=False)
         except OSError as error:
-            if task.offered is None:
+            if task.output_dir is None:
                 raise unwritable(error.filename, error) from error
             raise
         finally:
             # Hydra makes the folder before the job can be refused.
             with suppress(OSError):
-                os.rmdir(task.offered or "")
+                os.rmdir(task.output_dir or "")
         return task.exit_code
 
-    def _sweep(self, task: _Task, config: DictConfig, overrides: list[str]) -> int:
+    def _sweep(self, task: _TaskFunction, config: DictConfig, overrides: list[str]) -> int:
         if "LOCAL_WORLD_SIZE" in os.environ:
             raise Refused(
                 "A sweep starts its own processes. Run -m without torchrun, and set trainer.devices."
             )
         if config.hydra.sweeper._target_.endswith(".BasicSweeper"):
             listed = [f"{key}={value}" for key, value in (config.hydra.sweeper.params or {}).items()]
-            swept = {typed.key_of(line): typed.parse(line) for line in (*listed, *overrides)}
+            swept = {override_text.key_of(line): override_text.parse(line) for line in (*listed, *overrides)}
             check_grid_size(list(swept.values()))
-        root, resuming = Path(os.path.abspath(config.hydra.sweep.dir)), config.get("resume") is not None
+        root = Path(os.path.abspath(config.hydra.sweep.dir))
+        resuming = config.get("resume") is not None
         if not resuming and runs_under(root):
             raise Refused(
                 f"{root} already holds a sweep. Add resume=auto to go on, or set another hydra.sweep.dir."
             )
         overrides += [
-            f"hydra.sweep.dir={typed.quoted(str(root))}",
+            f"hydra.sweep.dir={override_text.quoted(str(root))}",
             *sweeper_overrides(config, overrides, root, resuming),
         ]
         task.sweep = Sweep(root, resuming)
@@ -302,6 +322,7 @@ def _is_true(value: Any) -> bool:
 
 
 def _config_folders(arguments: Namespace) -> list[Path]:
+    """Returns the folders that hold config groups: the user's first, then the built-in one."""
     named = [Path(folder).expanduser() for folder in (arguments.config_dir, arguments.config_path) if folder]
     for folder in named:
         if not folder.is_dir():

@@ -1,4 +1,4 @@
-"""Messages: to the screen at once, and to train.log once the run is accepted."""
+"""Logging: messages go to the console at once, and to train.log once the run is accepted."""
 
 import logging
 import sys
@@ -11,7 +11,7 @@ from tqdm import tqdm
 log = logging.getLogger("trainer")
 
 # Advice that does not apply here, and a deprecation between the libraries.
-_NOISE = (
+_IGNORED_WARNINGS = (
     ".*does not have many workers",
     ".*is smaller than the logging interval",
     ".*LeafSpec",
@@ -27,11 +27,13 @@ _NOISE = (
 )
 
 
-class _Screen(logging.Handler):
+class _ConsoleHandler(logging.Handler):
+    """Prints records without breaking the progress bar, and holds them until there is a log file."""
+
     def __init__(self) -> None:
         super().__init__()
         self.setFormatter(logging.Formatter("%(message)s"))
-        self.lines: list[str] = []
+        self.pending: list[str] = []
         self.file: Path | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -41,36 +43,40 @@ class _Screen(logging.Handler):
         with suppress(OSError):
             tqdm.write(text, file=stream, nolock=True)
             stream.flush()
-        self.lines.append(f"[{logging.Formatter().formatTime(record, '%Y-%m-%d %H:%M:%S')}] {text}\n")
+        self.pending.append(f"[{logging.Formatter().formatTime(record, '%Y-%m-%d %H:%M:%S')}] {text}\n")
         self.flush()
 
     def flush(self) -> None:
-        if self.file is not None and self.lines:
-            lines, self.lines = self.lines, []
+        if self.file is not None and self.pending:
+            lines, self.pending = self.pending, []
             with suppress(OSError), self.file.open("a", encoding="utf-8", errors="replace") as file:
                 file.writelines(lines)
 
 
-_screen = _Screen()
+_handler = _ConsoleHandler()
 
 
 def start_logging(rank: int = 0) -> None:
-    """Users' own loggers are shown too. Ranks after the first show only errors."""
+    """Sends all logging and warnings to the console, users' loggers included.
+
+    Ranks other than 0 show only errors.
+    """
     root = logging.getLogger()
-    root.addHandler(_screen)
+    root.addHandler(_handler)
     root.setLevel(logging.INFO)
-    _screen.setLevel(logging.ERROR if rank else logging.INFO)
+    _handler.setLevel(logging.ERROR if rank else logging.INFO)
     for name in ("pytorch_lightning", "lightning_fabric", "hydra", "httpx", "httpx2", "huggingface_hub"):
         library = logging.getLogger(name)
         library.handlers.clear()
         library.setLevel(logging.WARNING)
         library.propagate = True
     logging.captureWarnings(True)
-    for message in _NOISE:
+    for message in _IGNORED_WARNINGS:
         warnings.filterwarnings("ignore", message)
 
 
 def format_table(rows: list[list[str]]) -> str:
+    """Returns the rows as text, in left-aligned columns."""
     # Users' text must not move the terminal's cursor.
     rows = [["".join(char if char.isprintable() else " " for char in cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -78,7 +84,10 @@ def format_table(rows: list[list[str]]) -> str:
 
 
 def log_to(path: Path | None) -> None:
-    """Writes what was held back to ``path``, and all that follows. None forgets it and holds back again."""
-    _screen.file = path
-    _screen.flush()
-    _screen.lines = []
+    """Appends the messages held so far to ``path``, and all that follow.
+
+    With None, they are dropped, and later ones are held until there is a path again.
+    """
+    _handler.file = path
+    _handler.flush()
+    _handler.pending = []

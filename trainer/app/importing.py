@@ -1,4 +1,4 @@
-"""Importing torch and Lightning, which is most of a short run."""
+"""Imports torch and Lightning, which takes most of the time of a short run."""
 
 import gc
 import sys
@@ -6,9 +6,10 @@ from importlib import import_module
 
 
 def import_engine() -> None:
-    """Imports make lasting objects, which the collector would walk again and again.
+    """Imports the training code with the garbage collector paused, and then freezes the new objects.
 
-    Frozen, they are also left alone at exit, and in the forks that run a sweep's jobs.
+    Imports make long-lived objects, which the collector would scan again and again. Frozen ones are also
+    skipped at exit, and in the forks that run a sweep's jobs.
     """
     if "trainer.app.commands.job" in sys.modules or not gc.isenabled():
         return

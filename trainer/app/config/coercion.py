@@ -1,4 +1,4 @@
-"""Reads a value by the type of the argument that it is for, where a target states or shows one."""
+"""Converts a config value to the type of the argument that it is for."""
 
 import inspect
 import types
@@ -15,43 +15,56 @@ _PLAIN = (bool, int, float, str)
 
 
 def coerced(key: str, value: Any, target: Callable[..., Any], parameter: inspect.Parameter) -> Any:
-    """``'off'`` would be true, and ``1e5`` is no use as a count."""
-    kinds, stated = _kinds(target, parameter)
-    if not kinds or type(value) not in _PLAIN or type(value) in kinds:
+    """Returns ``value`` as the type that ``parameter`` of ``target`` has by annotation or by default.
+
+    Otherwise the text ``'off'`` would count as true, and ``1e5`` would be no use as a count. pydantic's lax
+    mode does not serve here: it takes ``true`` for a number, and turns 1 into 1.0.
+
+    Raises:
+        Refused: If the value cannot be of that type. The message names ``key``.
+    """
+    accepted, is_annotated = _plain_types(target, parameter)
+    if not accepted or type(value) not in _PLAIN or type(value) in accepted:
         return value
-    if kinds == {str}:
-        if not stated:
+    if accepted == {str}:
+        if not is_annotated:
             return value
         raise Refused(
             f"{key} takes text, but its value was read as {value}. Put it in quotes: \"{key}='TEXT'\"."
         )
-    read = plain_scalar(value) if isinstance(value, str) else value
-    if type(read) in kinds or (type(read) is int and float in kinds) or (bool in kinds and read in (0, 1)):
-        return read
-    if type(read) is float and int in kinds and read.is_integer():
-        return int(read)
+    parsed = plain_scalar(value) if isinstance(value, str) else value
+    if (
+        type(parsed) in accepted
+        or (type(parsed) is int and float in accepted)
+        or (bool in accepted and parsed in (0, 1))
+    ):
+        return parsed
+    if type(parsed) is float and int in accepted and parsed.is_integer():
+        return int(parsed)
     # A default of 0 or False does not rule out 0.5 or a word of the target's own.
-    if not stated and not (isinstance(read, str) and read[:1] in "+-.0123456789("):
+    if not is_annotated and not (isinstance(parsed, str) and parsed[:1] in "+-.0123456789("):
         return value
-    wanted = (
-        "true or false" if kinds == {bool} else "a whole number" if kinds == {int} and stated else "a number"
-    )
+    wanted = "a number"
+    if accepted == {bool}:
+        wanted = "true or false"
+    elif accepted == {int} and is_annotated:
+        wanted = "a whole number"
     raise Refused(f"{key}={value!r}: it should be {wanted}.")
 
 
-def _kinds(target: Callable[..., Any], parameter: inspect.Parameter) -> tuple[set[Any], bool]:
-    """The argument's types, if they are all plain, and whether an annotation states them."""
-    stated = stated_types(target, parameter)
-    if stated is None:
+def _plain_types(target: Callable[..., Any], parameter: inspect.Parameter) -> tuple[set[Any], bool]:
+    """Returns the argument's types, if they are all plain, and whether they come from an annotation."""
+    annotated = annotated_types(target, parameter)
+    if annotated is None:
         return {type(parameter.default)} & set(_PLAIN), False
     # torch's learning rates may be tensors, which no config holds.
-    usable = [kind for kind in stated if kind is not type(None) and getattr(kind, "__name__", "") != "Tensor"]
-    kinds = {str if isinstance(kind, type) and issubclass(kind, PurePath) else kind for kind in usable}
-    return (kinds if kinds <= set(_PLAIN) else set()), True
+    usable = [cls for cls in annotated if cls is not type(None) and getattr(cls, "__name__", "") != "Tensor"]
+    accepted = {str if isinstance(cls, type) and issubclass(cls, PurePath) else cls for cls in usable}
+    return (accepted if accepted <= set(_PLAIN) else set()), True
 
 
-def stated_types(target: Callable[..., Any], parameter: inspect.Parameter) -> list[Any] | None:
-    """The alternatives in the argument's annotation. None if it has none that can be read."""
+def annotated_types(target: Callable[..., Any], parameter: inspect.Parameter) -> list[Any] | None:
+    """Returns the alternatives in the argument's annotation, or None if it has none that can be read."""
     annotation = parameter.annotation
     if isinstance(annotation, str):
         with suppress(Exception):

@@ -1,4 +1,4 @@
-"""Hydra's config loader, taught about blocks. The one place that leans on Hydra's private API."""
+"""Hydra's config loader, extended for blocks and size limits. Most uses of Hydra's private API are here."""
 
 import copy
 import itertools
@@ -23,7 +23,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.app.config.limits import MAX_INCLUDED_FILES, MAX_VALUES, SizeLimit, limited_interpolation
 from trainer.app.config.schema import unknown_keys
-from trainer.app.config.yaml_files import YamlFolder, doubt_about, plain_scalar
+from trainer.app.config.yaml_files import YamlFolder, fix_for_typo, plain_scalar
 from trainer.blocks import CHOICES
 from trainer.chain import Refused
 from trainer.chain.errors import Problems, suggest
@@ -37,7 +37,7 @@ _OPEN_SECTIONS = ("data", "model", "task", "optimizer", "scheduler", "logger", "
 
 
 def start_hydra(folders: list[Path]) -> Hydra:
-    """A Hydra that looks for config groups in ``folders``, in their order."""
+    """Returns a Hydra that looks for config groups in ``folders``, in their order."""
     version.setbase("1.3")
     SourcesRegistry.instance().register(YamlFolder)
     search_path = create_config_search_path(None)
@@ -52,7 +52,7 @@ def start_hydra(folders: list[Path]) -> Hydra:
 
 
 def leaves(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value that is not a mapping with entries, under its dotted key."""
+    """Yields the dotted key and the value of everything in ``value`` that is not a mapping with entries."""
     if isinstance(value, Mapping) and (value or not prefix):
         for key, item in value.items():
             yield from leaves(item, f"{prefix}.{key}" if prefix else str(key))
@@ -61,6 +61,8 @@ def leaves(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 class _Loader(ConfigLoaderImpl):
+    """Composes a config as Hydra does, fills in defaults, and refuses unknown keys with advice."""
+
     _overrides: list[Override]
     _problems: list[str]
 
@@ -72,17 +74,17 @@ class _Loader(ConfigLoaderImpl):
                 config = super().load_configuration(config_name, overrides, *args, **kwargs)
                 _try_resolving(config.hydra)
         except MissingConfigException as error:
-            raise Refused(self._missing(error)) from error
+            raise Refused(self._explain_missing_file(error)) from error
         except ConfigCompositionException as error:
-            raise Refused(self._uncomposed(error)) from error
+            raise Refused(self._explain_composition_error(error)) from error
         except AssertionError as error:
-            # Hydra fails like this while it words its own error about a list.
+            # Hydra fails an assertion while it formats its own error about the defaults list.
             raise Refused(
                 "A config file's defaults list has an entry after an override. Put overrides last."
             ) from error
         with open_dict(config), limited_interpolation("The config"):
-            _fill_blocks(config)
-            _fill_limits(config)
+            _fill_block_defaults(config)
+            _resolve_auto_limits(config)
         tree: Any = OmegaConf.to_container(config)
         SizeLimit("The config").add(tree)
         Problems([*self._problems, *unknown_keys(tree)]).refuse()
@@ -103,8 +105,8 @@ class _Loader(ConfigLoaderImpl):
 
     def _compose_config_from_defaults_list(self, defaults: list[Any], repo: Any) -> DictConfig:
         config = super()._compose_config_from_defaults_list(defaults, repo)
-        _fill_blocks(config)
-        self._problems = [*self._compare_presets(defaults, repo), *_misplaced(self._overrides, config)]
+        _fill_block_defaults(config)
+        self._problems = [*self._compare_presets(defaults, repo), *_check_overrides(self._overrides, config)]
         return config
 
     def _load_single_config(self, default: Any, repo: Any) -> Any:
@@ -116,17 +118,20 @@ class _Loader(ConfigLoaderImpl):
         return result
 
     def _compare_presets(self, defaults: list[Any], repo: Any) -> list[str]:
-        """A file may override those that it includes, but not another that was chosen beside it."""
+        """Returns a problem for each key on which two chosen strategy files disagree.
+
+        A file may override those that it includes, but not another that was chosen beside it.
+        """
         parents = {d.config_path: d.parent for d in defaults if d.config_path.startswith("strategy/")}
         presets: dict[str, dict[str, Any]] = {}
         for default in defaults:
-            if (top := default.config_path) in parents:
+            top = default.config_path
+            if top in parents:
                 while parents[top] in parents:
                     top = parents[top]
                 found = leaves(OmegaConf.to_container(self._load_single_config(default, repo).config))
-                presets.setdefault(top.removeprefix("strategy/"), {}).update(
-                    kv for kv in found if kv[1] != {}
-                )
+                preset = presets.setdefault(top.removeprefix("strategy/"), {})
+                preset.update({key: value for key, value in found if value != {}})
         settled = tuple(f"{override.key_or_group}." for override in self._overrides)
         first: dict[str, tuple[str, Any]] = {}
         disagreements = {}
@@ -140,7 +145,7 @@ class _Loader(ConfigLoaderImpl):
                     )
         return list(disagreements.values())
 
-    def _missing(self, error: MissingConfigException) -> str:
+    def _explain_missing_file(self, error: MissingConfigException) -> str:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         if not group or error.missing_cfg_file is None:
             return str(error).splitlines()[0]
@@ -149,14 +154,18 @@ class _Loader(ConfigLoaderImpl):
             f"{group}={name}: there is no {group}/{name}.yaml among the built-in files or in ./conf. {hint}"
         )
 
-    def _uncomposed(self, error: ConfigCompositionException) -> str:
+    def _explain_composition_error(self, error: ConfigCompositionException) -> str:
         cause = str(error.__cause__).splitlines()[0] if error.__cause__ else ""
         return " ".join(f"{error} {cause}".split())
 
 
 def _limit_loading(repo: Any) -> None:
-    """A few files that each include the next one many times would make a config of any size."""
-    load, loads = repo.load_config, itertools.count(1)
+    """Limits how many files and values ``repo`` loads.
+
+    A few files that each include the next one many times would otherwise make a config of any size.
+    """
+    load = repo.load_config
+    loads = itertools.count(1)
     # Hydra loads each file twice: for its defaults list, and to merge it.
     limit = SizeLimit("The config", 2 * MAX_VALUES)
 
@@ -171,15 +180,19 @@ def _limit_loading(repo: Any) -> None:
 
 
 def _try_resolving(node: Any) -> None:
-    """Hydra resolves its own keys later, where no limit applies. Some have no value until then."""
+    """Resolves Hydra's own keys now, under the limits, since Hydra does so later without any.
+
+    Errors are ignored, because some of these keys have no value until then.
+    """
     for key in node if isinstance(node, DictConfig) else range(len(node)):
         with suppress(OmegaConfBaseException):
-            if OmegaConf.is_config(child := node[key]):
+            child = node[key]
+            if OmegaConf.is_config(child):
                 _try_resolving(child)
 
 
-def _misplaced(overrides: list[Override], config: DictConfig) -> Iterator[str]:
-    """Checks overrides of the sections that have no schema, where only a plus adds a key."""
+def _check_overrides(overrides: list[Override], config: DictConfig) -> Iterator[str]:
+    """Yields the problems of overrides in sections that have no schema, where only a ``+`` adds a key."""
     tree: Any = OmegaConf.to_container(config)
     added = [override.key_or_group for override in overrides if override.type != OverrideType.CHANGE]
     for override in overrides:
@@ -207,10 +220,10 @@ def _misplaced(overrides: list[Override], config: DictConfig) -> Iterator[str]:
 
 
 def _as_in_yaml(override: Override, _: Keys, value: Any) -> Any:
-    """Unquoted words mean on the command line what they mean in a file. Quoted ones are of another class."""
+    """Reads an unquoted word as a config file would. A quoted one is a ``QuotedString``, and is kept."""
     if not isinstance(value, str) or not value:
         return value
-    if fix := doubt_about(value):
+    if fix := fix_for_typo(value):
         raise Refused(f"{override.input_line} would be read as text: {fix}, or quote it.")
     return plain_scalar(value)
 
@@ -221,15 +234,16 @@ def _blocks_in(config: Any) -> dict[Any, Any]:
     return blocks if isinstance(blocks, dict) else {}
 
 
-def _fill_blocks(config: DictConfig) -> None:
-    """A block's defaults live in its class alone."""
+def _fill_block_defaults(config: DictConfig) -> None:
+    """Writes each built-in block's defaults, which only its class defines, into the config."""
     for name, given in _blocks_in(config).items():
         given = {} if given is None or given is True else given
         if name in CHOICES and isinstance(given, dict) and "_target_" not in given:
             config.strategy[name] = CHOICES[name].model_construct().model_dump(mode="json") | given
 
 
-def _fill_limits(config: DictConfig) -> None:
+def _resolve_auto_limits(config: DictConfig) -> None:
+    """Replaces ``auto`` in ``trainer.max_steps`` and ``trainer.val_check_interval``."""
     trainer = config.get("trainer")
     if not isinstance(trainer, DictConfig):
         return

@@ -1,4 +1,4 @@
-"""Limits on a config's size, with its aliases and interpolations written out."""
+"""Limits on a config's size, which count its aliases and interpolations as if written out."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -34,7 +34,7 @@ class SizeLimit:
     characters: int = 0
 
     def add(self, value: Any, depth: int = 0) -> None:
-        """Takes plain data or YAML nodes. A shared part counts each time that it occurs."""
+        """Counts plain data or YAML nodes. A shared part counts each time that it occurs."""
         if isinstance(value, yaml.Node):
             value = dict(value.value) if isinstance(value, yaml.MappingNode) else value.value
         self.values += 1
@@ -62,9 +62,13 @@ class SizeLimit:
 def check_yaml(text: str, source: object, max_values: int = MAX_VALUES) -> None:
     """Refuses YAML that is too large, before anything expands it. Raises PyYAML's errors."""
     # Composing is recursive and slow, so the depth and the count come first, from the parser's events.
-    limit, depth = SizeLimit(source, max_values), 0
+    limit = SizeLimit(source, max_values)
+    depth = 0
     for number, event in enumerate(yaml.parse(text, yaml.SafeLoader)):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         if depth > MAX_DEPTH:
             raise Refused(f"{source} nests deeper than {MAX_DEPTH} levels. Flatten it.")
         # A value takes at most three events: its key, its start and its end.
@@ -74,7 +78,7 @@ def check_yaml(text: str, source: object, max_values: int = MAX_VALUES) -> None:
 
 
 def check_grid_size(overrides: Sequence[Override]) -> None:
-    """Hydra lists every combination before it starts the first."""
+    """Refuses a sweep with too many jobs. Hydra would list every combination before starting one."""
     jobs = 1
     for override in overrides:
         sweep = override.value()
@@ -96,7 +100,9 @@ def limited_interpolation(source: object) -> Iterator[None]:
 
     OmegaConf has no such limit and no hook, so this wraps the method that evaluates each ``${...}``.
     """
-    visit, limit, count = GrammarVisitor.visitInterpolation, SizeLimit(source), 0
+    visit = GrammarVisitor.visitInterpolation
+    limit = SizeLimit(source)
+    count = 0
 
     def visit_and_count(visitor: GrammarVisitor, context: Any) -> Any:
         nonlocal count
@@ -139,6 +145,7 @@ def _passing_through_omegaconf() -> Iterator[None]:
 
 
 def _plain(result: Any) -> Any:
+    """Returns the result of an interpolation as plain data."""
     if OmegaConf.is_config(result):
         return OmegaConf.to_container(result)
     return str(result) if isinstance(result, Node) else result

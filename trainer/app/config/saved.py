@@ -1,4 +1,4 @@
-"""A run's config in the form that it is saved in, and comes back from."""
+"""A run's config in the form that is saved in its folder and its checkpoints."""
 
 import copy
 import re
@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf, grammar_parser
 from omegaconf.errors import GrammarParseError, InterpolationKeyError, OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
-from trainer.app.config import overrides as typed
+from trainer.app.config import overrides as override_text
 from trainer.app.config.limits import MAX_VALUES, SizeLimit, limited_interpolation
 from trainer.app.config.schema import Config
 from trainer.chain import Refused
@@ -25,8 +25,10 @@ _ABSENT = object()
 
 @dataclass
 class SavedConfig:
+    """A resolved config, with what is needed to compose it again. The field names are saved too."""
+
     config: Config
-    """Resolved."""
+    """The config, with every interpolation resolved."""
     references: list[tuple[list[Any], str]] = field(default_factory=list)
     """Where the config had an interpolation of other keys, and its text."""
     choices: dict[str, str] = field(default_factory=dict)
@@ -48,20 +50,21 @@ class SavedConfig:
         """Checks the size and the form of what was read from ``source``, which anybody may have written."""
         SizeLimit(f"The config in {source}", 2 * MAX_VALUES).add(fields, depth=-1)
         try:
-            recipe = TypeAdapter(cls).validate_python(fields)
+            saved_config = TypeAdapter(cls).validate_python(fields)
         except ValidationError as error:
             name = ".".join(map(str, error.errors()[0]["loc"]))
             raise Refused(f"{source} is damaged: its {name or 'config'} has the wrong form.") from error
-        SizeLimit(f"The config in {source}").add(recipe.config)
-        if not _is_choice_of_auto(recipe.automatic):
+        SizeLimit(f"The config in {source}").add(saved_config.config)
+        if not _is_choice_of_auto(saved_config.automatic):
             raise Refused(f"{source} is damaged: it records a choice that auto cannot have made.")
         # Also turns tuples into lists, which every later step takes for granted.
-        return replace(recipe, config=map_strings(recipe.config, lambda _, text: text))
+        return replace(saved_config, config=map_strings(saved_config.config, lambda _, text: text))
 
     @classmethod
     def of(
         cls, composed: DictConfig, choices: dict[str, str], working_folder: str, overrides: list[str]
     ) -> "SavedConfig":
+        """Resolves the config that Hydra composed, and remembers its references to other keys."""
         try:
             with limited_interpolation("The config"):
                 config: Any = OmegaConf.to_container(
@@ -70,14 +73,14 @@ class SavedConfig:
         except OmegaConfBaseException as error:
             raise Refused(f"{error.full_key}: {str(error).splitlines()[0]}. {_fix(error)}") from error
         SizeLimit("The config").add(config)
-        # Other keys and the run's folder follow an override. The clock and the environment must not move.
+        # Resolvers that read the clock or the environment must keep their first values on resume.
         references = [
             (path, text)
             for path, text in strings_in(OmegaConf.to_container(composed))
             if "${" in text and not calls_resolver(text)
         ]
         return cls(
-            map_strings(config, lambda _, text: typed.expanded(text)),
+            map_strings(config, lambda _, text: override_text.expanded(text)),
             references,
             choices,
             working_folder,
@@ -85,30 +88,32 @@ class SavedConfig:
         )
 
     def placed_in(self, folder: object) -> Config:
+        """Returns the config with ``folder`` in place of ``RUN_FOLDER``."""
         return map_strings(self.config, lambda _, text: text.replace(RUN_FOLDER, str(folder)))
 
-    def _asked_of_auto(self) -> Config:
+    def _inputs_of_auto(self) -> Config:
         return {
             "auto": self.config["strategy"].get("auto"),
             "batch_size": self.config["data"].get("batch_size"),
         }
 
     def with_auto_resolved(self, values: Config) -> "SavedConfig":
+        """Returns a copy in which ``values``, by dotted key, replace the ``auto`` block that chose them."""
         config = copy.deepcopy(self.config)
         del config["strategy"]["auto"]
         for key, value in values.items():
             section, name = key.split(".")
             config[section][name] = value
-        return replace(self, config=config, automatic={"asked": self._asked_of_auto(), "values": values})
+        return replace(self, config=config, automatic={"asked": self._inputs_of_auto(), "values": values})
 
     def following(self, saved: "SavedConfig") -> "SavedConfig":
-        """Takes over what ``auto`` chose for ``saved``, if it is asked the same again."""
-        if "auto" in self.config["strategy"] and self._asked_of_auto() == saved.automatic.get("asked"):
+        """Returns this config with what ``auto`` chose for ``saved``, if its inputs are the same again."""
+        if "auto" in self.config["strategy"] and self._inputs_of_auto() == saved.automatic.get("asked"):
             return self.with_auto_resolved(saved.automatic["values"])
         return self if self.automatic else replace(self, automatic=saved.automatic)
 
-    def reopened(self) -> Config:
-        """The config to compose from again, in which references follow the keys that they name."""
+    def with_references(self) -> Config:
+        """Returns the config with its interpolations restored, so that they follow a new override."""
         config: Any = OmegaConf.create(escaped(self.config))
         with limited_interpolation("The saved config"):
             for path, text in self.references:
@@ -117,7 +122,8 @@ class SavedConfig:
         return OmegaConf.to_container(config)  # type: ignore[return-value]
 
     def _restore_reference(self, config: DictConfig, path: list[Any], text: str) -> None:
-        value, parent = value_at(self.config, path, _ABSENT), config
+        value = value_at(self.config, path, _ABSENT)
+        parent = config
         if value is _ABSENT:
             return
         for part in path[:-1]:
@@ -155,6 +161,7 @@ def calls_resolver(text: str) -> bool:
 
 
 def _is_choice_of_auto(automatic: Config) -> bool:
+    """Whether ``automatic`` sets only what ``auto`` can choose: built-in blocks and the batch size."""
     values = automatic.get("values") if automatic else {}
     return isinstance(values, dict) and all(
         (key == "data.batch_size" and type(value) is int)
@@ -171,6 +178,7 @@ def _fix(error: OmegaConfBaseException) -> str:
 
 
 def value_at(node: Any, path: Sequence[Any], default: Any = None) -> Any:
+    """Returns the value under the keys and indices in ``path``, or ``default`` if there is none."""
     try:
         for part in path:
             node = node[part]
@@ -185,6 +193,7 @@ def strings_in(tree: Any) -> list[tuple[list[Any], str]]:
 
 
 def map_strings(value: Any, change: Callable[[list[Any], str], Any], path: tuple[Any, ...] = ()) -> Any:
+    """Returns a copy with ``change(path, text)`` in place of each string, and lists in place of tuples."""
     if isinstance(value, dict):
         return {key: map_strings(item, change, (*path, key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -193,5 +202,5 @@ def map_strings(value: Any, change: Callable[[list[Any], str], Any], path: tuple
 
 
 def escaped(config: Any) -> Any:
-    """Keeps OmegaConf from reading resolved text as an interpolation."""
-    return map_strings(config, lambda _, text: typed.escaped(text))
+    """Escapes every string in ``config``, so that OmegaConf does not read an interpolation in it."""
+    return map_strings(config, lambda _, text: override_text.escaped(text))

@@ -13,7 +13,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from trainer.app.config import overrides as typed
+from trainer.app.config import overrides as override_text
 from trainer.app.config.saved import strings_in, value_at
 from trainer.app.config.schema import Config
 
@@ -22,34 +22,46 @@ _SECTIONS_WITH_PATHS = ("data.", "model.", "task.", "logger.", "callbacks.", "tr
 
 
 def first_with_files(config: Config, folders: Sequence[str]) -> str | None:
-    """The first of ``folders`` in which a relative path of the data, the model or the task exists."""
+    """Returns the first of ``folders`` in which a relative path of the data, model or task exists."""
     inputs = [config.get(section) for section in ("data", "model", "task")]
     # Names such as . and * exist in every folder.
     names = {text for _, text in strings_in(inputs) if text.strip("./*") and not os.path.isabs(text)}
     return next((folder for folder in folders if any(_exists(name, folder) for name in names)), None)
 
 
-def anchor_new_paths(composed: DictConfig, saved: Config, overrides: Sequence[str], folder: str) -> None:
-    """Makes the relative paths absolute that did not come from ``saved``, whose paths start in ``folder``."""
-    typed_keys = tuple(f"{typed.key_of(line)}." for line in overrides)
+def make_new_paths_absolute(
+    composed: DictConfig, saved: Config, overrides: Sequence[str], folder: str
+) -> None:
+    """Makes the relative paths in ``composed`` absolute, except those that came from ``saved``.
+
+    Those start from ``folder``, in which the job will work.
+    """
+    overridden = tuple(f"{override_text.key_of(line)}." for line in overrides)
     for path, text in strings_in(OmegaConf.to_container(composed)):
-        key, before = ".".join(map(str, path)), value_at(saved, path)
-        if text == before and not f"{key}.".startswith(typed_keys):
+        key = ".".join(map(str, path))
+        before = value_at(saved, path)
+        if text == before and not f"{key}.".startswith(overridden):
             continue
         # A reference to another key follows that key.
         if "${" in text and not text.startswith("${oc.env:"):
             continue
         value = value_at(composed, path)
-        if not isinstance(value, str) or not value or "://" in value or os.path.isabs(typed.expanded(value)):
+        if (
+            not isinstance(value, str)
+            or not value
+            or "://" in value
+            or os.path.isabs(override_text.expanded(value))
+        ):
             continue
         if _is_path(key, value, before, folder):
             # A glob must not take characters in the folder's name for its own.
             is_glob = not os.path.lexists(value) and _exists(value, ".")
             here = glob.escape(os.getcwd()) if is_glob else os.getcwd()
-            value_at(composed, path[:-1])[path[-1]] = typed.escaped(os.path.join(here, value))
+            value_at(composed, path[:-1])[path[-1]] = override_text.escaped(os.path.join(here, value))
 
 
 def _is_path(key: str, value: str, before: Any, folder: str) -> bool:
+    """Guesses whether the new ``value`` of ``key`` is a path. ``before`` is the key's saved value."""
     if key in _ALWAYS_PATHS:
         return (key, value) != ("resume", "auto")
     name = key.rpartition(".")[2]

@@ -1,4 +1,4 @@
-"""The composed config, validated once. Importing this does not import torch."""
+"""The schema of the composed config, and its validation. Importing this does not import torch."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -36,6 +36,8 @@ _PRECISIONS = (*MIXED_PRECISIONS, "16-true", "bf16-true", "32", "32-true", "64",
 
 
 class Section(BaseModel):
+    """A part of the config that is immutable and takes no unknown keys."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
@@ -136,6 +138,8 @@ def _is_duration(value: Any) -> bool:
 
 
 class ClusterSettings(Section):
+    """``cluster``: how the processes of a job on several nodes find each other."""
+
     launcher: Literal["auto", "local", "torchrun", "slurm", "manual"] = "auto"
     address: Text | None = None
     port: Annotated[Integer, Field(ge=1, le=65535)] | None = None
@@ -144,6 +148,7 @@ class ClusterSettings(Section):
 
 
 def cluster_settings(given: Config) -> ClusterSettings:
+    """Validates the ``cluster`` keys alone. Those that are None keep their defaults."""
     try:
         return ClusterSettings(**{key: value for key, value in given.items() if value is not None})
     except ValidationError as error:
@@ -151,14 +156,20 @@ def cluster_settings(given: Config) -> ClusterSettings:
 
 
 class WeightsChoice(Section):
+    """Whether a command uses the averaged weights or the live ones."""
+
     weights: Literal["auto", "averaged", "live"] = "auto"
 
 
 class EvalSettings(WeightsChoice):
+    """``eval``: the keys of ``command=eval``."""
+
     split: Literal["all", "val", "test"] = "all"
 
 
 class PredictSettings(WeightsChoice):
+    """``predict``: the keys of ``command=predict``."""
+
     input: Text | None = None
     prompt: Text | None = None
     output: Text | None = None
@@ -167,10 +178,14 @@ class PredictSettings(WeightsChoice):
 
 
 class SweepSettings(Section):
+    """``sweep``: the keys of a multirun."""
+
     stop_on_failure: bool = False
 
 
 class Settings(Section):
+    """The whole config. docs/config.md explains every key."""
+
     command: str = "train"
     seed: Annotated[Integer, Field(ge=0, lt=2**32)] = 0
     resume: Text | None = None
@@ -210,16 +225,19 @@ SECTIONS: dict[str, type[BaseModel]] = {
 
 
 def unknown_keys(config: Mapping[str, Any]) -> list[str]:
-    """Problems that no value could mend, so that a sweep can be refused before its first job."""
+    """Returns a problem for each unknown key.
+
+    No value could fix these, so a sweep can be refused before its first job.
+    """
     problems = _unknown(config, [*Settings.model_fields, "hydra"], "")
     for name, section in SECTIONS.items():
         problems += _unknown(config.get(name), section.model_fields, f"{name}.")
     groups = config.get("param_groups")
-    for number, group in enumerate(groups if isinstance(groups, list) else []):
-        problems += _unknown(group, ParamGroup.model_fields, f"param_groups.{number}.")
-    strategy = config.get("strategy")
-    for name, block in strategy.items() if isinstance(strategy, Mapping) else ():
-        if isinstance(block, Mapping) and "_target_" in block:
+    if isinstance(groups, list):
+        for number, group in enumerate(groups):
+            problems += _unknown(group, ParamGroup.model_fields, f"param_groups.{number}.")
+    for name, block in _as_mapping(config.get("strategy")).items():
+        if "_target_" in _as_mapping(block):
             continue
         if name in CHOICES:
             problems += _unknown(block, CHOICES[name].model_fields, f"strategy.{name}.")
@@ -229,9 +247,14 @@ def unknown_keys(config: Mapping[str, Any]) -> list[str]:
     return problems
 
 
+def _as_mapping(section: Any) -> Mapping[str, Any]:
+    """Treats a section of the wrong type as empty. pydantic reports the wrong type."""
+    return section if isinstance(section, Mapping) else {}
+
+
 def _unknown(section: Any, known: Iterable[str], prefix: str) -> list[str]:
     problems = []
-    for key in section if isinstance(section, Mapping) else ():
+    for key in _as_mapping(section):
         if prefix == "trainer." and key in MANAGED_TRAINER_ARGUMENTS:
             problems.append(f"trainer.{key} cannot be set here; {MANAGED_TRAINER_ARGUMENTS[key]}.")
         elif key not in known:
@@ -240,7 +263,11 @@ def _unknown(section: Any, known: Iterable[str], prefix: str) -> list[str]:
 
 
 def validate(config: Config) -> Settings:
-    """Refuses, with every problem that can be seen without building anything."""
+    """Returns the config as ``Settings``.
+
+    Raises:
+        Refused: With every problem that can be seen without building anything.
+    """
     problems = Problems()
     settings = None
     try:
@@ -248,8 +275,7 @@ def validate(config: Config) -> Settings:
     except ValidationError as error:
         problems.extend(explain(error, "", lambda _: ()).problems)
     blocks: list[Block] = []
-    strategy = config.get("strategy")
-    for name, keys in strategy.items() if isinstance(strategy, dict) else ():
+    for name, keys in _as_mapping(config.get("strategy")).items():
         if not isinstance(keys, dict):
             problems.append(
                 f"strategy.{name}={keys!r}: it should be a mapping. Remove it with ~strategy.{name}."
@@ -268,8 +294,7 @@ def validate(config: Config) -> Settings:
             )
     if problems or settings is None:
         # Otherwise the strategy reports conflicts, together with what only the built model can show.
-        optimizer = config.get("optimizer")
-        rule = _TORCH_RULES.get(str(optimizer.get("_target_"))) if isinstance(optimizer, dict) else None
+        rule = _TORCH_RULES.get(str(_as_mapping(config.get("optimizer")).get("_target_")))
         conflicts = resolve(blocks, Context((OptimizerFacts(rule),) if rule else ())).problems
         raise Refused(*problems, *conflicts)
     return settings
@@ -289,7 +314,9 @@ def _command_problems(settings: Settings) -> Iterable[str]:
 
 
 def _target_problems(settings: Settings) -> Iterable[str]:
-    for key in ("data", "model", "task", "scheduler", *([] if settings.own_optimizer else ["optimizer"])):
+    for key in ("data", "model", "task", "scheduler", "optimizer"):
+        if key == "optimizer" and settings.own_optimizer:
+            continue
         section = getattr(settings, key)
         if section is not None and not isinstance(section.get("_target_"), str):
             yield f"{key}._target_ is missing. Set it to the dotted name of a class, such as my_code.MyClass."
@@ -306,13 +333,13 @@ def _optimizer_problems(settings: Settings, blocks: list[Block]) -> Iterable[str
         return
     for key in ("lr", "weight_decay", "eps", "momentum"):
         value = optimizer.get(key)
-        is_number = type(value) in (int, float)
-        if (is_number and not 0 <= value < float("inf")) or isinstance(value, str | bool):  # type: ignore[operator]
+        is_out_of_range = isinstance(value, int | float) and not 0 <= value < float("inf")
+        if is_out_of_range or isinstance(value, str | bool):
             yield f"optimizer.{key}={value!r}: it should be a number, 0 or more."
-    decay = optimizer.get("weight_decay")
     for block in blocks:
-        if block.rule and decay is not None and decay != getattr(block, "weight_decay", decay):
-            yield (
-                f"optimizer.weight_decay={decay} would have no effect, because {block.name} replaces it. "
-                f"Set {block.key('weight_decay')} instead."
-            )
+        for key, replacement in block.optimizer_overrides().items():
+            if optimizer.get(key) not in (None, replacement):
+                yield (
+                    f"optimizer.{key}={optimizer[key]} would have no effect, because {block.name} replaces "
+                    f"it. Set {block.key(key)} instead."
+                )

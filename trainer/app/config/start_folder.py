@@ -10,6 +10,7 @@ _start: Path | None = None
 
 
 def start_folder() -> Path:
+    """Returns the folder that the command was started in, also inside ``working_in``."""
     return _start or Path.cwd()
 
 

@@ -1,4 +1,4 @@
-"""Calling a config's ``_target_``, with errors that name the config key."""
+"""Calls a config's ``_target_``, with errors that name the config key."""
 
 import inspect
 import re
@@ -22,6 +22,7 @@ _HYDRA_KEYS = ("_target_", "_partial_", "_convert_", "_recursive_", "_args_")
 
 
 def locate(key: str, name: Any) -> Callable[..., Any]:
+    """Returns the class or function with the dotted ``name``. ``key`` is its section, for messages."""
     found = find(key, name)
     if not callable(found):
         raise Refused(f"{key}._target_={name}: that is not a class or a function. Name one.")
@@ -29,11 +30,12 @@ def locate(key: str, name: Any) -> Callable[..., Any]:
 
 
 def find(key: str, name: Any, load: Callable[[str], Any] = import_module) -> Any:
-    """The object with this dotted name. ``load`` imports the modules on the way."""
+    """Returns the object with the dotted ``name``. ``load`` imports the modules on the way."""
     found: Any = None
     path = ""
     for part in str(name).split("."):
-        parent, path = path, f"{path}.{part}".lstrip(".")
+        parent = path
+        path = f"{parent}.{part}".lstrip(".")
         try:
             found = getattr(found, part) if parent and hasattr(found, part) else load(path)
         except Refused:
@@ -51,6 +53,7 @@ def find(key: str, name: Any, load: Callable[[str], Any] = import_module) -> Any
 
 
 def parameters(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """Returns the target's parameters. One without a signature counts as taking any keyword."""
     try:
         return inspect.signature(target).parameters
     except (TypeError, ValueError):
@@ -58,6 +61,7 @@ def parameters(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
 
 
 def required(target: Callable[..., Any]) -> list[str]:
+    """Returns the names of the target's parameters that have no default."""
     return [
         name
         for name, parameter in parameters(target).items()
@@ -71,6 +75,7 @@ def takes_any_keyword(target: Callable[..., Any]) -> bool:
 
 
 def check_keys(key: str, section: Config) -> None:
+    """Refuses the keys in ``section`` that its target does not take."""
     target = locate(key, section["_target_"])
     known = [*parameters(target), *_HYDRA_KEYS]
     Problems(
@@ -82,7 +87,10 @@ def check_keys(key: str, section: Config) -> None:
 
 
 def build(key: str, section: Config, /, *args: Any, **kwargs: Any) -> Any:
-    """``args`` and ``kwargs`` are passed as they are: Hydra would copy or convert them."""
+    """Calls the target of ``section`` with the section's values, and returns the result.
+
+    ``args`` and ``kwargs`` are passed as they are, whereas Hydra would copy or convert them.
+    """
     check_keys(key, section)
     target = locate(key, section["_target_"])
     positional = len(args) + len(section.get("_args_", ()))
@@ -101,7 +109,7 @@ def build(key: str, section: Config, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def sections_in(key: str, value: Any) -> dict[str, Config]:
-    """One ``_target_``, or those in a list or a mapping of them, by dotted key."""
+    """Returns the sections with a ``_target_`` by dotted key. ``value`` is one, or a container of them."""
     if value is None or value is False:
         return {}
     if isinstance(value, dict) and "_target_" in value:
@@ -113,12 +121,13 @@ def sections_in(key: str, value: Any) -> dict[str, Config]:
 
 
 def build_all(key: str, value: Any) -> list[Any]:
+    """Builds every section that ``sections_in`` finds."""
     return [build(name, section) for name, section in sections_in(key, value).items()]
 
 
 @contextmanager
 def refusing(key: str) -> Iterator[None]:
-    """A bad value or a missing file is the config's fault. Any other error keeps its traceback."""
+    """Turns errors from a bad value or a missing file into ``Refused``. Others keep their traceback."""
     try:
         try:
             yield
@@ -131,5 +140,5 @@ def refusing(key: str) -> Iterator[None]:
     except (ValueError, OSError, ImportError) as error:
         if re.match(r"(data|model|task|predict)\.\w|.*pip install", str(error)):
             raise Refused(str(error)) from error
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        raise Refused(f"{key}: {error} (raised at {place.filename}:{place.lineno})") from error
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        raise Refused(f"{key}: {error} (raised at {frame.filename}:{frame.lineno})") from error

@@ -1,4 +1,4 @@
-"""What a saved config may call without ``checkpoint.trust=true``. docs/trust.md has the rules."""
+"""Decides what a saved config may call without ``checkpoint.trust=true``. docs/trust.md has the rules."""
 
 import functools
 import multiprocessing
@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trainer.app.config import targets
-from trainer.app.config.coercion import stated_types
+from trainer.app.config.coercion import annotated_types
 from trainer.app.config.saved import value_at
 from trainer.app.config.schema import COMMANDS_ON_A_RUN, Config
 from trainer.chain import Refused
 from trainer.chain.errors import Problems
 
-_KINDS = {
+_BASE_CLASSES = {
     "data": ["pytorch_lightning.LightningDataModule"],
     "model": ["torch.nn.Module"],
     "task": ["pytorch_lightning.LightningModule"],
@@ -37,7 +37,7 @@ _KINDS = {
         "pytorch_lightning.plugins.LayerSync",
     ],
 }
-_ARGUMENT_KINDS = [
+_ARGUMENT_BASE_CLASSES = [
     "torch.nn.Module",
     "torch.optim.Optimizer",
     "torch.optim.lr_scheduler.LRScheduler",
@@ -46,7 +46,7 @@ _ARGUMENT_KINDS = [
     "transformers.PreTrainedConfig",
 ]
 # Classes of the standard library that only hold a value. Those that could assemble options or calls
-# where this check cannot see them need a run that is in place.
+# where this check cannot see them need a run folder that is still where it was written.
 _VALUE_CLASSES = ("datetime.timedelta", "pathlib.Path", "builtins.tuple", "builtins.list", "builtins.float")
 _LOCAL_VALUE_CLASSES = (
     *(f"builtins.{name}" for name in ("bool", "dict", "frozenset", "int", "range", "set", "slice", "str")),
@@ -56,13 +56,13 @@ _LOCAL_VALUE_CLASSES = (
     "functools.partial",
     "types.SimpleNamespace",
 )
-# These import the name that they are given, so that name is judged in their place.
+# These import the name that they are given, so that name is checked instead.
 _LOOKUPS = tuple(f"hydra.utils.get_{what}" for what in ("class", "method", "static_method", "object"))
 
 _FIX = "If you trust the run, add checkpoint.trust=true."
 _ONLY_IN_PLACE = "Only a run folder that lies where it was written may use that."
 
-_Place = Literal["standard library", "trainer", "installed", "own"]
+_Location = Literal["standard library", "trainer", "installed", "own"]
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,11 @@ class Origin:
 
     saved: Config
     local_calls: frozenset[str]
+    """What the run's own config calls, if its folder is still where it was written."""
     code_folder: str
+    """The folder that the run imported the user's code from."""
     foreign_folder: str | None
+    """Code in this folder may have come with the run."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,7 @@ class Call:
 
 
 def calls_in(value: Any, path: tuple[Any, ...] = ()) -> Iterator[Call]:
+    """Yields every ``_target_`` in a config, and every option that can run code."""
     if not isinstance(value, dict | list):
         return
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -125,17 +129,22 @@ def _check_all(calls: list[Call], config: Config, origin: Origin) -> None:
     problems = Problems()
     for call in calls:
         with problems.collect():
-            _Check(call, config, origin).run()
+            _CallCheck(call, config, origin).run()
     problems.refuse()
 
 
 class _Untrusted(Refused):
-    pass
+    """A refusal that ``checkpoint.trust=true`` would lift."""
 
 
-class _Check:
+
+class _CallCheck:
+    """Checks one call of a saved config. ``run`` raises ``Refused`` if it needs trust."""
+
     def __init__(self, call: Call, config: Config, origin: Origin) -> None:
-        self.call, self.config, self.origin = call, config, origin
+        self.call = call
+        self.config = config
+        self.origin = origin
         self.is_local = call.name in origin.local_calls
         self.section = value_at(config, call.path[:-1])
         self.key = call.key.removesuffix("._target_")
@@ -144,7 +153,8 @@ class _Check:
         self.owner: Config | None = None
         self.argument = None
         for length in range(len(call.path) - 1):
-            if isinstance(outer := value_at(config, call.path[:length]), dict) and "_target_" in outer:
+            outer = value_at(config, call.path[:length])
+            if isinstance(outer, dict) and "_target_" in outer:
                 self.owner, self.argument = outer, call.path[length]
 
     def refusal(self, reason: str) -> _Untrusted:
@@ -160,10 +170,12 @@ class _Check:
         is_value = self.name in _VALUE_CLASSES or (self.is_local and self.name in _LOCAL_VALUE_CLASSES)
         if self.owner is not None and is_value:
             return
-        if (target := self._find()) is not None:
-            self._judge(target)
+        target = self._find()
+        if target is not None:
+            self._check_target(target)
 
     def _find(self) -> Any:
+        """Returns the target, or None if it cannot be imported and this command does not need it."""
         if "__" in (part[:2] for part in self.name.split(".")):
             raise self.refusal("That name leads through Python's internals.")
         try:
@@ -183,15 +195,16 @@ class _Check:
             raise self.refusal(f"It cannot be checked, because importing it raised {error!r}.") from None
 
     def _import(self, module: str) -> Any:
-        """Importing runs a module, so where it lies is checked first."""
-        spec, foreign = find_spec(module), self.origin.foreign_folder
+        """Imports a module after checking where its file is, because importing runs it."""
+        spec = find_spec(module)
+        foreign = self.origin.foreign_folder
         if spec and foreign and _leads_into(spec, Path(foreign)):
             raise self.refusal(f"That is code in {foreign}, which may have come with the run.")
-        if spec and _place_of(spec) == "standard library":
+        if spec and _location_of(spec) == "standard library":
             raise self.refusal("That is part of Python's standard library.")
         return import_module(module)
 
-    def _judge(self, target: Any) -> None:
+    def _check_target(self, target: Any) -> None:
         if self.is_local and not callable(target):
             return
         while isinstance(target, functools.partial):
@@ -200,39 +213,45 @@ class _Check:
             if _runs_code(option, value) and not self.is_local:
                 raise self.refusal(f"Its argument {option} can run code. {_ONLY_IN_PLACE}")
         module = str(getattr(target, "__module__", None) or type(target).__module__)
-        place = _place_of(_spec_of(module))
-        if place == "standard library":
+        location = _location_of(_spec_of(module))
+        if location == "standard library":
             raise self.refusal("That is part of Python's standard library.")
-        if place == "own" or not callable(target) or self._is_of_its_kind(target):
+        if location == "own" or not callable(target) or self._has_expected_base(target):
             return
-        if place == "trainer" and module.startswith("trainer.tasks.") and "._" not in self.name:
+        if location == "trainer" and module.startswith("trainer.tasks.") and "._" not in self.name:
             return
-        if place == "trainer" or module.startswith(("hydra.", "omegaconf.")):
+        if location == "trainer" or module.startswith(("hydra.", "omegaconf.")):
             raise self.refusal("That is not a class of the kind that this key takes.")
         if not self.is_local:
             raise self.refusal(f"That is not a class of the kind that this key takes. {_ONLY_IN_PLACE}")
 
-    def _is_of_its_kind(self, target: Any) -> bool:
+    def _has_expected_base(self, target: Any) -> bool:
+        """Whether ``target`` derives from a class that its config key takes."""
         if not isinstance(target, type):
             return False
-        names = [name for key in _KINDS if f"{self.key}.".startswith(f"{key}.") for name in _KINDS[key]]
-        kinds = []
+        names = [
+            name
+            for key in _BASE_CLASSES
+            if f"{self.key}.".startswith(f"{key}.")
+            for name in _BASE_CLASSES[key]
+        ]
+        bases = []
         if self.owner is not None:
-            names += _ARGUMENT_KINDS
-            kinds = self._annotated_kinds(self.owner)
+            names += _ARGUMENT_BASE_CLASSES
+            bases = self._annotated_classes(self.owner)
         # A class cannot derive from one in a package that is not imported.
-        kinds += [targets.find(self.key, name) for name in names if name.partition(".")[0] in sys.modules]
-        return any(kind in target.__mro__ for kind in kinds)
+        bases += [targets.find(self.key, name) for name in names if name.partition(".")[0] in sys.modules]
+        return any(kind in target.__mro__ for kind in bases)
 
-    def _annotated_kinds(self, owner: Config) -> list[type]:
-        """The classes that the argument's annotation names, except those as wide as ``object``."""
+    def _annotated_classes(self, owner: Config) -> list[type]:
+        """Returns the classes in the argument's annotation, except those as wide as ``object``."""
         outer = targets.find(self.key, owner["_target_"], self._import)
         parameter = targets.parameters(outer).get(str(self.argument))
-        stated = stated_types(outer, parameter) if parameter else None
+        annotated = annotated_types(outer, parameter) if parameter else None
         return [
             kind
-            for kind in stated or ()
-            if isinstance(kind, type) and _place_of(_spec_of(kind.__module__)) != "standard library"
+            for kind in annotated or ()
+            if isinstance(kind, type) and _location_of(_spec_of(kind.__module__)) != "standard library"
         ]
 
 
@@ -246,12 +265,12 @@ def _leads_into(spec: ModuleSpec, folder: Path) -> bool:
 
 
 def _spec_of(module: str) -> ModuleSpec | None:
-    """Parts of an extension module have no file of their own, so their package's stands in."""
+    """Returns an imported module's spec, or its package's if it is part of an extension module."""
     specs = (getattr(sys.modules.get(name), "__spec__", None) for name in (module, module.partition(".")[0]))
     return next((spec for spec in specs if spec is not None and spec.origin), None)
 
 
-def _place_of(spec: ModuleSpec | None) -> _Place:
+def _location_of(spec: ModuleSpec | None) -> _Location:
     if spec is None or spec.origin in ("built-in", "frozen"):
         return "standard library"
     if spec.name.partition(".")[0] == "trainer":

@@ -1,4 +1,4 @@
-"""Reads config files. A value that is unclear is refused with its file, its line and the fix."""
+"""Reads YAML config files. An ambiguous value is refused with its file, its line and the fix."""
 
 import itertools
 import json
@@ -24,7 +24,7 @@ WORDS = {
 }
 _INTEGER = re.compile(r"[-+]?(\d+|\d{1,3}(_\d{3})+|0x[\da-f]+)", re.ASCII | re.IGNORECASE)
 _REAL = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|\.?inf|\.nan)", re.ASCII | re.IGNORECASE)
-_DOUBTFUL = {
+_TYPOS = {
     r"[-+]?\d+,\d+(e[-+]?\d+)?": "write a number with a point and no commas",
     r"\(\s*[-+.\d][-+.\de\s,]*\)": "write a list in square brackets",
     r"([-+.\d][-+.\de]*|true|false|null)#.*": "put a space before a comment",
@@ -38,7 +38,7 @@ _SYNTAX_ADVICE = (
 
 
 def plain_scalar(text: str) -> Any:
-    """An unquoted value. Unlike in YAML 1.1, 010 is ten and 1:30 is text."""
+    """Returns the value of unquoted ``text``. Unlike in YAML 1.1, 010 is ten and 1:30 is text."""
     text = text.strip(" \u00a0\u200b\u202f")
     if text == "None" or text.lower() in WORDS:
         return WORDS.get(text.lower())
@@ -47,11 +47,13 @@ def plain_scalar(text: str) -> Any:
     return float(re.sub(r"\.(?=[iInN])", "", text)) if _REAL.fullmatch(text) else text
 
 
-def doubt_about(text: str) -> str | None:
-    return next((fix for form, fix in _DOUBTFUL.items() if re.fullmatch(form, text)), None)
+def fix_for_typo(text: str) -> str | None:
+    """Returns advice if unquoted ``text`` looks like a mistyped number, list or quotation, or else None."""
+    return next((fix for form, fix in _TYPOS.items() if re.fullmatch(form, text)), None)
 
 
 def read_text(path: Path, max_bytes: int = limits.MAX_FILE_BYTES) -> str:
+    """Returns the text of a YAML or JSON file, and refuses one that is larger than ``max_bytes``."""
     # Opening a named pipe would wait for a writer.
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
         data = file.read(max_bytes + 1) or b""
@@ -62,7 +64,7 @@ def read_text(path: Path, max_bytes: int = limits.MAX_FILE_BYTES) -> str:
 
 
 def read_config(path: Path) -> tuple[str, Any]:
-    """The file's text and its contents."""
+    """Returns the text of a config file and its parsed contents. Raises ``Refused`` for a bad file."""
     try:
         text = read_text(path)
         limits.check_yaml(text, path, limits.MAX_FILE_VALUES)
@@ -95,7 +97,8 @@ class _Loader(yaml.SafeLoader):
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         """Checks the keys as they are written, before ``<<`` adds any."""
-        node, seen = super().compose_mapping_node(anchor), set()
+        node = super().compose_mapping_node(anchor)
+        seen = set()
         for key_node, value_node in node.value:
             key = _key(key_node)
             # As a value, `name:tag` is ordinary text, unless it stands where a key would.
@@ -122,7 +125,7 @@ class _Loader(yaml.SafeLoader):
             return self.construct_sequence(node)
         if node.style or node.tag == f"{_TAG}str":
             return node.value
-        if fix := doubt_about(node.value):
+        if fix := fix_for_typo(node.value):
             raise _error(node, f"{node.value} would be read as text", f"Quote it, or {fix}")
         return plain_scalar(node.value)
 
@@ -131,7 +134,7 @@ _Loader.add_constructor(None, _Loader.construct_value)
 
 
 def _key(node: yaml.Node) -> Any:
-    """A key is text or a number: ``on`` and ``null`` stay text."""
+    """Returns a key as text or as a number. ``on`` and ``null`` stay text."""
     if not isinstance(node, yaml.ScalarNode):
         raise _error(node, "a key must be a name", "Put an interpolation in quotes")
     _check_space(node)
@@ -147,7 +150,10 @@ def _check_space(node: yaml.Node) -> None:
 
 
 def _header(text: str, config_path: str) -> str:
-    """Hydra would stop looking for ``# @package`` at any other comment, and misplace the file's values."""
+    """Returns the ``# @package`` lines at the top of a file. An experiment is global by default.
+
+    Hydra would stop looking for them at any other comment, and put the file's values under the wrong key.
+    """
     comments = itertools.takewhile(
         lambda line: line.strip()[:1] in ("", "#") or line == "---", text.splitlines()
     )
@@ -156,7 +162,7 @@ def _header(text: str, config_path: str) -> str:
 
 
 class YamlFolder(FileConfigSource):
-    """Hydra's folder source, with this reading of YAML, and ``.yml`` too."""
+    """A Hydra config source for a folder, which uses ``read_config`` and also finds ``.yml`` files."""
 
     @staticmethod
     def scheme() -> str:
@@ -164,9 +170,8 @@ class YamlFolder(FileConfigSource):
 
     def _file(self, config_path: str) -> Path | None:
         stem = re.sub(r"\.ya?ml$", "", config_path)
-        found = [
-            path for suffix in ("yaml", "yml") if (path := Path(self.path, f"{stem}.{suffix}")).is_file()
-        ]
+        candidates = [Path(self.path, f"{stem}.{suffix}") for suffix in ("yaml", "yml")]
+        found = [path for path in candidates if path.is_file()]
         if len(found) > 1:
             raise Refused(f"{found[0]} and {found[1].name} have the same name. Remove one.")
         return found[0] if found else None
@@ -179,7 +184,8 @@ class YamlFolder(FileConfigSource):
         assert path is not None
         text, contents = read_config(path)
         try:
-            config, header = OmegaConf.create(contents), self._get_header_dict(_header(text, config_path))
+            config = OmegaConf.create(contents)
+            header = self._get_header_dict(_header(text, config_path))
         except (OmegaConfBaseException, ValueError) as error:
             raise Refused(f"{path}: {' '.join(str(error).split())}. Fix it.") from error
         return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)

@@ -1,4 +1,4 @@
-"""environment.json: what a run ran on."""
+"""Writes environment.json: the software and the hardware that a run ran on."""
 
 import os
 import platform
@@ -19,8 +19,9 @@ _PACKAGES = ("chain-trainer", "pytorch-lightning", "hydra-core", "omegaconf", "p
 
 
 def record_environment(path: Path, resumed: bool) -> None:
-    """The first start's record stays on top, and each resume adds its own."""
-    now, first = _describe(), read_json(path) if resumed else {}
+    """Writes the file. A resume keeps the first start's record, and adds its own under ``resumes``."""
+    now = _describe()
+    first = read_json(path) if resumed else {}
     write_json(path, {**first, "resumes": [*first.get("resumes", []), now]} if first else now)
 
 

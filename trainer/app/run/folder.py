@@ -27,10 +27,13 @@ if TYPE_CHECKING:
 
 # Indents and quotes make a saved file larger than the text that it holds.
 _MAX_RECORD_BYTES = 2 * MAX_CHARACTERS
+# The wording of release 0.1's train.log.
 _FIRST_STEP_LINE = re.compile(r"\[[^]]*\] Training [\d,]+ parameters .*?, on \d+ x \w+, in (.+)")
 
 
 class RunFolder:
+    """The paths of a run's files. As text, it is its path relative to where the command was started."""
+
     def __init__(self, path: Path) -> None:
         self.path = Path(os.path.abspath(path))
         self.config = self.path / "config.yaml"
@@ -56,11 +59,11 @@ class RunFolder:
     def is_in_place(self) -> bool:
         """Whether the folder lies where it was written, so that it is taken for the user's own."""
         # Under /proc, one name would lead to the current folder on every machine.
-        places = [path for path in self._written_at() if path.parts[1:2] != ("proc",)]
-        return any(os.path.realpath(path) == os.path.realpath(self.path) for path in places)
+        paths = [path for path in self._written_at() if path.parts[1:2] != ("proc",)]
+        return any(os.path.realpath(path) == os.path.realpath(self.path) for path in paths)
 
     def moved_working_folder(self, working_folder: str) -> str | None:
-        """Where ``working_folder`` is now, if it held this folder and the two were moved together."""
+        """Returns where ``working_folder`` is now, if it held this folder and was moved with it."""
         for path in self._written_at():
             if path.is_relative_to(working_folder):
                 below = path.relative_to(working_folder).parts
@@ -70,6 +73,7 @@ class RunFolder:
         return None
 
     def _written_at(self) -> list[Path]:
+        """Returns the absolute paths at which the folder says that it was written."""
         origin = read_json(self.origin)
         names = [str(origin["folder"])] if "folder" in origin else self._written_at_by_log(origin)
         return [Path(os.path.normpath(name)) for name in names if os.path.isabs(name) and "\0" not in name]
@@ -79,15 +83,16 @@ class RunFolder:
         names = [f"outputs/{self.path.name}"]
         if self.log.is_file():
             with suppress(OSError), self.log.open(encoding="utf-8", errors="replace") as log:
-                names = [match[1] for line in log if (match := _FIRST_STEP_LINE.match(line))] or names
+                names += [match[1] for match in map(_FIRST_STEP_LINE.match, log) if match]
         starts = [origin]
-        if isinstance(resumes := read_json(self.environment).get("resumes"), list):
+        resumes = read_json(self.environment).get("resumes")
+        if isinstance(resumes, list):
             starts += [start for start in resumes[-1:] if isinstance(start, dict)]
         return [os.path.join(str(start.get("working_folder")), names[-1]) for start in starts]
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Holds the folder against other runs, after proving that it can be written."""
+        """Locks the folder against other runs, and checks that it can be written."""
         for path in (self.log, self.path / "metrics.csv", self._lock):
             if path.is_symlink() and not self.is_in_place():
                 raise Refused(f"{path} is a link, so the run would write to another file. Remove the link.")
@@ -133,14 +138,15 @@ class RunFolder:
                 with suppress(OSError):
                     remove()
 
-    def write_recipe(self, recipe: SavedConfig) -> None:
-        config = OmegaConf.create(escaped(recipe.placed_in(self.path)))
-        origin = {key: value for key, value in asdict(recipe).items() if key != "config"}
+    def write_recipe(self, saved_config: SavedConfig) -> None:
+        """Writes config.yaml, and beside it the other fields of ``saved_config``."""
+        config = OmegaConf.create(escaped(saved_config.placed_in(self.path)))
+        origin = {key: value for key, value in asdict(saved_config).items() if key != "config"}
         atomic.write_text(self.config, OmegaConf.to_yaml(config))
         write_json(self.origin, {**origin, "folder": str(self.path)})
 
     def read_recipe(self) -> SavedConfig | None:
-        """None if config.yaml is missing or unreadable. Every checkpoint holds a copy."""
+        """Returns the saved config, or None if config.yaml is unreadable. Checkpoints hold a copy."""
         try:
             text = read_text(self.config, _MAX_RECORD_BYTES)
             check_yaml(text, self.config)
@@ -166,6 +172,7 @@ class RunFolder:
                 )
 
     def update_summary(self, **values: Any) -> dict[str, Any]:
+        """Sets ``values`` in summary.json, and returns the whole summary."""
         summary = {**_BLANK_SUMMARY, **read_json(self.summary), **values}
         if not summary.get("error"):
             summary.pop("error", None)
@@ -187,12 +194,13 @@ _BLANK_SUMMARY = {
 
 
 def runs_under(root: Path) -> list[RunFolder]:
-    """``root`` if it is a run, and the runs below it, with job 2 before job 10."""
+    """Returns ``root`` if it is a run, and the runs below it, with job 2 before job 10."""
     folders = [origin.parent for origin in root.rglob(RunFolder(root).origin.name)]
     return [RunFolder(path) for path in sorted(folders, key=lambda path: (len(str(path)), path))]
 
 
 def unwritable(folder: object, error: OSError) -> Refused:
+    """Returns the refusal for a folder that cannot be written."""
     return Refused(
         f"{folder} cannot be written: {error.strerror}. Fix that, or set another hydra.run.dir or "
         "hydra.sweep.dir."
@@ -200,6 +208,7 @@ def unwritable(folder: object, error: OSError) -> Refused:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Returns the JSON object in a file, or an empty dict if it is missing or damaged."""
     try:
         value = json.loads(read_text(path, _MAX_RECORD_BYTES))
     except Refused:

@@ -1,4 +1,4 @@
-"""``resume=``: finding what to go on from, and judging what has changed since."""
+"""``resume=``: finds the checkpoint to continue from, and checks what has changed in the config since."""
 
 import os
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from trainer.chain.errors import Problems, suggest
 
 AUTO = "auto"
 
-_FIXED = {
+_FIXED_ON_RESUME = {
     "model": "the saved weights belong to the old model",
     "task._target_": "the saved weights belong to the old task",
     "optimizer._target_": "the saved state belongs to the old optimizer",
@@ -31,17 +31,18 @@ _ADDED_KEYS = {"trainer.matmul_precision": "highest"}
 
 @dataclass(frozen=True)
 class Source:
-    """What ``resume=`` names."""
+    """The run folder or the checkpoint that ``resume=``, ``run=`` or ``init_from=`` names."""
 
     folder: RunFolder | None
     """None for a checkpoint that lies outside any run."""
     file: Path | None
     """None for the folder's newest."""
-
     key: str = "resume"
+    """The config key, for messages."""
 
     @classmethod
     def named(cls, text: str, key: str = "resume") -> "Source":
+        """Interprets the path ``text``, the value of ``key``. Raises ``Refused`` if it has no checkpoint."""
         path = Path(os.path.abspath(os.path.expanduser(text)))
         if (path.suffix == ".ckpt" and path.exists()) or path.is_file():
             owners = [RunFolder(parent.parent) for parent in path.parents[:2] if parent.name == "checkpoints"]
@@ -51,10 +52,10 @@ class Source:
             raise Refused(f"{key}: {text} does not exist. {hint}")
         folder = RunFolder(path.parent if path.name == "checkpoints" else path)
         if (path / "multirun.yaml").exists():
-            again = f", or repeat its command with resume=auto hydra.sweep.dir={text}"
-            raise Refused(
-                f"{key}: {text} is a sweep. Name one of its jobs{again if key == 'resume' else ''}."
-            )
+            fix = "Name one of its jobs"
+            if key == "resume":
+                fix += f", or repeat its command with resume=auto hydra.sweep.dir={text}"
+            raise Refused(f"{key}: {text} is a sweep. {fix}.")
         if not folder.has_checkpoint:
             fix = "Name a run's folder or a checkpoint."
             if key == "resume":
@@ -66,13 +67,16 @@ class Source:
         return self.saved_config(trust)
 
     def saved_config(self, trust: bool) -> SavedConfig | None:
-        """The saved config. None for a checkpoint that another program wrote."""
-        if self.file is None and self.folder is not None and (recipe := self.folder.read_recipe()):
-            return recipe
+        """Returns the saved config, or None for a checkpoint that another program wrote."""
+        if self.file is None and self.folder is not None:
+            saved_config = self.folder.read_recipe()
+            if saved_config is not None:
+                return saved_config
         saved = read_record(self.checkpoint(), trust).get("recipe")
         return SavedConfig(**saved) if saved else None
 
     def checkpoint(self) -> Path:
+        """Returns the checkpoint's path. A damaged newest one is passed over for the one before it."""
         from trainer.engine.checkpoint.io import find_damage
         from trainer.engine.checkpoint.manager import CheckpointManager
 
@@ -89,7 +93,7 @@ class Source:
 
 
 def read_record(checkpoint: Path, trust: bool) -> dict[str, Any]:
-    """What a checkpoint says of its run, without its tensors."""
+    """Returns what a checkpoint records about its run, with its ``step`` and ``epoch``. No tensor is read."""
     from trainer.engine.checkpoint.io import peek
 
     contents = peek(checkpoint, not trust)
@@ -105,23 +109,27 @@ def read_record(checkpoint: Path, trust: bool) -> dict[str, Any]:
 
 
 def primary_config(
-    recipe: SavedConfig, overrides: Sequence[str], groups: Sequence[str], in_place: bool
+    saved_config: SavedConfig, overrides: Sequence[str], groups: Sequence[str], in_place: bool
 ) -> tuple[Config, list[str]]:
-    """The saved config as Hydra's primary one, and the overrides adapted to its lack of a defaults list."""
-    config, adapted = _without_users_keys(recipe, in_place).reopened(), []
+    """Returns the saved config as Hydra's primary config, and the overrides to apply to it.
+
+    It has no defaults list, so a new choice in one of the config ``groups`` replaces its whole section.
+    """
+    config = _without_command_line_keys(saved_config, in_place).with_references()
+    adapted = []
     for line in overrides:
         key, value = key_of(line), line.partition("=")[2]
         if key not in groups or key == "strategy" or line.startswith("~") or value.startswith("{"):
             adapted.append(line)
-        elif recipe.choices.get(key) != value:
+        elif saved_config.choices.get(key) != value:
             config.pop(key, None)
             adapted.append(f"+{key}={value}")
     return config, adapted
 
 
-def _without_users_keys(recipe: SavedConfig, in_place: bool) -> SavedConfig:
-    """What to do, what to trust and which host to call is for the user to say, not for a saved config."""
-    config = {key: value for key, value in recipe.config.items() if key not in COMMANDS_ON_A_RUN}
+def _without_command_line_keys(saved_config: SavedConfig, in_place: bool) -> SavedConfig:
+    """Resets the command, the trust and the host to connect to, which a saved config must not choose."""
+    config = {key: value for key, value in saved_config.config.items() if key not in COMMANDS_ON_A_RUN}
     config |= {"command": "train", "run": None, "resume": None}
     reset: dict[str, Config] = {"checkpoint": {"trust": False}}
     if not in_place:
@@ -131,12 +139,12 @@ def _without_users_keys(recipe: SavedConfig, in_place: bool) -> SavedConfig:
         section = config.get(name)
         config[name] = (section if isinstance(section, dict) else {}) | values
         paths += [[name], *([name, key] for key in values)]
-    references = [(path, text) for path, text in recipe.references if path not in paths]
-    return replace(recipe, config=config, references=references)
+    references = [(path, text) for path, text in saved_config.references if path not in paths]
+    return replace(saved_config, config=config, references=references)
 
 
 def differences(before: Config, now: Config) -> dict[str, tuple[Any, Any]]:
-    """By dotted key. A block that came or went counts once."""
+    """Returns the old and the new value by dotted key. A block that was added or removed counts once."""
     old, new = (_ADDED_KEYS | dict(leaves({**config, "resume": None})) for config in (before, now))
     found = {key: (old.get(key), new.get(key)) for key in {**old, **new} if old.get(key) != new.get(key)}
     for name in before["strategy"].keys() ^ now["strategy"].keys():
@@ -149,15 +157,22 @@ def differences(before: Config, now: Config) -> dict[str, tuple[Any, Any]]:
 
 
 def judge_changes(before: Config, now: Config, step: int) -> list[str]:
-    """Refuses what the saved state cannot follow, and returns a line for each change that applies."""
+    """Returns a line for each config change on resuming at ``step``.
+
+    Raises:
+        Refused: For the changes that the saved state cannot follow.
+    """
     problems, lines = Problems(), []
     for key, (old, new) in differences(before, now).items():
         if key == "init_from" and new is None:
             continue
-        reason = next((why for fixed, why in _FIXED.items() if f"{key}.".startswith(f"{fixed}.")), None)
-        if key == "param_groups" and _layout(old) != _layout(new):
+        reason = next(
+            (why for fixed, why in _FIXED_ON_RESUME.items() if f"{key}.".startswith(f"{fixed}.")), None
+        )
+        if key == "param_groups" and _group_structure(old) != _group_structure(new):
             reason = (
-                "the optimizer's saved state follows the old groups. Only lr_scale, weight_decay and l1 can"
+                "the optimizer's saved state follows the old groups. Only lr_scale, weight_decay and l1 can "
+                "change"
             )
         if reason:
             problems.append(
@@ -165,7 +180,9 @@ def judge_changes(before: Config, now: Config, step: int) -> list[str]:
             )
         lines.append(f"{key}: {old} -> {new}")
         if key in ("trainer.max_steps", "trainer.max_epochs") and "warmup" in (now.get("scheduler") or {}):
-            verb = "fits" if None in (old, new) else "stretches" if new > old else "shortens"
+            verb = "fits"
+            if None not in (old, new):
+                verb = "stretches" if new > old else "shortens"
             lines[-1] += f", which {verb} the schedule to the new length"
     limit = now["trainer"].get("max_steps")
     if limit is not None and 0 <= limit < step:
@@ -174,5 +191,5 @@ def judge_changes(before: Config, now: Config, step: int) -> list[str]:
     return lines
 
 
-def _layout(groups: list[Config] | None) -> list[Any]:
+def _group_structure(groups: list[Config] | None) -> list[Any]:
     return [(group.get("match"), group.get("frozen", False)) for group in groups or ()]

@@ -14,9 +14,9 @@ from trainer.app.run.resume import Source
 
 @dataclass
 class SavedRun:
-    """Holds plain data only, because the first node sends it to the others."""
+    """The run that ``resume=`` or ``run=`` names. It is plain data, because node 0 sends it to the others."""
 
-    recipe: SavedConfig
+    saved_config: SavedConfig
     paths_from: str | None
     """The folder that its relative paths start from. None is the current one."""
     in_place: bool
@@ -26,34 +26,39 @@ class SavedRun:
     foreign_folder: str | None = None
     """Code in this folder may have come with the run."""
     local_calls: list[str] = field(default_factory=list)
-    """What the config of a folder that is in place calls."""
+    """What its config calls, if ``in_place``."""
 
     @classmethod
     def open(cls, source: Source, trust: bool) -> "SavedRun | None":
-        """None for a checkpoint that another program wrote."""
-        recipe = source.recipe(trust)
-        if recipe is None:
+        """Reads the run's config and locates its files. Returns None for another program's checkpoint."""
+        saved_config = source.saved_config(trust)
+        if saved_config is None:
             return None
         here = os.getcwd()
         folder = source.folder
-        paths_from = recipe.working_folder if _can_enter(recipe.working_folder) else here
+        paths_from = saved_config.working_folder if _can_enter(saved_config.working_folder) else here
         if folder is not None and folder.is_in_place():
-            # A branch holds copies of its parent's checkpoints, so only the folder's own config counts.
-            own = (source.file and folder.read_recipe()) or recipe
+            # A forked run holds copies of its parent's checkpoints, so only the folder's own config counts.
+            own = (source.file and folder.read_recipe()) or saved_config
             calls = [call.name for call in calls_in(own.config)]
-            return cls(recipe, _unless_here(paths_from), True, own.imports_from, None, calls)
-        moved_to = folder.moved_working_folder(recipe.working_folder) if folder else None
-        candidates = [path for path in (recipe.working_folder, moved_to, here) if path and _can_enter(path)]
-        paths_from = first_with_files(recipe.config, candidates) or paths_from
-        stayed = paths_from == recipe.working_folder and _can_enter(recipe.imports_from)
-        code_folder = recipe.imports_from if stayed else paths_from
+            return cls(saved_config, _unless_here(paths_from), True, own.imports_from, None, calls)
+        moved_to = folder.moved_working_folder(saved_config.working_folder) if folder else None
+        candidates = [
+            path for path in (saved_config.working_folder, moved_to, here) if path and _can_enter(path)
+        ]
+        paths_from = first_with_files(saved_config.config, candidates) or paths_from
+        stayed = paths_from == saved_config.working_folder and _can_enter(saved_config.imports_from)
+        code_folder = saved_config.imports_from if stayed else paths_from
         run = folder.path if folder else source.checkpoint().parent
-        foreign = _foreign_folder(run.resolve(), is_own_project=here in (recipe.working_folder, moved_to))
-        return cls(recipe, _unless_here(paths_from), False, code_folder, foreign)
+        foreign = _foreign_folder(
+            run.resolve(), is_own_project=here in (saved_config.working_folder, moved_to)
+        )
+        return cls(saved_config, _unless_here(paths_from), False, code_folder, foreign)
 
     @classmethod
     def from_first_node(cls, fields: dict[str, Any]) -> "SavedRun":
-        run = cls(**{**fields, "recipe": SavedConfig(**fields["recipe"])})
+        """Rebuilds a ``SavedRun`` from the fields that node 0 sent."""
+        run = cls(**{**fields, "saved_config": SavedConfig(**fields["saved_config"])})
         if run.paths_from is not None and not _can_enter(run.paths_from):
             # Without a shared disk, this node's copy of the project is where its command was started.
             run.paths_from = None
@@ -68,7 +73,9 @@ class SavedRun:
         return self.code_folder
 
     def origin(self) -> Origin:
-        return Origin(self.recipe.config, frozenset(self.local_calls), self.code_folder, self.foreign_folder)
+        return Origin(
+            self.saved_config.config, frozenset(self.local_calls), self.code_folder, self.foreign_folder
+        )
 
 
 def _can_enter(folder: str) -> bool:
@@ -80,7 +87,10 @@ def _unless_here(folder: str) -> str | None:
 
 
 def _foreign_folder(run: Path, is_own_project: bool) -> str | None:
-    """The run's folder, or the one that it was unpacked in. The current folder is always the user's."""
+    """Returns the folder whose code may have come with the run: its own, or the one it was unpacked in.
+
+    The current folder always counts as the user's.
+    """
     here = Path.cwd()
     if here.is_relative_to(run):
         return None
