@@ -51,8 +51,8 @@ def build_task(
     local_rank: int,
     checkpoint: dict[str, Any] | None = None,
     around_model: AbstractContextManager[Any] | None = None,
-) -> tuple[pl.LightningModule, pl.LightningDataModule]:
-    """Seeds this process, and returns the task and the data module.
+) -> tuple[pl.LightningModule, Any]:
+    """Seeds this process, and returns the task and the data module, whose optional methods are duck-typed.
 
     Args:
         settings: The validated config.

@@ -33,11 +33,8 @@ def coerced(key: str, value: Any, target: Callable[..., Any], parameter: inspect
             f"{key} takes text, but its value was read as {value}. Put it in quotes: \"{key}='TEXT'\"."
         )
     parsed = plain_scalar(value) if isinstance(value, str) else value
-    if (
-        type(parsed) in accepted
-        or (type(parsed) is int and float in accepted)
-        or (bool in accepted and parsed in (0, 1))
-    ):
+    serves_as_is = (type(parsed) is int and float in accepted) or (bool in accepted and parsed in (0, 1))
+    if type(parsed) in accepted or serves_as_is:
         return parsed
     if type(parsed) is float and int in accepted and parsed.is_integer():
         return int(parsed)

@@ -137,7 +137,6 @@ class _Untrusted(Refused):
     """A refusal that ``checkpoint.trust=true`` would lift."""
 
 
-
 class _CallCheck:
     """Checks one call of a saved config. ``run`` raises ``Refused`` if it needs trust."""
 

@@ -93,7 +93,7 @@ class _Loader(yaml.SafeLoader):
 
     yaml_constructors = {}  # noqa: RUF012
     # Tells an unquoted value from one that is tagged !!str.
-    DEFAULT_SCALAR_TAG = f"{_TAG}plain"
+    DEFAULT_SCALAR_TAG = f"{_TAG}plain"  # type: ignore[misc]
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         """Checks the keys as they are written, before ``<<`` adds any."""
