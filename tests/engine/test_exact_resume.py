@@ -133,14 +133,14 @@ class Restless(Net):
             self.first.bias.requires_grad_(False)
 
     def loss(self, batch):
-        state = self.epochs_begun + self.epochs_ended + self.validations + self.replica_states
+        state = self.epochs_begun + self.epochs_ended + self.validations + self.drift
         return super().loss(batch) * self.temperature_now() * (1 + 0.1 * state)
 
     def temperature_now(self):
         return self.temperature + self.rng["mix"].random() if self.training else 1.0
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
-        self.replica_states += 0.1
+        self.drift += 0.1
         self.last.weight.data *= 0.99
 
     def on_validation_end(self):

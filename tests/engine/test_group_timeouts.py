@@ -1,6 +1,7 @@
 """Every process group gives up on a silent rank after the run's timeout."""
 
 import ast
+import re
 from datetime import timedelta
 from pathlib import Path
 
@@ -47,7 +48,7 @@ def test_the_groups_that_blocks_make_have_the_strategys_timeout():
 def test_no_call_makes_a_group_without_a_timeout():
     """A device mesh that makes its own groups gives them torch's default, so meshes come from groups."""
     calls = [
-        (path.name, ast.unparse(node.func).rpartition(".")[2], {keyword.arg for keyword in node.keywords})
+        (path.name, ast.unparse(node.func), {keyword.arg for keyword in node.keywords})
         for path in Path(trainer.__file__).parent.rglob("*.py")
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         if isinstance(node, ast.Call)
@@ -59,6 +60,9 @@ def test_no_call_makes_a_group_without_a_timeout():
         "new_subgroups_by_enumeration",
         "split_group",
     )
+    # Ranks.new_group, which passes the run's timeout on, has the name of torch's function.
+    calls = [call for call in calls if not re.search(r"(ranks|world|part)\.new_group$", call[1])]
+    calls = [(file, name.rpartition(".")[2], keywords) for file, name, keywords in calls]
     made = [(file, keywords) for file, name, keywords in calls if name in makers]
     assert made and [file for file, keywords in made if "timeout" not in keywords] == []
     assert [file for file, name, _ in calls if name in ("init_device_mesh", "DeviceMesh")] == []

@@ -118,7 +118,7 @@ class Watching(Block):
                     param.grad.add_(dtensor.distribute_like(noise, param), alpha=0.01)
                 self.draws.append(noise)
 
-            def after_step(self, step, skipped):
+            def end_step(self, step, skipped):
                 self.steps.append((step.index, skipped))
 
         return Noting()
@@ -149,7 +149,7 @@ class OverflowsOnce(Net):
 
 
 @pytest.mark.parametrize("call", [3, 4], ids=["first pass", "second pass"])
-def test_an_overflow_in_either_pass_skips_the_step_and_after_step_sees_it(call):
+def test_an_overflow_in_either_pass_skips_the_step_and_end_step_sees_it(call):
     run = Run([Sam(), Amp(), Watching()], lambda: OverflowsOnce(call), validation=None)
     one, two, three = (run.fit(max_steps=steps) for steps in (1, 2, 3))
     assert all(map(torch.equal, one.module.parameters(), two.module.parameters()))

@@ -235,7 +235,7 @@ class Chain:
             self.weights_changed()
             self.updates[self.optimizers.index(step.optimizer)] += 1
         for runtime in self.runtimes.values():
-            runtime.after_step(step, skipped)
+            runtime.end_step(step, skipped)
 
     def note_learning_rates(self) -> None:
         for number, optimizer in enumerate(self.optimizers):

@@ -146,7 +146,7 @@ class Runtime:
     def before_update(self, step: Step) -> None:
         """Runs when the gradients are final and the update is certain, before any weight changes."""
 
-    def after_step(self, step: Step, skipped: bool) -> None:
+    def end_step(self, step: Step, skipped: bool) -> None:
         """Runs at the end of every optimizer step, also one that was ``skipped`` after an overflow."""
 
     def weights_changed(self) -> None:

@@ -86,7 +86,9 @@ class Ranks:
 
     def new_group(self, backend: str | None = None) -> Any:
         """Makes another process group of these ranks, with the run's timeout. All global ranks call it."""
-        groups = [dist.new_group(members, self.timeout, backend) for members in self._partition]
+        groups = [
+            dist.new_group(members, timeout=self.timeout, backend=backend) for members in self._partition
+        ]
         return groups[self._partition.index(self.members)]
 
     @contextmanager
@@ -102,9 +104,9 @@ class Ranks:
         """Whether there are other ranks to reach. Refuses if they would never join."""
         if self.collectives_disabled:
             raise Refused(
-                "A collective was called in a training batch, but the workers train asynchronously, so the "
-                "others would never join it. Move it to the end of an epoch or to validation, or remove the "
-                "asynchronous block."
+                "A collective was called in a training batch, but asynchronous workers go at their own pace, "
+                "so the others would never join it. Move it to the end of an epoch or to validation, or "
+                "remove the asynchronous block."
             )
         return self.size > 1
 

@@ -231,7 +231,7 @@ class ProcessStrategy(DDPStrategy):
         if self.world.collectives_disabled and not self._warned_of_async_logging and self.is_global_zero:
             self._warned_of_async_logging = True
             logging.getLogger("trainer").warning(
-                "The workers go at their own pace, so what a training batch logs is one worker's own, "
+                "The workers train asynchronously, so what a training batch logs is one worker's own, "
                 "whatever sync_dist says."
             )
         if self.world_size == 1 or self.world.collectives_disabled:
