@@ -161,10 +161,10 @@ def calls_resolver(text: str) -> bool:
 
 
 def _is_choice_of_auto(automatic: Config) -> bool:
-    """Whether ``automatic`` sets only what ``auto`` can choose: built-in blocks and the batch size."""
+    """Whether ``automatic`` sets only what ``auto`` can: built-in blocks, batch size and background saves."""
     values = automatic.get("values") if automatic else {}
     return isinstance(values, dict) and all(
-        (key == "data.batch_size" and type(value) is int)
+        (key in ("data.batch_size", "checkpoint.background") and isinstance(value, int))
         or (re.fullmatch(r"strategy\.\w+", str(key)) and isinstance(value, dict) and "_target_" not in value)
         for key, value in values.items()
     )

@@ -13,7 +13,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from trainer.app.config import overrides as override_text
+from trainer.app.config.overrides import escaped, expanded, key_of
 from trainer.app.config.saved import strings_in, value_at
 from trainer.app.config.schema import Config
 
@@ -36,7 +36,7 @@ def make_new_paths_absolute(
 
     Those start from ``folder``, in which the job will work.
     """
-    overridden = tuple(f"{override_text.key_of(line)}." for line in overrides)
+    overridden = tuple(f"{key_of(line)}." for line in overrides)
     for path, text in strings_in(OmegaConf.to_container(composed)):
         key = ".".join(map(str, path))
         before = value_at(saved, path)
@@ -46,18 +46,13 @@ def make_new_paths_absolute(
         if "${" in text and not text.startswith("${oc.env:"):
             continue
         value = value_at(composed, path)
-        if (
-            not isinstance(value, str)
-            or not value
-            or "://" in value
-            or os.path.isabs(override_text.expanded(value))
-        ):
+        if not isinstance(value, str) or not value or "://" in value or os.path.isabs(expanded(value)):
             continue
         if _is_path(key, value, before, folder):
             # A glob must not take characters in the folder's name for its own.
             is_glob = not os.path.lexists(value) and _exists(value, ".")
             here = glob.escape(os.getcwd()) if is_glob else os.getcwd()
-            value_at(composed, path[:-1])[path[-1]] = override_text.escaped(os.path.join(here, value))
+            value_at(composed, path[:-1])[path[-1]] = escaped(os.path.join(here, value))
 
 
 def _is_path(key: str, value: str, before: Any, folder: str) -> bool:
