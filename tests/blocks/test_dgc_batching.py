@@ -125,6 +125,6 @@ def test_saving_one_tensors_state_does_not_write_its_whole_table():
 def test_it_warns_on_the_gpus_of_one_node(caplog, monkeypatch, device, hosts, warns):
     model = nn.Linear(128, 128)
     site = Site(model, torch.device(device), Ranks(0, 2), dict(model.named_parameters()))
-    monkeypatch.setattr(site.ranks, "collect", lambda _: list(hosts))
+    monkeypatch.setattr(site.ranks, "all_gather_object", lambda _: list(hosts))
     Dgc().start(site).attach([sgd()(model)])
     assert ("GPUs of one node" in caplog.text) == warns

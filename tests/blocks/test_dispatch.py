@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.blocks.harness import Scripted, adamw, assert_same, fit, random_tensors, sgd
 from trainer.blocks import Amp, Clip, Dgc, Ema, Lamb, Lars
 from trainer.blocks._common import layerwise, stacks
+from trainer.blocks.amp.runtime import _any_not_finite
 from trainer.blocks.dgc.selection import top_k_indices
 from trainer.blocks.lars import optimizer as lars_module
 from trainer.engine.callbacks.divergence import DivergenceWatch
@@ -114,8 +115,20 @@ def test_dgc_takes_a_fixed_number_of_calls_for_each_compressed_tensor_and_no_rea
 def test_amp_reads_one_overflow_flag(dtype):
     blocks = [Amp(dtype=dtype, **{"init_loss_scaling": 4} if dtype == "fp16" else {}), Lamb(), Ema()]
     few, many = (one_step(blocks, adamw(), count) for count in (6, 60))
+    # A CPU has no kernel launches to save, and one aminmax for each tensor is its fastest check.
+    del few.calls["aminmax"], many.calls["aminmax"]
     assert many.calls == few.calls
     assert many.reads == 1
+
+
+def test_amp_checks_any_number_of_gradients_in_the_same_calls_on_an_accelerator():
+    def calls(count):
+        grads = [torch.empty(4, device="meta") for _ in range(count)]
+        with Dispatched() as counted:
+            _any_not_finite(grads)
+        return counted.calls
+
+    assert calls(60) == calls(6) and calls(6)["_foreach_norm"] == 1
 
 
 def test_the_watch_for_divergence_does_not_read_the_loss_in_its_own_step():

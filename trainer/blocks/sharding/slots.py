@@ -20,18 +20,24 @@ class Slots:
 
     def __init__(self, root: nn.Module) -> None:
         self.names: dict[Tensor, str] = {param: name for name, param in root.named_parameters()}
-        self.expected: dict[nn.Module, dict[str, Tensor]] = {
-            owner: dict(owner.named_parameters(recurse=False, remove_duplicate=False))
-            for owner in root.modules()
+        self.modules = list(root.modules())
+        # Modules cannot be the keys, because the hash of a torchmetrics Metric changes with its state.
+        self._expected: dict[int, dict[str, Tensor]] = {
+            id(owner): dict(owner.named_parameters(recurse=False, remove_duplicate=False))
+            for owner in self.modules
         }
         self.sharded_of: dict[Tensor, Tensor] = {}
         """For each tensor that a pass computes with, the DTensor that the module holds between steps."""
+
+    def expected(self, owner: nn.Module) -> dict[str, Tensor]:
+        """Returns the parameters that ``owner`` holds between steps, by attribute name."""
+        return self._expected[id(owner)]
 
     def check(self, owners: Iterable[nn.Module]) -> None:
         """Refuses if one of ``owners`` no longer holds its parameters."""
         for owner in owners:
             table = torch_internals.parameter_table(owner)
-            for name, weight in self.expected[owner].items():
+            for name, weight in self.expected(owner).items():
                 # This bypasses the table's own methods, which would all-gather the weight.
                 held: Any = dict.get(table, name) if isinstance(table, dict) else table[name]
                 if self.sharded_of.get(held, held) is not weight:
@@ -43,7 +49,7 @@ class Slots:
 
     def check_all(self) -> None:
         """Runs ``check`` on every module."""
-        self.check(self.expected)
+        self.check(self.modules)
 
     def refuse_gradients(self, weights: Iterable[Tensor]) -> None:
         """Refuses a gradient at the end of a forward pass, because the next zero_grad would miss it."""

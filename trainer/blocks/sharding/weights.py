@@ -239,6 +239,6 @@ class _StateDictHook:
 
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
         self.slots.check([module])
-        for name, weight in self.slots.expected[module].items():
+        for name, weight in self.slots.expected(module).items():
             if prefix + name in state and not dtensor.is_distributed(state[prefix + name]):
                 state[prefix + name] = weight.detach()

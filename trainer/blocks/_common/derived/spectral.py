@@ -136,7 +136,8 @@ def _sources(root: nn.Module, owner: nn.Module, read: Reader) -> list[Source]:
     weights = [param for param in owner.parameters() if param.ndim > 1]
     if not weights:
         # A module that only runs the power iteration gets its parent's weight as an argument.
-        parents = (module for module in root.modules() if owner in module.children())
+        # `in` would compare with ==, which a torchmetrics Metric always passes.
+        parents = (module for module in root.modules() if any(child is owner for child in module.children()))
         weights = [param for parent in parents for param in parent.parameters() if param.ndim > 1]
     return [partial(read, weight) for weight in weights]
 
