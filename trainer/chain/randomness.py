@@ -1,4 +1,4 @@
-"""Finding, saving and seeding random generators: the global ones, and those that objects keep."""
+"""Finds, saves and seeds random generators: the global ones, and those that objects hold."""
 
 import random
 from collections.abc import Iterable, Iterator
@@ -11,17 +11,19 @@ import torch
 
 from trainer.chain.seeds import derive
 
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-# Longer collections hold data, not transforms.
+AnyGenerator = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
+
+# Longer collections hold data and not transforms, so they are not searched.
 _MOST_ITEMS = 64
 
 
 def is_generator(value: object) -> bool:
-    return isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
+    """Whether ``value`` is a random generator whose state can be saved."""
+    return isinstance(value, AnyGenerator) and not isinstance(value, random.SystemRandom)
 
 
 def reachable(root: object, depth: int = 5) -> Iterator[Any]:
-    """``root`` and what it holds in attributes and short collections, each once, in a stable order."""
+    """Yields ``root`` and what it holds in attributes and short collections, once each, in stable order."""
     seen: set[int] = set()
 
     def visit(value: Any, depth: int) -> Iterator[Any]:
@@ -29,12 +31,13 @@ def reachable(root: object, depth: int = 5) -> Iterator[Any]:
             return
         seen.add(id(value))
         yield value
-        # A trainer leads to the whole run.
+        # A Trainer or a LightningModule would lead to every object of the run.
         if depth == 0 or hasattr(type(value), "fit") or hasattr(type(value), "training_step"):
             return
         if isinstance(value, list | tuple | dict):
+            if len(value) > _MOST_ITEMS:
+                return
             inside: Iterable[Any] = value.values() if isinstance(value, dict) else value
-            inside = inside if len(value) <= _MOST_ITEMS else ()
         else:
             inside = getattr(value, "__dict__", {}).values()
         for item in list(inside):
@@ -44,16 +47,19 @@ def reachable(root: object, depth: int = 5) -> Iterator[Any]:
 
 
 def generators_in(root: object) -> list[Any]:
+    """Returns the random generators that ``root`` holds, in a stable order."""
     return [value for value in reachable(root) if is_generator(value)]
 
 
 def get_state(generator: Any) -> Any:
+    """Returns the state of a generator, or of the module ``random`` or ``numpy.random``."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
 
 
 def set_state(generator: Any, state: Any) -> None:
+    """Restores what ``get_state`` returned."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif hasattr(generator, "setstate"):
@@ -63,9 +69,10 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def reseed(seed: int, private: Iterable[Any] = (), device: torch.device | None = None) -> None:
-    """Seeds torch, Python and NumPy, the generator of a CUDA ``device``, and ``private`` generators."""
+    """Seeds torch, Python and NumPy, the generator of a CUDA ``device``, and those in ``private``."""
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
+    # NumPy's legacy generators take 32 bits, and a derived seed has 63.
     np.random.seed(derive(seed, "numpy") >> 31)
     if device is not None and device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
@@ -81,7 +88,7 @@ def reseed(seed: int, private: Iterable[Any] = (), device: torch.device | None =
 
 @contextmanager
 def preserved(private: Iterable[Any] = ()) -> Iterator[None]:
-    """Leaves the global CPU generators and ``private`` ones as they were."""
+    """Restores, on exit, the state of the global CPU generators and of those in ``private``."""
     generators = [torch.default_generator, random, np.random, *private]
     states = [get_state(generator) for generator in generators]
     try:
@@ -92,7 +99,7 @@ def preserved(private: Iterable[Any] = ()) -> Iterator[None]:
 
 
 class GlobalState:
-    """The state of the global generators, and of that of ``device``, at the moment when this is made."""
+    """The state of the global generators, and of a CUDA ``device``, at the moment of construction."""
 
     def __init__(self, device: torch.device) -> None:
         self._generators: list[Any] = [torch.default_generator, random, np.random]
@@ -101,5 +108,6 @@ class GlobalState:
         self._states = [get_state(generator) for generator in self._generators]
 
     def restore(self) -> None:
+        """Sets the generators back to that state. It can be called any number of times."""
         for generator, state in zip(self._generators, self._states, strict=True):
             set_state(generator, state)

@@ -1,1 +1,1 @@
-"""Loaders that continue exactly, and that count each evaluation sample once."""
+"""Training loaders that resume at an exact position, and evaluation loaders that count each sample once."""

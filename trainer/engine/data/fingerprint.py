@@ -19,15 +19,15 @@ _MOST_MAPPED_VALUES = 1 << 10
 _MOST_ITEMS = 1 << 12
 
 
-def digest(value: Any, most: int = _MOST_VALUES) -> str:
-    """Covers at most ``most`` values of each array in ``value``."""
+def digest(value: Any, max_values: int = _MOST_VALUES) -> str:
+    """Returns a hash of ``value``, which may be nested. It covers at most ``max_values`` of each array."""
     hasher = hashlib.blake2b(digest_size=12)
-    _feed(hasher, value, depth=8, most=most)
+    _update(hasher, value, depth=8, max_values=max_values)
     return hasher.hexdigest()
 
 
 def contents(dataset: Any) -> list[Any]:
-    """The arrays and long lists that a dataset holds."""
+    """Returns the arrays and long lists that a dataset holds."""
     return [
         value
         for value in reachable(dataset)
@@ -36,39 +36,45 @@ def contents(dataset: Any) -> list[Any]:
     ]
 
 
-def _feed(hasher: Any, value: Any, depth: int, most: int) -> None:
+def _update(hasher: Any, value: Any, depth: int, max_values: int) -> None:
+    # Checkpoints hold these digests, so the bytes that are fed for a value must never change.
     if isinstance(value, torch.Tensor):
         hasher.update(f"{value.dtype}{tuple(value.shape)}".encode())
         if value.layout == torch.strided and not value.is_nested and not value.is_meta:
             flat = local(value).detach().reshape(-1)
-            sample = flat[:: _stride(len(flat), most)].cpu().clone(memory_format=torch.contiguous_format)
+            sample = (
+                flat[:: _stride(len(flat), max_values)].cpu().clone(memory_format=torch.contiguous_format)
+            )
             hasher.update(sample.view(torch.uint8).numpy().tobytes() if len(sample) else b"")
     elif isinstance(value, np.ndarray):
-        most = min(most, _MOST_MAPPED_VALUES) if isinstance(value, np.memmap) else most
-        array = value.flat[:: _stride(value.size, most)]
+        if isinstance(value, np.memmap):
+            # Each value may cost a read from disk.
+            max_values = min(max_values, _MOST_MAPPED_VALUES)
+        array = value.flat[:: _stride(value.size, max_values)]
         hasher.update(f"{value.dtype}{value.shape}".encode())
-        _feed(hasher, array.tolist() if array.dtype.hasobject else array.tobytes(), depth, most)
+        _update(hasher, array.tolist() if array.dtype.hasobject else array.tobytes(), depth, max_values)
     elif isinstance(value, bytes):
-        hasher.update(value[:: _stride(len(value), 64 * most)])
+        hasher.update(value[:: _stride(len(value), 64 * max_values)])
     elif isinstance(value, str | int | float | np.generic | PurePath | None):
         hasher.update(repr(value).encode(errors="replace"))
     elif depth == 0:
         return
     elif isinstance(value, Mapping):
-        _feed(hasher, list(islice(value.items(), _MOST_ITEMS)), depth, most)
+        _update(hasher, list(islice(value.items(), _MOST_ITEMS)), depth, max_values)
     elif isinstance(value, list | tuple | deque):
         hasher.update(f"[{len(value)}".encode())
         # The items of a long list share one budget.
-        each = max(_MOST_MAPPED_VALUES, min(most, 64 * most // max(1, len(value))))
+        each = max(_MOST_MAPPED_VALUES, min(max_values, 64 * max_values // max(1, len(value))))
         for item in islice(value, 0, None, _stride(len(value), _MOST_ITEMS)):
-            _feed(hasher, item, depth - 1, each)
+            _update(hasher, item, depth - 1, each)
     elif isinstance(value, set | frozenset):
         hasher.update(f"{{{len(value)}".encode())
     elif hasattr(value, "tobytes"):
-        _feed(hasher, value.tobytes(), depth, most)
+        _update(hasher, value.tobytes(), depth, max_values)
     elif not callable(value):
-        _feed(hasher, getattr(value, "__dict__", None), depth - 1, most)
+        _update(hasher, getattr(value, "__dict__", None), depth - 1, max_values)
 
 
-def _stride(size: int, most: int) -> int:
-    return max(1, -(-size // most))
+def _stride(size: int, max_values: int) -> int:
+    """Returns the step that takes at most ``max_values`` out of ``size``."""
+    return max(1, -(-size // max_values))

@@ -1,4 +1,4 @@
-"""Chooses how a user's loader is wrapped, for training under exact resume and for evaluation."""
+"""Chooses how a user's loader is wrapped for training under exact resume."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from trainer.engine.data.map_style import MapStyleLoader
 
 
 def unwrapped(loader: Any) -> Any:
-    """The loader as the user gave it. Lightning writes wrapped ones into a user's ``CombinedLoader``."""
+    """Returns the loader as the user gave it. Lightning writes wrapped ones into a ``CombinedLoader``."""
     wrapper = loader if isinstance(loader, ResumableLoader) else getattr(loader, "chain_shard", None)
     return loader if wrapper is None else wrapper.given
 

@@ -2,69 +2,97 @@
 
 from typing import Any
 
-from trainer.engine.data.iterable_workers import START, Anchor, Note
+from trainer.engine.data.iterable_workers import START, BatchInfo, StreamSnapshot
 
 Pass = dict[str, Any]
-"""How far one pass over the stream has come: its epoch, its cycle, and an entry for each lane."""
+"""One pass, as a checkpoint holds it.
 
-Lane = dict[str, Any]
-"""One worker's part of a pass.
-
-``given`` counts its batches, and ``anchors`` has the two latest states. A stream with a ``state_dict`` also
-has ``older``, the two latest states at whole windows, ``digests`` of the first and of the latest batches, and
-``before``, its signature at the start. Older checkpoints lack these three.
+``epoch`` and ``cycle`` identify it, and ``lanes`` has a ``WorkerProgress`` for each worker. For a stream
+without a ``state_dict``, ``first`` is the digest of the first batch.
 """
 
-NEW_LANE: Lane = {"given": 0, "anchors": [], "ended": False, "untouched": False}
+WorkerProgress = dict[str, Any]
+"""One worker's part of a pass, as a checkpoint holds it.
+
+- ``given``: the number of batches so far.
+- ``anchors``: the two latest snapshots.
+- ``ended``: whether the worker has reached the end of its stream.
+- ``untouched``: whether the stream had the same signature at that end as at the start.
+
+A stream with a ``state_dict`` has three more entries, which older checkpoints lack:
+
+- ``older``: the two latest snapshots at multiples of ``batches_to_verify``.
+- ``digests``: those of the first and of the latest batches, by number.
+- ``before``: the signature at the start.
+"""
+
+NO_PROGRESS: WorkerProgress = {"given": 0, "anchors": [], "ended": False, "untouched": False}
 
 
-def advanced(lane: Lane, note: Note, has_batch: bool, window: int) -> Lane:
-    """A new entry for ``lane`` after ``note``. Earlier positions keep the old one."""
-    given = note.number + has_batch
-    lane = {**lane, "given": given, "ended": not has_batch}
-    if note.before is not None:
-        lane["before"] = note.before
-    lane["untouched"] = note.after is not None and note.after == lane.get("before")
-    if note.state is not None:
-        lane["anchors"] = [*lane["anchors"][-1:], (given, note.state)]
-        if given % window == 0:
-            lane["older"] = [*lane.get("older", [])[-1:], (given, note.state)]
-    if note.digest is not None:
-        digests = {**lane.get("digests", {}), note.number: note.digest}
-        lane["digests"] = {n: digest for n, digest in digests.items() if not window <= n < given - 2 * window}
-    return lane
+def advanced(
+    progress: WorkerProgress, info: BatchInfo, has_batch: bool, batches_to_verify: int
+) -> WorkerProgress:
+    """Returns a worker's progress after its report ``info``. Earlier positions keep the old object."""
+    given = info.number + 1 if has_batch else info.number
+    progress = {**progress, "given": given, "ended": not has_batch}
+    if info.before is not None:
+        progress["before"] = info.before
+    progress["untouched"] = info.after is not None and info.after == progress.get("before")
+    if info.state is not None:
+        progress["anchors"] = [*progress["anchors"][-1:], (given, info.state)]
+        if given % batches_to_verify == 0:
+            progress["older"] = [*progress.get("older", [])[-1:], (given, info.state)]
+    if info.digest is not None:
+        digests = {**progress.get("digests", {}), info.number: info.digest}
+        middle = range(batches_to_verify, given - 2 * batches_to_verify)
+        progress["digests"] = {number: digest for number, digest in digests.items() if number not in middle}
+    return progress
 
 
 def without_states(record: Pass) -> Pass:
-    """What it takes to read a pass again from its start."""
-    lanes: list[Lane] = [{key: lane[key] for key in NEW_LANE} | {"anchors": []} for lane in record["lanes"]]
-    return {**record, "lanes": lanes}
+    """Returns the part of ``record`` that is needed to read the pass again from its start."""
+    workers = [{key: progress[key] for key in NO_PROGRESS} | {"anchors": []} for progress in record["lanes"]]
+    return {**record, "lanes": workers}
 
 
-def latest_anchors(record: Pass, going_on: bool) -> list[Anchor]:
-    anchors = []
-    for lane in record["lanes"]:
-        # A state that is loaded and not read from would carry over into the next pass.
-        usable = [at for at in lane["anchors"] if going_on or lane["ended"] or at[0] < lane["given"]]
-        anchors.append(tuple(usable[-1]) if usable else START)
-    return anchors
+def start_snapshots(record: Pass) -> list[StreamSnapshot]:
+    """Returns the start of the pass, for each worker."""
+    return [START] * len(record["lanes"])
 
 
-def older_anchors(record: Pass, window: int) -> list[Anchor]:
-    """For each lane, the latest state that a whole window of known batches follows."""
-    anchors = []
-    for lane in record["lanes"]:
-        usable = [at for at in lane.get("older", []) if at[0] <= lane["given"] - window]
-        anchors.append(tuple(usable[-1]) if usable else START)
-    return anchors
+def latest_snapshots(record: Pass, mid_pass: bool) -> list[StreamSnapshot]:
+    """Returns each worker's latest usable snapshot. ``mid_pass`` says that this pass will be continued."""
+    snapshots = []
+    for progress in record["lanes"]:
+        usable = progress["anchors"]
+        if not mid_pass and not progress["ended"]:
+            # A state that is loaded but not read from would carry over into the next pass.
+            usable = [snapshot for snapshot in usable if snapshot[0] < progress["given"]]
+        snapshots.append(tuple(usable[-1]) if usable else START)
+    return snapshots
 
 
-def items_behind(record: Pass, anchors: list[Anchor]) -> int | None:
-    """How many batches and ends of lanes lie between ``anchors`` and the record's position.
+def verifiable_snapshots(record: Pass, batches_to_verify: int) -> list[StreamSnapshot]:
+    """Returns each worker's latest snapshot that is followed by that many batches with known digests."""
+    snapshots = []
+    for progress in record["lanes"]:
+        last_usable = progress["given"] - batches_to_verify
+        usable = [snapshot for snapshot in progress.get("older", []) if snapshot[0] <= last_usable]
+        snapshots.append(tuple(usable[-1]) if usable else START)
+    return snapshots
 
-    None stands for all, if the pass was read to its end: the batch size may have changed since.
+
+def items_behind(record: Pass, snapshots: list[StreamSnapshot]) -> int | None:
+    """Returns the number of items, batches and workers' ends, from ``snapshots`` to the saved position.
+
+    If the pass was read to its end, the result is None, for all items: the batch size may have changed since.
     """
-    if all(lane["ended"] for lane in record["lanes"]):
+    if all(progress["ended"] for progress in record["lanes"]):
         return None
-    pairs = zip(record["lanes"], anchors, strict=True)
-    return sum(lane["given"] + lane["ended"] - at for lane, (at, _) in pairs)
+    pairs = zip(record["lanes"], snapshots, strict=True)
+    return sum(progress["given"] + int(progress["ended"]) - number for progress, (number, _) in pairs)
+
+
+def left_stream_unchanged(record: Pass) -> bool:
+    """Whether every worker's stream was the same after the pass as before it."""
+    return all(progress["untouched"] for progress in record["lanes"])

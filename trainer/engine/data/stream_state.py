@@ -1,4 +1,4 @@
-"""Taking and loading a stream's state, and removing what ``load_state_dict`` leaves behind."""
+"""Saves and loads a stream's state, and removes what ``load_state_dict`` leaves behind."""
 
 import copy
 from collections import Counter
@@ -21,10 +21,10 @@ class StreamState:
     def __init__(self, stream: Any) -> None:
         self.stream = stream
         self._leftovers: dict[str, tuple[dict[str, Any], str, Any, Any]] = {}
-        """For each: its owner's attributes, its name, and its value before and after loading."""
+        """For each leftover: its owner's ``__dict__``, its name, and its value before and after loading."""
 
     def take(self) -> Any:
-        """The state, or None if the stream has no ``state_dict``."""
+        """Returns the state, or None if the stream has no ``state_dict``."""
         if not is_stateful(self.stream):
             return None
         # This runs for every batch, so the stream's objects are listed only once.
@@ -40,7 +40,8 @@ class StreamState:
         }
 
     def load(self, state: Any) -> None:
-        before = {key: _kept(owner[name]) for key, owner, name in _attributes(self.stream)}
+        """Loads what ``take`` returned, and notes the leftovers. Older states have no outline."""
+        before = {key: _copy_if_empty(owner[name]) for key, owner, name in _attributes(self.stream)}
         for generator, saved in zip(randomness.generators_in(self.stream), state["generators"], strict=False):
             randomness.set_state(generator, saved)
         self.stream.load_state_dict(copy.deepcopy(state["own"]))
@@ -48,25 +49,31 @@ class StreamState:
             return
         for key, owner, name in _attributes(self.stream):
             old = before.get(key, _ABSENT)
-            if state["outline"].get(key, _outline(_ABSENT)) == _outline(old) != _outline(owner[name]):
+            saved_run_kept_it = state["outline"].get(key, _outline(_ABSENT)) == _outline(old)
+            if saved_run_kept_it and _outline(owner[name]) != _outline(old):
                 self._leftovers[key] = owner, name, old, owner[name]
 
     def forget_load(self) -> None:
         """Sets back the leftovers that the stream has not cleared itself. Call it once the pass is over."""
         for owner, name, before, loaded in self._leftovers.values():
             if owner.get(name, _ABSENT) is loaded:
-                owner[name] = before
                 if before is _ABSENT:
                     del owner[name]
+                else:
+                    owner[name] = before
         self._leftovers = {}
 
     def drop_pending(self, state: Any) -> None:
-        """Drops a state that a data module has loaded into the stream, to be applied by the next pass."""
+        """Drops a state that a data module has loaded into the stream, which the next pass would apply.
+
+        That is any attribute that holds a mapping now, but was None when ``state`` was taken.
+        """
         for key, owner, name in _attributes(self.stream):
             if isinstance(owner[name], Mapping) and state.get("outline", {}).get(key, _ABSENT) is None:
                 owner[name] = None
 
     def differs_from(self, state: Any) -> bool:
+        """Whether the stream's present state is not ``state``."""
         return state_digest(state) != state_digest(self.take())
 
 
@@ -78,11 +85,12 @@ _ABSENT = _Absent()
 
 
 def state_digest(state: Any) -> str:
-    return fingerprint.digest(state and [state["own"], state["generators"]])
+    """Returns the digest of what ``StreamState.take`` returned, leaving out the outline."""
+    return fingerprint.digest([state["own"], state["generators"]] if state else state)
 
 
 def signature(stream: Any) -> str | None:
-    """Changes with whatever the stream remembers from one pass to the next. None if that cannot be seen."""
+    """Returns a digest of what the stream remembers between passes, or None if that cannot be inspected."""
     if is_stateful(stream):
         return fingerprint.digest([_lasting_values(stream), _generator_states(stream)])
     if any(isinstance(value, Iterator) for value in randomness.reachable(stream)):
@@ -91,7 +99,10 @@ def signature(stream: Any) -> str | None:
 
 
 def _lasting_values(stream: Any) -> list[Any]:
-    """Leaves out private dictionaries: they hold caches, and the position that each pass sets up anew."""
+    """Returns the plain attribute values of the stream and of the objects that it holds.
+
+    Private dictionaries are left out. They hold caches, and the position that each pass sets up anew.
+    """
     private = [
         owner[name]
         for _, owner, name in _attributes(stream)
@@ -109,14 +120,14 @@ def _has_attributes(value: Any) -> bool:
 
 
 def _without_objects(value: Any) -> Any:
-    """The attributes of the objects in a list count on their own, so the list counts only their order."""
+    """Replaces a list of objects by their type names. Their attributes are covered separately."""
     if isinstance(value, list | tuple) and value and _has_attributes(value[0]):
         return [type(item).__name__ for item in value]
     return value
 
 
 def _attributes(stream: Any) -> list[tuple[str, dict[str, Any], str]]:
-    """Each attribute of the stream and of the objects that it holds: a stable key, its owner and its name."""
+    """Returns a stable key, the owner's ``__dict__`` and the name of each attribute in the stream."""
     return _attributes_of(randomness.reachable(stream))
 
 
@@ -133,15 +144,15 @@ def _attributes_of(holders: Iterable[Any]) -> list[tuple[str, dict[str, Any], st
 
 
 def _outline(value: Any) -> Any:
-    """A number itself, and of anything else only its type and whether it is empty."""
+    """Returns a number or None as it is, and for anything else its type and whether it is empty."""
     if value is None or type(value) in (bool, int, float):
         return value
     empty = isinstance(value, dict | list | tuple | str) and not value
     return f"empty {type(value).__name__}" if empty else type(value).__name__
 
 
-def _kept(value: Any) -> Any:
-    """Loading may fill an empty container in place."""
+def _copy_if_empty(value: Any) -> Any:
+    # Loading may fill an empty container in place.
     return copy.copy(value) if isinstance(value, dict | list) and not value else value
 
 

@@ -21,19 +21,22 @@ _MOST_SHARED_VALUES = 1024
 
 
 def in_forked_process(attempt: Callable[[], T], stream: Any, seconds: float) -> T | None:
-    """The result of ``attempt``, or None if it fails, crashes or takes longer than ``seconds``."""
+    """Returns the result of ``attempt``, or None if it fails, crashes or takes longer than ``seconds``.
+
+    ``attempt`` may read ``stream``, which stays as it is in this process.
+    """
     if multiprocessing.current_process().daemon:
         # Such a process, as in a multiprocessing.Pool, may not have children.
         return None
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_answer, args=(attempt, sender))
+    process = context.Process(target=_run_and_send, args=(attempt, sender))
     with receiver, _shared_parts_preserved(stream):
         with sender:
             process.start()
         try:
             result = pickle.loads(receiver.recv_bytes()) if receiver.poll(seconds) else None
-            # It ends its own loader workers first.
+            # The process needs a moment to end its own loader workers.
             process.join(5)
             return result
         except EOFError:
@@ -43,10 +46,10 @@ def in_forked_process(attempt: Callable[[], T], stream: Any, seconds: float) -> 
             process.join()
 
 
-def _answer(attempt: Callable[[], Any], sender: Connection) -> None:
+def _run_and_send(attempt: Callable[[], Any], sender: Connection) -> None:
     # The parent's thread pool does not exist here.
     torch.set_num_threads(1)
-    # What the stream says about an attempt does not hold for the run.
+    # What the stream logs during a trial does not apply to the real run.
     logging.disable()
     try:
         result = attempt()
@@ -59,8 +62,9 @@ def _answer(attempt: Callable[[], Any], sender: Connection) -> None:
 
 @contextmanager
 def _shared_parts_preserved(stream: Any) -> Iterator[None]:
-    """A forked process shares with its parent the offsets of open files, and tensors in shared memory."""
-    offsets, tensors = {}, []
+    """Restores what a forked process shares with its parent: file offsets and tensors in shared memory."""
+    offsets = {}
+    tensors = []
     for value in randomness.reachable(stream):
         if isinstance(value, io.IOBase):
             with suppress(OSError, ValueError):
