@@ -51,8 +51,8 @@ def advanced(
 
 def without_states(record: Pass) -> Pass:
     """Returns the part of ``record`` that is needed to read the pass again from its start."""
-    workers = [{key: progress[key] for key in NO_PROGRESS} | {"anchors": []} for progress in record["lanes"]]
-    return {**record, "lanes": workers}
+    workers = [{key: progress[key] for key in NO_PROGRESS} for progress in record["lanes"]]
+    return {**record, "lanes": [{**progress, "anchors": []} for progress in workers]}
 
 
 def start_snapshots(record: Pass) -> list[StreamSnapshot]:

@@ -1,4 +1,4 @@
-"""What the extended loops need from the strategy, so that they are typed without importing it."""
+"""What the extended loops need from the strategy, as protocols, because the strategy imports the loops."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -13,7 +13,7 @@ from trainer.chain.distributed.group import Ranks
 
 
 class ResumeHooks(Protocol):
-    """The points at which the fit loop hands over to exact resume."""
+    """``ResumeState``, as the fit loop sees it. The members are documented there."""
 
     def before_fit(self) -> None: ...
 
@@ -21,13 +21,13 @@ class ResumeHooks(Protocol):
 
     def starting_epoch(self) -> AbstractContextManager[None]: ...
 
-    def note_cut(self) -> None: ...
+    def note_stop(self) -> None: ...
 
     def ending(self) -> AbstractContextManager[None]: ...
 
 
 class LoopHost(Protocol):
-    """``ChainStrategy``, as the loops see it."""
+    """``ChainStrategy``, as the loops see it. The members are documented there."""
 
     exact_resume: bool
     allow_changed_data: bool
@@ -75,5 +75,5 @@ class LoopHost(Protocol):
 
 
 def host_of(trainer: pl.Trainer) -> LoopHost:
-    """The strategy of a Trainer whose loops have been extended."""
+    """Returns the strategy of a Trainer whose loops have been extended."""
     return cast(LoopHost, trainer.strategy)

@@ -1,8 +1,9 @@
-"""Small reaches into the Trainer."""
+"""Small extensions of the Trainer, and access to what it does not make public."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any, Protocol, cast
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol, TypeVar, cast
 
 import pytorch_lightning as pl
 from pytorch_lightning.strategies.launchers.multiprocessing import _MultiProcessingLauncher
@@ -16,21 +17,53 @@ from torch.optim import Optimizer
 
 from trainer.engine.lightning.host import host_of
 
+C = TypeVar("C")
+
+
+def callbacks_of(trainer: pl.Trainer, kind: type[C]) -> list[C]:
+    """Returns the Trainer's callbacks of class ``kind``, in order."""
+    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
+
+
+@contextmanager
+def method_replaced(owner: object, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Replaces a method of one object for the duration."""
+    attributes = vars(owner)
+    previous = attributes.get(name)
+    attributes[name] = replacement
+    try:
+        yield
+    finally:
+        if previous is None:
+            del attributes[name]
+        else:
+            attributes[name] = previous
+
+
+@contextmanager
+def method_disabled(owners: Iterable[object], name: str) -> Iterator[None]:
+    """Makes a method of each of ``owners`` do nothing for the duration."""
+    with ExitStack() as stack:
+        for owner in owners:
+            stack.enter_context(method_replaced(owner, name, lambda *args, **kwargs: None))
+        yield
+
 
 def requested_precision() -> str | int | None:
-    """The ``precision=`` of the Trainer that is being built.
+    """Returns the ``precision`` argument of the Trainer that is being built, or None if there is none.
 
     On a CPU Lightning turns ``16-mixed`` into bf16 before the strategy sees it, and keeps no record. So the
-    constructor's own argument is the only source.
+    constructor's stack frame is the only source.
     """
-    constructor, frame = inspect.unwrap(pl.Trainer.__init__).__code__, inspect.currentframe()
+    constructor = inspect.unwrap(pl.Trainer.__init__).__code__
+    frame = inspect.currentframe()
     while frame is not None and frame.f_code is not constructor:
         frame = frame.f_back
     return None if frame is None else frame.f_locals["precision"]
 
 
 def show_gradients(trainer: pl.Trainer, optimizer: Optimizer) -> None:
-    """Calls the hooks that Lightning calls before a step, except its default clipping, which a block does."""
+    """Calls the user's hooks that precede an optimizer step. Lightning's own clipping is left to a block."""
     module = trainer.lightning_module
     call._call_callback_hooks(trainer, "on_before_optimizer_step", optimizer)
     call._call_lightning_module_hook(trainer, "on_before_optimizer_step", optimizer)
@@ -45,6 +78,7 @@ def show_gradients(trainer: pl.Trainer, optimizer: Optimizer) -> None:
 
 
 def clips_itself(module: pl.LightningModule) -> bool:
+    """Whether ``module`` clips gradients in a ``configure_gradient_clipping`` of its own."""
     return module.automatic_optimization and is_overridden("configure_gradient_clipping", module)
 
 
@@ -53,19 +87,26 @@ def is_accumulating(trainer: pl.Trainer) -> bool:
     return trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate()
 
 
+def validates_by_time(trainer: pl.Trainer) -> bool:
+    """Whether ``val_check_interval`` was given as a duration."""
+    return trainer._val_check_time_interval is not None  # type: ignore[attr-defined]
+
+
 def once_gradients_are_computed(loss: Tensor, callback: Callable[[], None]) -> None:
-    """Backward calls ``callback`` at its end, ahead of DDP's wait for the exchange, which is queued later."""
+    """Has the backward pass call ``callback`` at its end, before DDP waits for its all-reduce."""
     loss.register_hook(lambda _: Variable._execution_engine.queue_callback(callback))
 
 
-class _Loaders(_DataConnector):
+class _StrategyDataConnector(_DataConnector):
+    """Lets the strategy prepare each loader, and offers it Lightning's own preparation as a function."""
+
     def _prepare_dataloader(self, dataloader: object, shuffle: bool, mode: RunningStage) -> object:
         connector = self.trainer._accelerator_connector
         wanted = connector.use_distributed_sampler
         shard = wanted and self.trainer.world_size > 1
 
         def stock(loader: object) -> object:
-            # Lightning takes any subclass of DDPStrategy for several processes.
+            # Lightning would add a DistributedSampler under any DDPStrategy, even in a single process.
             connector.use_distributed_sampler = shard
             try:
                 return _DataConnector._prepare_dataloader(self, loader, shuffle, mode)
@@ -75,8 +116,9 @@ class _Loaders(_DataConnector):
         return host_of(self.trainer).prepare_loader(dataloader, mode, shard, stock)
 
 
-def route_loaders_through_strategy(trainer: pl.Trainer) -> None:
-    trainer._data_connector.__class__ = _Loaders
+def prepare_loaders_with_strategy(trainer: pl.Trainer) -> None:
+    """Makes the Trainer pass every loader through the strategy's ``prepare_loader``."""
+    trainer._data_connector.__class__ = _StrategyDataConnector
 
 
 class SpawningStrategy(Protocol):

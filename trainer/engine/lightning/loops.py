@@ -1,4 +1,8 @@
-"""Lightning's loops, with what every chain needs added. The Trainer's own loop objects take these classes."""
+"""Subclasses of Lightning's loops, with what every chain needs.
+
+Lightning has no way to pass in loops, so ``extend_loops`` changes the class of the Trainer's loop objects.
+No ``__init__`` runs then, which is why the subclasses here and elsewhere give their state class defaults.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,97 +16,117 @@ from pytorch_lightning.trainer import call
 from trainer.engine.data.evaluation import EvaluationShard
 from trainer.engine.lightning import results
 from trainer.engine.lightning.host import LoopHost, host_of
-from trainer.engine.lightning.internals import is_accumulating, route_loaders_through_strategy
+from trainer.engine.lightning.internals import (
+    is_accumulating,
+    prepare_loaders_with_strategy,
+    validates_by_time,
+)
 
 
 class FitLoop(_FitLoop):
+    """Puts the run's final weights in the module before the ``on_train_end`` hooks."""
+
     def on_run_end(self) -> None:
         host_of(self.trainer).finish_training()
         super().on_run_end()
 
 
 class Optimization(_AutomaticOptimization):
+    """Lets ``training_step`` return None on several ranks, if the chain's gradient synchronization allows."""
+
     def _training_step(self, kwargs: Any) -> ClosureResult:
-        trainer: Any = self.trainer
+        trainer = self.trainer
         if not host_of(trainer).chain.lets_ranks_skip:
             return super()._training_step(kwargs)
-        # Lightning refuses None on several ranks, because DDP would hang.
+        # The same as Lightning's method, which also refuses None because DDP would hang.
         output = call._call_strategy_hook(trainer, "training_step", *kwargs.values())
         return self.output_result_cls.from_training_step_output(output, trainer.accumulate_grad_batches)
 
 
 class EpochLoop(_TrainingEpochLoop):
+    """Adds the chain's metrics, validation by optimizer steps, and signal handling between updates."""
+
     step_before = 0
-    """The step count when the latest batch began. Under manual optimization a batch makes any number."""
+    """``global_step`` when the latest batch began. Under manual optimization a batch makes any number."""
 
     @property
     def strategy(self) -> LoopHost:
         return host_of(self.trainer)
 
-    def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
-        if interval != "step" or not self.strategy.chain.last_step_skipped:
-            super().update_lr_schedulers(interval, update_plateau_schedulers)
-
     def advance(self, data_fetcher: _DataFetcher) -> None:
         self.step_before = self.global_step
         super().advance(data_fetcher)
-        results.spare_moves(self._results)
-        self.log_health(self.strategy.step_metrics)
+        self.log_step_metrics(self.strategy.step_metrics)
 
     def on_advance_end(self, data_fetcher: _DataFetcher) -> None:
         super().on_advance_end(data_fetcher)
+        # Under exact resume, the fit loop delivers them after the boundary callbacks.
         if not self.strategy.exact_resume and not is_accumulating(self.trainer):
             self.strategy.deliver_signals()
+
+    def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
+        # A step that was skipped after an overflow does not advance the schedule.
+        if interval != "step" or not self.strategy.chain.last_step_skipped:
+            super().update_lr_schedulers(interval, update_plateau_schedulers)
 
     def _broadcast_sigterm_tensor(self) -> None:
         # It makes the host wait for the device before each batch. DeferredSignals does its work on the host.
         if self.strategy.is_stock:
             super()._broadcast_sigterm_tensor()
 
-    def log_health(self, health: Callable[[], dict[str, Any]]) -> None:
+    def log_step_metrics(self, get_metrics: Callable[[], dict[str, Any]]) -> None:
+        """Logs the chain's metrics, if the latest batch made an optimizer step that is due to be logged."""
         connector = self.trainer._logger_connector
         if self.global_step > self.step_before and self.trainer.loggers and connector.should_update_logs:
-            connector.log_metrics(health())
+            connector.log_metrics(get_metrics())
             traffic = self.strategy.traffic_metrics()
             for logger in self.trainer.loggers:
+                # These include timings, which differ between otherwise identical runs.
                 if traffic and not getattr(logger, "is_reproducible", False):
                     logger.log_metrics(traffic, self._batches_that_stepped)
 
-    def agree(self, values: Sequence[float]) -> list[float] | None:
-        """Between updates: the largest of each value over ranks, or None if they are not together now."""
+    def max_over_ranks(self, values: Sequence[float]) -> list[float] | None:
+        """Returns the maximum of each value over all ranks, or None if they cannot communicate now."""
         return self.strategy.world.all_reduce_numbers(values, "max")
 
     def _should_check_val_fx(self, data_fetcher: _DataFetcher) -> bool:
-        every, trainer = self.strategy.validate_every_n_steps, self.trainer
-        stopping = trainer.should_stop and trainer.fit_loop._can_stop_early
-        if stopping and self.strategy.exact_resume:
+        trainer = self.trainer
+        if trainer.should_stop and trainer.fit_loop._can_stop_early and self.strategy.exact_resume:
+            # The run stops only after a whole update, and is validated there.
             return trainer.enable_validation and not is_accumulating(trainer)
+        every = self.strategy.validate_every_n_steps
         if every is not None:
-            # Lightning steps such a scheduler at each epoch's end, and fails without a fresh metric.
-            awaited = self.batch_progress.is_last_batch and any(
-                config.reduce_on_plateau and (config.interval, config.frequency) == ("epoch", 1)
-                for config in trainer.lr_scheduler_configs
-            )
-            due = awaited or self.global_step // every > self.step_before // every
-            return trainer.enable_validation and due
+            due = self.global_step // every > self.step_before // every
+            return trainer.enable_validation and (due or self._plateau_scheduler_is_due())
         due = super()._should_check_val_fx(data_fetcher)
-        by_clock = trainer._val_check_time_interval is not None  # type: ignore[attr-defined]
-        return self.strategy.world.broadcast_object(due) if by_clock else due
+        if validates_by_time(trainer):
+            # The ranks' clocks differ.
+            return self.strategy.world.broadcast_object(due)
+        return due
+
+    def _plateau_scheduler_is_due(self) -> bool:
+        # Lightning steps such a scheduler at each epoch's end, and fails without a fresh metric.
+        return self.batch_progress.is_last_batch and any(
+            config.reduce_on_plateau and config.interval == "epoch" and config.frequency == 1
+            for config in self.trainer.lr_scheduler_configs
+        )
 
 
 class EvaluationLoop(_EvaluationLoop):
-    stored = 0
-    """How many loaders' results are settled."""
+    """Evaluates the weights that the chain chooses, and counts each sample once over the ranks."""
+
+    loaders_finished = 0
+    """How many loaders' results have been merged and stored."""
 
     def _on_evaluation_start(self, *args: Any, **kwargs: Any) -> None:
-        # Lightning tells the strategy last, but the hooks should see the weights that are evaluated.
+        # Lightning calls the strategy last, but the hooks should see the weights that are evaluated.
         host_of(self.trainer).begin_evaluation()
-        self.stored = 0
+        self.loaders_finished = 0
         super()._on_evaluation_start(*args, **kwargs)
 
     def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
         assert self._combined_loader is not None
-        self._store_up_to(dataloader_idx)
+        self._finish_loaders_before(dataloader_idx)
         shard = getattr(self._combined_loader.flattened[dataloader_idx], "chain_shard", None)
         if isinstance(shard, EvaluationShard) and self._is_sequential and shard.is_filler(batch_idx):
             with results.uncounted(self._results, self.trainer):
@@ -115,24 +139,28 @@ class EvaluationLoop(_EvaluationLoop):
         if strategy.world.size > 1:
             strategy.chain.after_batches()
             if self._is_sequential and self.num_dataloaders > 1:
-                self._results.dataloader_idx = self.stored
+                self._results.dataloader_idx = self.loaders_finished
             results.merge_over_ranks(self._results, self.trainer, strategy.ranks, not strategy.is_stock)
-        self.stored += 1
+        self.loaders_finished += 1
         super()._store_dataloader_outputs()
 
-    def _store_up_to(self, loader: int) -> None:
-        """Lightning passes over a stream that is empty on this rank, while the others wait to merge it."""
-        while self.trainer.world_size > 1 and self._is_sequential and self.stored < loader:
+    def _finish_loaders_before(self, index: int) -> None:
+        """Joins the merge for each loader that Lightning has skipped because it is empty on this rank."""
+        if self.trainer.world_size == 1 or not self._is_sequential:
+            return
+        while self.loaders_finished < index:
             self._store_dataloader_outputs()
             if not self._logged_outputs[-1]:
                 self._logged_outputs.pop()
 
     def on_run_end(self) -> Any:
-        self._store_up_to(self.num_dataloaders)
+        self._finish_loaders_before(self.num_dataloaders)
         return super().on_run_end()
 
 
 class PredictionLoop(_PredictionLoop):
+    """Predicts with the weights that the chain chooses."""
+
     def _on_predict_start(self) -> None:
         host_of(self.trainer).begin_evaluation()
         super()._on_predict_start()
@@ -143,9 +171,9 @@ class PredictionLoop(_PredictionLoop):
 
 
 def extend_loops(trainer: pl.Trainer, strategy: LoopHost) -> None:
-    """Gives the Trainer's loops these classes, and has ``strategy`` prepare its loaders."""
+    """Gives the Trainer's loops the classes of this module, and has ``strategy`` prepare its loaders."""
     assert host_of(trainer) is strategy
-    route_loaders_through_strategy(trainer)
+    prepare_loaders_with_strategy(trainer)
     epoch_loop = trainer.fit_loop.epoch_loop
     for loop, cls in (
         (trainer.fit_loop, FitLoop),

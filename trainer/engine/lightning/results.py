@@ -1,4 +1,4 @@
-"""What ``self.log`` has accumulated: saving it, restoring it, and merging it over ranks."""
+"""Saves, restores and merges over ranks what ``self.log`` and torchmetrics have accumulated."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,9 @@ from pytorch_lightning.utilities import move_data_to_device
 from torchmetrics import Metric
 
 from trainer.chain.distributed.group import Ranks
+from trainer.engine.lightning.internals import callbacks_of
 
+# The fields of _Metadata that are plain values.
 _META = (
     "fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "enable_graph",
     "add_dataloader_idx", "dataloader_idx", "metric_attribute",
@@ -25,8 +27,12 @@ _META = (
 _REDUCTIONS: dict[str, Any] = {"mean": torch.sum, "sum": torch.sum, "max": torch.amax, "min": torch.amin}
 
 
-class _Revived(_Metadata):
-    """Gives way to the arguments of the first ``self.log`` call, which may hold a group or a function."""
+class _RestoredMetadata(_Metadata):
+    """The metadata of a restored result, until the first ``self.log`` call under its name.
+
+    That call's arguments may hold a process group or a function, which no checkpoint can. Lightning shows
+    them to an existing result only in its check that they are unchanged, so they are adopted there.
+    """
 
     def __ne__(self, other: object) -> bool:
         if isinstance(other, _Metadata) and _reduction(other) == _reduction(self):
@@ -36,64 +42,49 @@ class _Revived(_Metadata):
         return True
 
 
-class _Unmoved(_ResultMetric):
-    """Lightning moves a result to its value's device at each ``self.log``, by a slow walk of all it holds."""
-
-    def to(self, *args: Any, **kwargs: Any) -> Any:
-        held = (self.value, getattr(self, "cumulated_batch_size", self.value))
-        if not kwargs and all(args == (tensor.device,) for tensor in held):
-            return self
-        return super().to(*args, **kwargs)
-
-
-def spare_moves(results: _ResultCollection) -> None:
-    for result in results.values():
-        if type(result) is _ResultMetric and result.is_tensor:
-            result.__class__ = _Unmoved
-
-
 def _reduction(meta: _Metadata) -> tuple[str, bool]:
     return meta.reduce_fx.__name__, meta.on_epoch
 
 
-def _describe(result: _ResultMetric) -> dict[str, Any]:
+def _serialize(result: _ResultMetric) -> dict[str, Any]:
+    """Returns a logged result as plain values and CPU tensors."""
     meta = result.meta
+    count = getattr(result, "cumulated_batch_size", None)
     return {
         "meta": {name: getattr(meta, name) for name in _META} | {"reduce_fx": meta.reduce_fx.__name__},
         "sync": meta.sync.should,
         "rank_zero_only": meta.sync.rank_zero_only,
         "has_reset": result.has_reset,
         "value": result.value.detach().cpu().clone() if result.is_tensor else None,
-        "count": result.cumulated_batch_size.cpu().clone()
-        if hasattr(result, "cumulated_batch_size")
-        else None,
+        "count": None if count is None else count.cpu().clone(),
         "latest": result._forward_cache.detach().cpu() if torch.is_tensor(result._forward_cache) else None,
     }
 
 
-def _revive(described: dict[str, Any], trainer: pl.Trainer) -> _ResultMetric:
-    meta = _Revived(**described["meta"])
+def _restore(saved: dict[str, Any], trainer: pl.Trainer) -> _ResultMetric:
+    """Rebuilds a result from what ``_serialize`` returned."""
+    meta = _RestoredMetadata(**saved["meta"])
     meta.sync = _Sync(
-        fn=trainer.strategy.reduce, _should=described["sync"], rank_zero_only=described["rank_zero_only"]
+        fn=trainer.strategy.reduce, _should=saved["sync"], rank_zero_only=saved["rank_zero_only"]
     )
-    result = _ResultMetric(meta, is_tensor=described["value"] is not None)
-    result.value = described["value"]
-    if described["count"] is not None:
-        result.cumulated_batch_size = described["count"]
+    result = _ResultMetric(meta, is_tensor=saved["value"] is not None)
+    result.value = saved["value"]
+    if saved["count"] is not None:
+        result.cumulated_batch_size = saved["count"]
     result.to(trainer.strategy.root_device)
     if not result.is_tensor:
         result.value = trainer.lightning_module.get_submodule(meta.metric_attribute or "")
-    result.has_reset, result._forward_cache, result._update_count = (
-        described["has_reset"],
-        described["latest"],
-        1,
-    )
+    result.has_reset = saved["has_reset"]
+    result._forward_cache = saved["latest"]
+    # Otherwise it warns that it is computed before any update.
+    result._update_count = 1
     return result
 
 
-def _metrics(trainer: pl.Trainer) -> dict[str, Metric]:
+def find_metrics(trainer: pl.Trainer) -> dict[str, Metric]:
+    """Returns the torchmetrics metrics of the module and of the callbacks, under stable names."""
     modules = dict(trainer.lightning_module.named_modules())
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+    for callback in callbacks_of(trainer, pl.Callback):
         for name, value in vars(callback).items():
             if isinstance(value, torch.nn.Module) and not isinstance(value, pl.LightningModule):
                 modules.update(value.named_modules(prefix=f"{callback.state_key}:{name}"))
@@ -102,8 +93,11 @@ def _metrics(trainer: pl.Trainer) -> dict[str, Metric]:
 
 @contextmanager
 def metrics_synchronized_over(ranks: Ranks, trainer: pl.Trainer) -> Iterator[None]:
-    """torchmetrics would use all ranks, and count a sample once for each rank that shares its model."""
-    metrics = [metric for metric in _metrics(trainer).values() if metric.process_group is None]
+    """Makes torchmetrics synchronize over ``ranks`` for the duration.
+
+    By default it uses all ranks, and so counts a sample once for each rank that holds a part of the model.
+    """
+    metrics = [metric for metric in find_metrics(trainer).values() if metric.process_group is None]
     group = ranks.new_group()
     for metric in metrics:
         metric.process_group = group
@@ -115,22 +109,23 @@ def metrics_synchronized_over(ranks: Ranks, trainer: pl.Trainer) -> Iterator[Non
 
 
 def metric_states(trainer: pl.Trainer) -> dict[str, dict[str, Any]]:
-    """torchmetrics leaves its running state out of ``state_dict``."""
+    """Returns a copy of each metric's running state, which torchmetrics leaves out of ``state_dict``."""
     return {
         name: _copied({**metric.metric_state, "_update_count": metric._update_count})
-        for name, metric in _metrics(trainer).items()
+        for name, metric in find_metrics(trainer).items()
     }
 
 
 def _copied(state: dict[str, Any]) -> dict[str, Any]:
-    """Metrics add to tensors in place, but only append to lists and clear them."""
+    # Metrics add to tensors in place, but only append to lists and clear them.
     return {
         key: value.detach().clone() if torch.is_tensor(value) else copy(value) for key, value in state.items()
     }
 
 
 def load_metric_states(trainer: pl.Trainer, states: dict[str, dict[str, Any]]) -> None:
-    for name, metric in _metrics(trainer).items():
+    """Restores what ``metric_states`` returned."""
+    for name, metric in find_metrics(trainer).items():
         if name in states:
             for key, value in _copied(states[name]).items():
                 setattr(metric, key, move_data_to_device(value, metric.device))
@@ -138,15 +133,18 @@ def load_metric_states(trainer: pl.Trainer, states: dict[str, dict[str, Any]]) -
 
 
 def save_training_results(trainer: pl.Trainer) -> dict[str, Any]:
+    """Returns what training has logged in this epoch, the metrics' states, and ``callback_metrics``."""
     connector, epoch_loop = trainer._logger_connector, trainer.fit_loop.epoch_loop
     states = metric_states(trainer)
-    # Lightning resets what a validation logged only after the hooks that save checkpoints.
-    spent = [r.value for r in epoch_loop.val_loop._results.values() if trainer.validating and not r.is_tensor]
-    for name, metric in _metrics(trainer).items():
-        if any(metric is part for whole in spent for part in whole.modules()):
-            states[name] = _copied({**metric._defaults, "_update_count": 0})
+    if trainer.validating:
+        # Lightning resets the metrics that a validation logged only after the hooks that save checkpoints.
+        logged = [result.value for result in epoch_loop.val_loop._results.values() if not result.is_tensor]
+        due_for_reset = {id(part) for metric in logged for part in metric.modules()}
+        for name, metric in find_metrics(trainer).items():
+            if id(metric) in due_for_reset:
+                states[name] = _copied({**metric._defaults, "_update_count": 0})
     return {
-        "logged": {key: _describe(result) for key, result in epoch_loop._results.items()},
+        "logged": {key: _serialize(result) for key, result in epoch_loop._results.items()},
         "metrics": states,
         "callback_metrics": {
             name: torch.as_tensor(value).detach().cpu() for name, value in connector._callback_metrics.items()
@@ -155,15 +153,16 @@ def save_training_results(trainer: pl.Trainer) -> dict[str, Any]:
 
 
 def load_training_results(trainer: pl.Trainer, saved: dict[str, Any]) -> None:
+    """Restores what ``save_training_results`` returned."""
     trainer._logger_connector._callback_metrics.update(saved["callback_metrics"])
     results = trainer.fit_loop.epoch_loop._results
-    results.update({key: _revive(described, trainer) for key, described in saved["logged"].items()})
+    results.update({key: _restore(result, trainer) for key, result in saved["logged"].items()})
     load_metric_states(trainer, saved["metrics"])
 
 
 @contextmanager
 def uncounted(results: _ResultCollection, trainer: pl.Trainer) -> Iterator[None]:
-    """Takes back whatever is logged or fed to a torchmetrics metric inside."""
+    """Discards, on exit, whatever was logged or fed to a torchmetrics metric meanwhile."""
     fields = ("value", "cumulated_batch_size")
     before = {
         key: {name: getattr(result, name) for name in fields if hasattr(result, name)}
@@ -178,23 +177,29 @@ def uncounted(results: _ResultCollection, trainer: pl.Trainer) -> Iterator[None]
                 setattr(result, name, value.to(result.value.device))
     for name, after in metric_states(trainer).items():
         state = metrics.setdefault(name, after)
-        # A metric that believes it saw nothing warns, though the other ranks' samples will reach it.
+        # A metric without updates warns when it is computed, although the other ranks have had samples.
         state["_update_count"] = after["_update_count"]
         for key, value in after.items():
             if isinstance(value, list):
-                # Gathering needs entries of the same type and number on every rank, so they stay, emptied.
+                # The all-gather needs as many entries, of one type, on every rank. So they stay, but empty.
                 added = value[len(state[key]) :]
                 state[key] += [torch.atleast_1d(entry)[:0] for entry in added if torch.is_tensor(entry)]
     load_metric_states(trainer, metrics)
 
 
 def merge_over_ranks(results: _ResultCollection, trainer: pl.Trainer, ranks: Ranks, everything: bool) -> None:
-    """Settles each epoch-level value from the totals of all ranks, whichever of them logged it.
+    """Computes each epoch-level value from the totals of all ``ranks``, whichever of them logged it.
 
-    Lightning's own way rounds the sample count down, and hangs if a rank lacks a name.
+    Lightning's own reduction rounds the sample count down, and hangs if a rank lacks a name.
+
+    Args:
+        results: What an evaluation has logged.
+        trainer: The Trainer that runs it.
+        ranks: The data-parallel group.
+        everything: Whether to merge the values that were logged without ``sync_dist`` too.
     """
     own = {
-        key: _describe(result)
+        key: _serialize(result)
         for key, result in results.valid_items()
         if result.is_tensor
         and result.meta.on_epoch
@@ -204,11 +209,11 @@ def merge_over_ranks(results: _ResultCollection, trainer: pl.Trainer, ranks: Ran
         and (everything or result.meta.sync.should)
     }
     gathered = ranks.all_gather_object(own)
-    for key in dict.fromkeys(key for described in gathered for key in described):
-        parts = [described[key] for described in gathered if key in described]
+    for key in dict.fromkeys(key for saved in gathered for key in saved):
+        parts = [saved[key] for saved in gathered if key in saved]
         value = _REDUCTIONS[parts[0]["meta"]["reduce_fx"]](torch.stack([part["value"] for part in parts]), 0)
         if parts[0]["count"] is not None:
             value = value / sum(part["count"] for part in parts)
         if key not in own:
-            results[key] = _revive(parts[0], trainer)
+            results[key] = _restore(parts[0], trainer)
         results[key]._computed = value.to(trainer.strategy.root_device)

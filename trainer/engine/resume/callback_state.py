@@ -1,11 +1,12 @@
-"""What Lightning's own callbacks change or decide but do not save, and how a resumed run gets it back."""
+"""Saves and restores what Lightning's own callbacks change or decide, but do not save themselves."""
 
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import (
+    BaseFinetuning,
     EarlyStopping,
     LearningRateFinder,
     ModelPruning,
@@ -14,25 +15,22 @@ from pytorch_lightning.callbacks import (
     WeightAveraging,
 )
 from pytorch_lightning.callbacks.early_stopping import EarlyStoppingReason
-from torch import Tensor, nn
-from torch.nn.utils import prune
+from torch import Tensor
 
 from trainer.chain import Refused
 from trainer.chain.runtime import State
-
-C = TypeVar("C")
+from trainer.engine.lightning.internals import callbacks_of
+from trainer.engine.resume import hook_state, pruning
+from trainer.engine.resume.module_state import on_host
 
 _STOPPING_RULES = ("patience", "min_delta", "check_finite", "stopping_threshold", "divergence_threshold")
+# The setting that each of EarlyStopping's decisions depends on.
 _RULE_BEHIND = {
     EarlyStoppingReason.PATIENCE_EXHAUSTED: "min_delta",
     EarlyStoppingReason.NON_FINITE_METRIC: "check_finite",
     EarlyStoppingReason.STOPPING_THRESHOLD: "stopping_threshold",
     EarlyStoppingReason.DIVERGENCE_THRESHOLD: "divergence_threshold",
 }
-
-
-def callbacks_of(trainer: pl.Trainer, kind: type[C]) -> list[C]:
-    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
 
 
 def in_batch_norm_epoch(trainer: pl.Trainer) -> bool:
@@ -44,10 +42,14 @@ def in_batch_norm_epoch(trainer: pl.Trainer) -> bool:
 
 
 class CallbackState:
-    """Belongs to one fit. It is built before the checkpoint is read, which overwrites callbacks' settings."""
+    """The callbacks' part of the resume state of one fit.
+
+    It must be built before the checkpoint is read, because that overwrites some of the callbacks' settings.
+    """
 
     def __init__(self, trainer: pl.Trainer) -> None:
-        self.trainer, self.module = trainer, trainer.lightning_module
+        self.trainer = trainer
+        self.module = trainer.lightning_module
         self.stoppers = callbacks_of(trainer, EarlyStopping)
         self.spike_detectors = callbacks_of(trainer, SpikeDetection)
         self.averagers = callbacks_of(trainer, WeightAveraging)
@@ -59,21 +61,48 @@ class CallbackState:
         for detector in self.spike_detectors:
             # Its load_state_dict asks for the running mean by this wrong name.
             vars(detector).setdefault("running", detector.running_mean)
-        self.loaded_masks = _MaskMerger()
-        self._merging = self.pruners and self.module.register_load_state_dict_pre_hook(self.loaded_masks)
+        self._loaded_masks = pruning.MaskMerger()
+        self._mask_hook = None
+        if self.pruners:
+            self._mask_hook = self.module.register_load_state_dict_pre_hook(self._loaded_masks)
+        self._built_groups: list[list[State]] = []
+        self._swa_epochs: list[int | None] = []
 
     def after_loading(self) -> None:
-        if self._merging:
-            self._merging.remove()
+        """Runs once the weights and the callbacks are loaded, and the optimizers are built."""
+        if self._mask_hook is not None:
+            self._mask_hook.remove()
+        self._built_groups = [optimizer.param_groups for optimizer in self.trainer.optimizers]
         if callbacks_of(self.trainer, LearningRateFinder) and self.trainer.ckpt_path is not None:
             raise Refused(
                 "LearningRateFinder cannot run in a resumed fit: it would search again and discard the "
                 "checkpoint's optimizer and position. Remove it, and set the learning rate that it found."
             )
 
+    def before_loading_optimizers(self, checkpoint: State) -> None:
+        """Undoes what fine-tuning callbacks did to the optimizers, and notes how far SWA had come."""
+        if callbacks_of(self.trainer, BaseFinetuning):
+            # It has put in groups with the first run's settings. Loading rebuilds them from their members.
+            for optimizer, groups in zip(self.trainer.optimizers, self._built_groups, strict=False):
+                optimizer.param_groups = groups
+        states = [checkpoint.get("callbacks", {}).get(swa.state_key, {}) for swa in self.swas]
+        self._swa_epochs = [
+            state["latest_update_epoch"] if state.get("scheduler_state") else None for state in states
+        ]
+
+    def restart_swa(self, as_in_epoch: Callable[[int], AbstractContextManager[None]]) -> None:
+        """Has SWA build its scheduler, which it does only at the start of an epoch that it averages."""
+        for swa, epoch in zip(self.swas, self._swa_epochs, strict=False):
+            if epoch is not None:
+                groups = hook_state.take(self.trainer, "on_train_epoch_start")["groups"]
+                with as_in_epoch(epoch):
+                    swa.on_train_epoch_start(self.trainer, self.module)
+                hook_state.put_back({"groups": groups}, self.trainer)
+
     @property
     def swas(self) -> list[StochasticWeightAveraging]:
-        # One learns its epochs in on_fit_start, and a learning rate finder saves a checkpoint before that.
+        """The StochasticWeightAveraging (SWA) callbacks that know their epochs."""
+        # They learn them in on_fit_start, and a learning rate finder saves a checkpoint before that.
         return [
             swa for swa in callbacks_of(self.trainer, StochasticWeightAveraging) if hasattr(swa, "swa_end")
         ]
@@ -85,11 +114,11 @@ class CallbackState:
 
     @property
     def needs_gradients(self) -> bool:
-        """The batch norm epoch ends with an optimizer step, on the gradients of the epoch before it."""
+        """Whether to save the gradients. SWA's batch norm epoch steps on those of the epoch before it."""
         return any(self.trainer.current_epoch >= swa.swa_end for swa in self.swas)
 
     def averages(self) -> list[dict[str, Tensor]]:
-        """The tensors that each WeightAveraging holds: themselves, not copies."""
+        """Returns the tensors that each WeightAveraging callback holds, without copying them."""
         found = []
         for averager in self.averagers:
             checkpoint: State = {"state_dict": {}}
@@ -99,12 +128,13 @@ class CallbackState:
         return found
 
     def load_averages(self, saved: list[dict[str, Tensor]]) -> None:
+        """Copies saved values into the tensors of ``averages``."""
         for held, values in zip(self.averages(), saved, strict=False):
             for name in held.keys() & values.keys():
                 held[name].copy_(values[name])
 
     def state_dict(self) -> State:
-        """This rank's part. Lightning saves only rank 0's callbacks, and not all of their state."""
+        """Returns this rank's part. Lightning saves only rank 0's callbacks, and not all of their state."""
         own_buffers = dict(self.module.named_buffers()) if self.trainer.global_rank else {}
         return {
             "stopping_rules": self.stopping_rules,
@@ -115,11 +145,15 @@ class CallbackState:
                 for held in self.averages()
             ],
             "swa_epochs": [[swa.swa_start, swa.swa_end] for swa in self.swas],
-            "pruned": _pruned_tensors(self.module) if self.pruners else {},
+            "pruned": pruning.pruned_tensors(self.module) if self.pruners else {},
         }
 
     def restore_decisions(self, saved: State) -> str | None:
-        """Returns why early stopping has ended the run, if it has and its settings still say so."""
+        """Restores the state of spike detection and early stopping.
+
+        Returns:
+            Why early stopping has ended the run, if it has and its present settings still say so.
+        """
         for detector, losses in zip(self.spike_detectors, saved.get("spikes", ()), strict=False):
             detector.last_val = losses["last"]
             vars(detector.running_mean).update(losses["window"])
@@ -139,22 +173,17 @@ class CallbackState:
         return reason
 
     def restore_model(self, saved: State) -> None:
+        """Restores this rank's averaged buffers, and the pruning masks."""
         self.load_averages(saved.get("averaged_buffers", []))
         if self.pruners:
-            self.apply_masks(saved.get("pruned") or self.loaded_masks.found)
+            pruning.apply_masks(self.module, saved.get("pruned") or self._loaded_masks.found)
 
-    def apply_masks(self, pruned: dict[str, State]) -> None:
-        for name, tensors in pruned.items():
-            path, _, attribute = name.rpartition(".")
-            owner = self.module.get_submodule(path)
-            weight = getattr(owner, attribute)
-            weight.detach().copy_(tensors["orig"])
-            prune.custom_from_mask(owner, attribute, tensors["mask"].to(weight.device))
-            if "masked" in tensors:
-                # The next pruning ranks the weights as the latest forward pass saw them.
-                setattr(owner, attribute, tensors["masked"].to(weight.device))
+    def apply_loaded_masks(self) -> None:
+        """Prunes the module with the masks that were in the checkpoint's ``state_dict``, if any."""
+        pruning.apply_masks(self.module, self._loaded_masks.found)
 
     def caveats(self, saved: State) -> Iterator[str]:
+        """Yields the reasons why the callbacks make this resume inexact."""
         epoch = self.trainer.current_epoch
         for swa, (start, end) in zip(self.swas, saved.get("swa_epochs", ()), strict=False):
             has_batch_norm = swa.pl_module_contains_batch_norm(self.module)
@@ -164,7 +193,7 @@ class CallbackState:
                     "StochasticWeightAveraging's first or last epoch has moved, with max_epochs or "
                     "swa_epoch_start, after the run had passed it. So this resume is not exact."
                 )
-        was_pruned = saved.get("pruned") or self.loaded_masks.found
+        was_pruned = saved.get("pruned") or self._loaded_masks.found
         if self.pruners and "pruned" not in saved and not was_pruned:
             yield "This checkpoint lacks ModelPruning's masks, so this resume is not exact."
         elif self.pruners and was_pruned:
@@ -174,58 +203,31 @@ class CallbackState:
             )
 
 
-def on_host(value: Any) -> Any:
-    return value.detach().to("cpu", copy=True) if torch.is_tensor(value) else value
-
-
 def _still_stops(stopper: EarlyStopping, rules: State, saved_rules: State | None) -> bool:
-    """Applies the user's present patience, and clears a decision that the present rules would not make."""
+    """Whether ``stopper`` had ended the run, and would have under the present ``rules`` too.
+
+    If it would not have, its decision is cleared. It also gets back the present patience, which the
+    checkpoint has overwritten.
+    """
     if saved_rules is None or saved_rules["patience"] != rules["patience"]:
         stopper.patience = rules["patience"]
     reason = stopper.stopping_reason
     if reason is EarlyStoppingReason.NOT_STOPPED:
         return False
     rule = _RULE_BEHIND[reason]
-    stands = saved_rules is None or saved_rules[rule] == rules[rule]
+    still_valid = saved_rules is None or saved_rules[rule] == rules[rule]
     if reason is EarlyStoppingReason.PATIENCE_EXHAUSTED and saved_rules != rules:
-        stands = stands and stopper.wait_count >= stopper.patience
-    if not stands:
-        stopper.stopping_reason, stopper.stopping_reason_message = EarlyStoppingReason.NOT_STOPPED, None
+        still_valid = still_valid and stopper.wait_count >= stopper.patience
+    if not still_valid:
+        stopper.stopping_reason = EarlyStoppingReason.NOT_STOPPED
+        stopper.stopping_reason_message = None
         stopper.stopped_epoch = 0
-    return stands
+    return still_valid
 
 
 def _recent_losses(detector: SpikeDetection) -> State:
-    """Its ``state_dict`` leaves out the window of losses that the running mean covers."""
+    """Returns the window of losses behind the detector's running mean, which its ``state_dict`` omits."""
     held = vars(detector.running_mean).items()
     window = {name: on_host(value) for name, value in held if isinstance(value, Tensor) or type(value) is int}
     window.pop("window", None)
     return {"last": float(detector.last_val), "window": window}
-
-
-def _pruned_tensors(module: nn.Module) -> dict[str, State]:
-    """By default ModelPruning saves only the product of each weight and its mask."""
-    found = {}
-    for path, owner in module.named_modules():
-        for name, mask in owner.named_buffers(recurse=False):
-            attribute = name.removesuffix("_mask")
-            if attribute != name and hasattr(owner, f"{attribute}_orig"):
-                found[f"{path}.{attribute}".lstrip(".")] = {
-                    "orig": on_host(getattr(owner, f"{attribute}_orig")),
-                    "mask": on_host(mask),
-                    "masked": on_host(getattr(owner, attribute)),
-                }
-    return found
-
-
-class _MaskMerger:
-    """Lets a model that is not pruned yet load a state that keeps weights and masks apart."""
-
-    def __init__(self) -> None:
-        self.found: dict[str, State] = {}
-
-    def __call__(self, module: nn.Module, state: State, *_: Any) -> None:
-        for name, _param in module.named_parameters():
-            if f"{name}_orig" in state and f"{name}_mask" in state:
-                self.found[name] = {"orig": state.pop(f"{name}_orig"), "mask": state.pop(f"{name}_mask")}
-                state[name] = self.found[name]["orig"] * self.found[name]["mask"]

@@ -1,9 +1,8 @@
-"""What hooks commonly change, so that it can be taken back where a stop makes them run once too often."""
+"""Saves and restores what hooks commonly change, for where a stop makes them run once too often."""
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
 
 import pytorch_lightning as pl
 from pytorch_lightning.callbacks import Checkpoint, Timer
@@ -13,10 +12,16 @@ from trainer.chain.runtime import State
 from trainer.engine.boundary import BoundaryCallback
 from trainer.engine.checkpoint.optimizer_state import hyperparameters
 from trainer.engine.data.fingerprint import digest
+from trainer.engine.lightning.internals import callbacks_of, method_disabled
 
 
 def take(trainer: pl.Trainer, hook: str) -> State:
-    """The rates, the schedules, the data module's state, and that of the callbacks that have ``hook``."""
+    """Returns a copy of what ``hook`` may change.
+
+    That is the optimizers' hyperparameters, such as learning rates, and the state of the schedulers, of the
+    data module, and of the callbacks that define ``hook``.
+    """
+    datamodule = trainer.datamodule  # type: ignore[attr-defined]
     return copy.deepcopy(
         {
             "groups": [hyperparameters(optimizer) for optimizer in trainer.optimizers],
@@ -24,18 +29,19 @@ def take(trainer: pl.Trainer, hook: str) -> State:
             "callbacks": {
                 callback.state_key: callback.state_dict() for callback in _callbacks(trainer, hook)
             },
-            "data": _data_state(trainer),
+            "data": None if datamodule is None else datamodule.state_dict(),
         }
     )
 
 
 def changed_since(before: State, trainer: pl.Trainer, hook: str) -> State:
-    """The parts of ``before`` that are different now."""
+    """Returns the entries of ``before``, a result of ``take``, that are different now."""
     now = take(trainer, hook)
     return {key: value for key, value in before.items() if digest(value) != digest(now[key])}
 
 
 def put_back(state: State, trainer: pl.Trainer) -> None:
+    """Restores the entries that ``state``, a result of ``take`` or ``changed_since``, has."""
     for optimizer, groups in zip(trainer.optimizers, state.get("groups", ()), strict=False):
         for group, values in zip(optimizer.param_groups, groups, strict=False):
             group.update(values)
@@ -43,7 +49,7 @@ def put_back(state: State, trainer: pl.Trainer) -> None:
         # A hook may have put another kind of scheduler in its place.
         if saved.keys() == config.scheduler.state_dict().keys():
             config.scheduler.load_state_dict(saved)
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+    for callback in callbacks_of(trainer, pl.Callback):
         if saved := state.get("callbacks", {}).get(callback.state_key):
             callback.load_state_dict(saved)
     if state.get("data"):
@@ -51,7 +57,7 @@ def put_back(state: State, trainer: pl.Trainer) -> None:
 
 
 def put_into(state: State, checkpoint: State) -> None:
-    """Moves the rates and schedules of ``state`` into a checkpoint that is about to be loaded."""
+    """Moves the hyperparameters and schedulers of ``state`` into a checkpoint that is about to be loaded."""
     for saved, groups in zip(checkpoint["optimizer_states"], state.pop("groups", ()), strict=False):
         for group, values in zip(saved.get("param_groups", ()), groups, strict=False):
             group.update(values)
@@ -73,30 +79,16 @@ def without_later_groups(trainer: pl.Trainer, counts: list[int]) -> Iterator[Non
         optimizer.param_groups[count:] = groups
 
 
-@contextmanager
-def unlogged(trainer: pl.Trainer) -> Iterator[None]:
-    """Keeps rows that were written before the stop from being written again."""
-    own = [vars(logger).get("log_metrics") for logger in trainer.loggers]
-    for logger in trainer.loggers:
-        vars(logger)["log_metrics"] = lambda *args, **kwargs: None
-    try:
-        yield
-    finally:
-        for logger, method in zip(trainer.loggers, own, strict=True):
-            vars(logger).pop("log_metrics")
-            if method is not None:
-                vars(logger)["log_metrics"] = method
+def unlogged(trainer: pl.Trainer) -> AbstractContextManager[None]:
+    """Silences the loggers for the duration, so that rows from before the stop are not written again."""
+    return method_disabled(trainer.loggers, "log_metrics")
 
 
 def _callbacks(trainer: pl.Trainer, hook: str) -> list[pl.Callback]:
     return [
         callback
-        for callback in trainer.callbacks  # type: ignore[attr-defined]
+        for callback in callbacks_of(trainer, pl.Callback)
         # These keep track of files and of the clock, which do not go back.
         if not isinstance(callback, Checkpoint | Timer | BoundaryCallback)
         and is_overridden(hook, callback, pl.Callback)
     ]
-
-
-def _data_state(trainer: Any) -> Any:
-    return None if trainer.datamodule is None else trainer.datamodule.state_dict()

@@ -1,5 +1,6 @@
-"""What a run changes in a module that ``state_dict`` does not hold, or holds only for the first rank."""
+"""Saves and restores what training changes in a module, but ``state_dict`` omits or has only for rank 0."""
 
+import copy
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -11,19 +12,40 @@ from trainer.chain import Refused, randomness
 from trainer.chain.distributed import dtensor
 from trainer.chain.runtime import State
 from trainer.engine.data.fingerprint import digest
+from trainer.engine.lightning.internals import callbacks_of
 
+# These attributes are not searched for generators.
 _BOOKKEEPING = {*vars(nn.Module()), "trainer", "_trainer"}
 _TRACKING = "track_running_stats"
 
 
+def on_host(value: Any) -> Any:
+    """Returns a CPU copy of a tensor, and any other value as it is."""
+    return value.detach().to("cpu", copy=True) if torch.is_tensor(value) else value
+
+
+def copy_of_weights(module: nn.Module) -> State:
+    """Returns a CPU copy of the module's ``state_dict``."""
+    weights = module.state_dict()
+    for name, value in weights.items():
+        weights[name] = on_host(value) if torch.is_tensor(value) else copy.deepcopy(value)
+    return weights
+
+
 class ModuleState:
+    """The module's random generators, frozen parameters, training modes, buffers and gradients.
+
+    It is built at the start of a fit, so that it can tell what training has changed from what the user set.
+    """
+
     def __init__(self, trainer: pl.Trainer) -> None:
-        self.trainer, self.module = trainer, trainer.lightning_module
+        self.trainer = trainer
+        self.module = trainer.lightning_module
         self.frozen_at_start = self._frozen()
         self.in_eval_mode_at_start = [name for name, part in self.module.named_modules() if not part.training]
         self.tracking_at_start = self._tracking()
         saved = self.module.state_dict().keys()
-        self.unsaved_at_start = {
+        self.non_persistent_at_start = {
             name: digest(buffer) for name, buffer in self.module.named_buffers() if name not in saved
         }
 
@@ -31,15 +53,16 @@ class ModuleState:
         return [name for name, param in self.module.named_parameters() if not param.requires_grad]
 
     def _tracking(self) -> dict[str, bool]:
-        """Whether each normalization layer updates its running statistics. Fine-tuning switches that."""
+        """Returns whether each normalization layer updates its statistics, which fine-tuning switches."""
         parts = self.module.named_modules()
         return {name: vars(part)[_TRACKING] for name, part in parts if _TRACKING in vars(part)}
 
     def _generators(self) -> dict[str, Any]:
-        trainer: Any = self.trainer
+        """Returns the generators of the module, the callbacks and the data module, under stable names."""
+        callbacks = callbacks_of(self.trainer, pl.Callback)
         owners: dict[str, Any] = dict(self.module.named_modules(prefix="module"))
-        owners |= {f"callback.{callback.state_key}": callback for callback in trainer.callbacks}
-        owners["data"] = trainer.datamodule
+        owners |= {f"callback.{callback.state_key}": callback for callback in callbacks}
+        owners["data"] = self.trainer.datamodule  # type: ignore[attr-defined]
         return {
             f"{name}.{attribute}.{number}": generator
             for name, owner in owners.items()
@@ -49,7 +72,22 @@ class ModuleState:
         }
 
     def save(self, modes: Mapping[str, bool], all_buffers: bool, gradients: bool) -> State:
-        saved = self.module.state_dict().keys()
+        """Returns this rank's state.
+
+        Args:
+            modes: Whether each submodule is in training mode, by name.
+            all_buffers: Whether to save the persistent buffers too. Others are saved if they have changed.
+            gradients: Whether to save the gradients.
+        """
+        persistent = self.module.state_dict().keys()
+        buffers = {}
+        for name, buffer in self.module.named_buffers():
+            if name in persistent:
+                is_needed = all_buffers
+            else:
+                is_needed = digest(buffer) != self.non_persistent_at_start.get(name)
+            if is_needed:
+                buffers[name] = on_host(buffer)
         return {
             "generators": {name: randomness.get_state(value) for name, value in self._generators().items()},
             "frozen": self._frozen(),
@@ -57,11 +95,7 @@ class ModuleState:
             "frozen_at_start": self.frozen_at_start,
             "in_eval_mode_at_start": self.in_eval_mode_at_start,
             "in_eval_mode": [name for name, training in modes.items() if not training],
-            "buffers": {
-                name: buffer.detach().to("cpu", copy=True)
-                for name, buffer in self.module.named_buffers()
-                if (all_buffers if name in saved else digest(buffer) != self.unsaved_at_start.get(name))
-            },
+            "buffers": buffers,
             "gradients": {
                 name: dtensor.local(param.grad)
                 for name, param in self.module.named_parameters()
@@ -69,24 +103,30 @@ class ModuleState:
             },
         }
 
-    def load(self, state: State, taken: Container[int]) -> list[str]:
-        """Returns the parameters that this run, unlike the saved one, starts with frozen or thawed.
+    def load(self, state: State, skipped_generators: Container[int]) -> list[str]:
+        """Restores everything but the gradients. What the user has set differently for this run is kept.
 
-        ``taken`` has the ids of generators to leave alone.
+        Args:
+            state: What ``save`` returned.
+            skipped_generators: The ids of the generators to leave alone.
+
+        Returns:
+            The parameters that are frozen at the start of only one of the two runs.
         """
-        frozen, asked = set(state["frozen"]), set(self.frozen_at_start) ^ set(state["frozen_at_start"])
+        frozen = set(state["frozen"])
+        changed_by_user = set(self.frozen_at_start) ^ set(state["frozen_at_start"])
         for name, param in self.module.named_parameters():
-            if name not in asked:
+            if name not in changed_by_user:
                 param.requires_grad_(name not in frozen)
         in_eval_mode = set(state["in_eval_mode"])
-        switched = set(self.in_eval_mode_at_start) ^ set(state["in_eval_mode_at_start"])
+        switched_by_user = set(self.in_eval_mode_at_start) ^ set(state["in_eval_mode_at_start"])
         for name, module in self.module.named_modules():
-            if name not in switched:
+            if name not in switched_by_user:
                 module.training = name not in in_eval_mode
             if name in state.get("tracking", {}):
                 setattr(module, _TRACKING, state["tracking"][name])
         for name, generator in self._generators().items():
-            if name in state["generators"] and id(generator) not in taken:
+            if name in state["generators"] and id(generator) not in skipped_generators:
                 randomness.set_state(generator, state["generators"][name])
         for name, value in state["buffers"].items():
             path, _, attribute = name.rpartition(".")
@@ -96,16 +136,18 @@ class ModuleState:
                 live.detach().copy_(value)
             else:
                 owner.register_buffer(attribute, value.to(self.module.device, copy=True), persistent=False)
-        return sorted(asked)
+        return sorted(changed_by_user)
 
     def load_gradients(self, gradients: State) -> None:
+        """Restores the gradients that ``save`` returned, or refuses if they are sharded in another way."""
         params = {
             name: p for name, p in self.module.named_parameters() if name in gradients and p.requires_grad
         }
         if any(gradients[name].shape != dtensor.local(param).shape for name, param in params.items()):
             raise Refused(
                 "The weights are split over the ranks in another way now, and this checkpoint was taken "
-                "between merged batches. Keep the blocks, or resume from one that follows an update."
+                "in the middle of gradient accumulation. Keep the blocks, or resume from one that follows "
+                "an update."
             )
         if any(map(dtensor.is_distributed, params.values())):
             for name, param in params.items():

@@ -1,45 +1,47 @@
-"""Exact resume: what each rank saves about its place in the run, and how it returns there."""
+"""Exact resume: what each rank saves about its position in the run, and how it returns there."""
 
 import copy
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import BaseFinetuning
 from pytorch_lightning.utilities import rank_zero_info
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch.nn.parallel import DistributedDataParallel
 
-from trainer.chain import Pace, Refused
+from trainer.chain import Phase, Refused
 from trainer.chain.chain import Chain
-from trainer.chain.distributed.mesh import DATA_AXES
 from trainer.chain.runtime import State
 from trainer.engine.checkpoint import serialize
 from trainer.engine.checkpoint.io import read_in
-from trainer.engine.data.base import ALLOW_CHANGED_DATA, ResumableLoader
-from trainer.engine.data.fingerprint import digest
 from trainer.engine.lightning import results
 from trainer.engine.lightning.host import host_of
 from trainer.engine.lightning.resume_fit_loop import ExactFitLoop
 from trainer.engine.resume import hook_state
-from trainer.engine.resume.callback_state import CallbackState, callbacks_of, in_batch_norm_epoch, on_host
-from trainer.engine.resume.module_state import ModuleState
+from trainer.engine.resume.callback_state import CallbackState, in_batch_norm_epoch
+from trainer.engine.resume.data_position import DataPosition
+from trainer.engine.resume.module_state import ModuleState, copy_of_weights
+from trainer.engine.resume.run_end import RunEnd
+from trainer.engine.resume.saved_ranks import SavedRank, find_saved_rank
 
+# The values of a saved state's entry "inexact", with what they mean.
 _INEXACT = {
     "batch": "This checkpoint was taken in the middle of a batch, which is done again",
     "hooks": "This checkpoint was taken before the last hooks of its step had run",
     "swapped": "This checkpoint was taken in a validation, while WeightAveraging had swapped the weights",
     "weights": "The weights changed after the run that wrote this checkpoint had stopped",
 }
-
-
 _STANDARD_KEYS = {"state_dict", "optimizer_states", "lr_schedulers", "callbacks", "loops", "chain"}
+_MOST_NAMES_SHOWN = 8
 
 
 def copy_for_second_load(checkpoint: State, module: pl.LightningModule) -> State | None:
-    """A copy for ``on_load_checkpoint``, if the module keeps state there that an epoch's start may change."""
+    """Returns a copy of ``checkpoint`` for a second ``on_load_checkpoint``, or None if none is needed.
+
+    A resumed run repeats ``on_train_epoch_start``, which may change state that the module has just loaded.
+    The module's own entries are copied deeply, because it may keep those objects and change them.
+    """
     if not (is_overridden("on_load_checkpoint", module) and is_overridden("on_train_epoch_start", module)):
         return None
     return {
@@ -49,188 +51,190 @@ def copy_for_second_load(checkpoint: State, module: pl.LightningModule) -> State
 
 
 class ResumeState:
+    """Saves and restores what one rank needs, beyond weights and optimizers, to continue a fit exactly.
+
+    A resume has three steps: ``load`` when the checkpoint is read, ``before_fit`` when the loop starts, and
+    ``starting_epoch`` around the first hooks of the epoch that the checkpoint interrupted.
+
+    Args:
+        trainer: A Trainer whose loops have been through ``make_exact``.
+        chain: The started chain.
+        callbacks: The callbacks' state, which was built before the checkpoint was read.
+    """
+
     def __init__(self, trainer: pl.Trainer, chain: Chain, callbacks: CallbackState) -> None:
         assert isinstance(trainer.fit_loop, ExactFitLoop)
-        self.trainer, self.chain, self.loop = trainer, chain, trainer.fit_loop
+        self.trainer = trainer
+        self.loop = trainer.fit_loop
         self.strategy = host_of(trainer)
-        self.ranks, self.say = chain.site.world, chain.site.say
-        self.module_state = ModuleState(trainer)
-        self.fingerprint = ""
-        self._fingerprinted: list[ResumableLoader] | None = None
-        self.saved: State | None = None
-        self.same_ranks = True
-        self._weights: State = {}
-        self._as_read: State | None = None
-        self._cut: tuple[State, State, str] | None = None
+        self.chain = chain
+        self.world = chain.site.world
         self.callbacks = callbacks
-        self.callbacks.after_loading()
+        self.module_state = ModuleState(trainer)
+        self.data = DataPosition(self.loop, chain.site)
+        self.run_end = RunEnd(self.loop, chain, callbacks)
         self.stopped_early: str | None = None
         """Why the checkpoint's run trains no further, if early stopping had ended it."""
-        self._built_groups = [optimizer.param_groups for optimizer in trainer.optimizers]
         self._groups_before_epoch: list[int] = []
-        self._swa_epochs: list[int | None] = []
-        self._before_end: State | None = None
-        """The weights and averages from before the run's last hooks, if callbacks replace them there."""
-        self._ended = False
-        self._final_weights: str | None = None
-        self._unchanged: State | None = None
-        """This rank's saved state, if the run that wrote it had ended and this one trains nothing."""
+        """How many parameter groups each optimizer had before the hooks at this epoch's start."""
+        self._source = SavedRank(self.world.rank, same_replicas=True, same_mesh=True)
+        # These three are held until a resume is complete.
+        self._saved: State | None = None
+        self._loaded_weights: State = {}
+        self._checkpoint_copy: State | None = None
+        callbacks.after_loading()
 
     # Saving
 
     def state_dict(self, path: str) -> State:
-        if self._cut is None and self._unchanged is None:
-            early = self.loop.note_save(path)
-            state = self._state(all_buffers=self.ranks.rank > 0 and not self.strategy.buffers_in_step)
-            inexact = "batch" if state["position"]["disturbed"] else "hooks" if early else None
-            if self.callbacks.averagers and self.loop.epoch_loop.val_loop.before is not None:
-                inexact = "swapped"
-            return serialize.encode(state | {"inexact": inexact, "rewind": {}})
-        now = digest(self.chain.site.weights)
-        if self._cut is None:
-            assert self._unchanged is not None
-            state, changed = self._unchanged, now != self._final_weights
-        else:
-            state, before_hooks, weights = self._cut
-            rewind = hook_state.changed_since(before_hooks, self.trainer, "on_train_epoch_end")
-            state = state | {"rewind": rewind, "inexact": None, "ended": self._ended, "before_end": None}
-            changed = now != weights
-            if self._before_end is not None:
-                changed = self._final_weights not in (None, now)
-                # The ranks hold the same weights, and their own buffers are in the state already.
-                state["before_end"] = self._before_end if self.ranks.rank == 0 else {}
-        return serialize.encode(state | {"inexact": "weights", "before_end": None} if changed else state)
+        """Returns this rank's state, for the checkpoint that is about to be written to ``path``."""
+        state = self.run_end.state_to_save()
+        if state is not None:
+            return serialize.encode(state)
+        hooks_follow = self.loop.note_save(path)
+        # The checkpoint's state_dict has the buffers of rank 0.
+        state = self._present_state(all_buffers=self.world.rank > 0 and not self.strategy.buffers_in_step)
+        inexact = None
+        if self.callbacks.averagers and self.loop.epoch_loop.val_loop.state_at_start is not None:
+            inexact = "swapped"
+        elif state["position"]["disturbed"]:
+            inexact = "batch"
+        elif hooks_follow:
+            inexact = "hooks"
+        return serialize.encode(state | {"inexact": inexact, "rewind": {}})
 
-    def note_cut(self) -> None:
-        """A stop has cut the epoch short. Later checkpoints go back to here, before its closing hooks."""
-        before_hooks = hook_state.take(self.trainer, "on_train_epoch_end")
-        self._cut = self._state(all_buffers=True), before_hooks, digest(self.chain.site.weights)
-        replicated = self.chain.pace is Pace.TOGETHER and not self.strategy.splits_weights
-        if self.callbacks.acts_at_end and replicated:
-            self._before_end = self._weights_and_averages() if self.ranks.rank == 0 else {}
-
-    def _weights_and_averages(self) -> State:
-        # Only the hooks at the end of a cut epoch can still update an average.
-        averages = self.callbacks.averages() if self.loop.owed != "epoch" else []
-        return {
-            "weights": self._copy_of_weights(),
-            "averages": [{name: on_host(value) for name, value in held.items()} for held in averages],
-        }
-
-    def _copy_of_weights(self) -> State:
-        weights = self.trainer.lightning_module.state_dict()
-        for name, value in weights.items():
-            weights[name] = on_host(value) if torch.is_tensor(value) else copy.deepcopy(value)
-        return weights
-
-    @contextmanager
-    def ending(self) -> Iterator[None]:
-        """Inside, callbacks may put averaged or pruned weights in place of those that a longer run needs."""
-        if self._cut is None and self.callbacks.acts_at_end:
-            self.note_cut()
-        self._ended = True
-        yield
-        if self._before_end is not None:
-            self._final_weights = digest(self.chain.site.weights)
-
-    @contextmanager
-    def settling(self) -> Iterator[None]:
-        """Inside, the ranks end the run on common weights. A longer run goes on from before that."""
-        if self._cut is None:
-            self.note_cut()
-        assert self._cut is not None
-        state, before_hooks, weights = self._cut
-        unchanged = weights == digest(self.chain.site.weights)
-        yield
-        if unchanged:
-            self._cut = state, before_hooks, digest(self.chain.site.weights)
-
-    def _state(self, all_buffers: bool) -> State:
-        # Under manual optimization, only the module knows whether its gradients are spent.
-        gradients = self.chain.window.count > 0 or not self.trainer.lightning_module.automatic_optimization
-        gradients = gradients or self.callbacks.needs_gradients
+    def _present_state(self, all_buffers: bool) -> State:
+        with_gradients = (
+            self.chain.window.count > 0
+            # Under manual optimization, only the module knows whether it still needs its gradients.
+            or not self.trainer.lightning_module.automatic_optimization
+            or self.callbacks.needs_gradients
+        )
         return {
             "callbacks": self.callbacks.state_dict(),
             "groups_before_epoch": self._groups_before_epoch,
             "position": self.loop.position(),
             "layouts": [loader.layout() for loader in self.loop.loaders],
-            "fingerprint": self.fingerprint,
+            "fingerprint": self.data.fingerprint,
             "window": self.chain.window.state_dict(),
             "batches_per_update": self.chain.batches_per_update,
             "buffers_in_step": self.strategy.buffers_in_step,
-            "module": self.module_state.save(self.loop.training_modes(), all_buffers, gradients),
+            "module": self.module_state.save(self.loop.training_modes(), all_buffers, with_gradients),
         }
 
-    # Loading
+    def take_fingerprint(self) -> None:
+        """Updates the fingerprint of the training data, if the loaders are new."""
+        self.data.take_fingerprint()
 
-    def load(self, checkpoint: State, as_read: State | None) -> None:
-        """Comes before the optimizers are loaded from ``checkpoint``."""
-        shares = [share.get("continuation") for share in checkpoint.get("chain", {}).get("ranks", [{}])]
-        if shares[0] is None:
-            self.say(
+    def note_stop(self) -> None:
+        """Records that training stops here. Later checkpoints resume from before the hooks that follow."""
+        self.run_end.note_stop(self._present_state(all_buffers=True))
+
+    @contextmanager
+    def ending(self) -> Iterator[None]:
+        """Surrounds the end of training, where callbacks may put in averaged or pruned weights."""
+        if not self.run_end.has_stopped and self.callbacks.acts_at_end:
+            self.note_stop()
+        with self.run_end.end_hooks():
+            yield
+
+    @contextmanager
+    def settling(self) -> Iterator[None]:
+        """Surrounds the ranks' move to common final weights. A longer run continues from before it."""
+        if not self.run_end.has_stopped:
+            self.note_stop()
+        with self.run_end.expected_weight_change():
+            yield
+
+    # Reading the checkpoint
+
+    def load(self, checkpoint: State, checkpoint_copy: State | None) -> None:
+        """Reads this rank's state. It runs before the optimizers are loaded, and may edit their entries.
+
+        Args:
+            checkpoint: The checkpoint that the Trainer is loading.
+            checkpoint_copy: What ``copy_for_second_load`` returned for it.
+
+        Raises:
+            Refused: If it holds accumulated gradients that this run cannot use.
+        """
+        states = [each.get("continuation") for each in checkpoint.get("chain", {}).get("ranks", [{}])]
+        if states[0] is None:
+            self.chain.site.say(
                 "This checkpoint has no data position, as it was written without exact_resume or outside a "
                 "fit. The run goes on with a new epoch."
             )
             self.loop.begin_new_epoch()
             return
-        shape = checkpoint["chain"].get("mesh", {"dp_replicate": len(shares)})
-        replicas = math.prod(shape.get(axis, 1) for axis in DATA_AXES)
-        self.same_ranks = (len(shares), replicas) == (self.ranks.size, self.chain.site.ranks.size)
-        self.saved = saved = serialize.decode(read_in(shares[self.ranks.rank % len(shares)]))
-        same_window = saved["batches_per_update"] == self.chain.batches_per_update
-        if saved["window"]["count"] and not (self.same_ranks and same_window):
-            raise Refused(
-                f"{'trainer.devices' if same_window else 'strategy.gradient_merge.k_steps'} cannot change, "
-                "because this checkpoint was taken between merged batches. Keep it, or resume from one that "
-                "follows an update."
-            )
+        # Older checkpoints have no mesh, and only data-parallel ranks.
+        saved_shape = checkpoint["chain"].get("mesh", {"dp_replicate": len(states)})
+        self._source = find_saved_rank(saved_shape, self.chain.site.mesh.shape, self.world.rank)
+        self._saved = saved = serialize.decode(read_in(states[self._source.rank]))
+        if saved["window"]["count"]:
+            self._check_accumulation(saved["batches_per_update"], len(states))
         if saved["inexact"]:
-            self.say(f"{_INEXACT[saved['inexact']]}, so this resume is not exact.")
-        if saved.get("before_end") is not None and self.ranks.rank % len(shares):
-            saved["before_end"] = serialize.decode(read_in(shares[0]["before_end"]))
-        self._unchanged = {**saved, "rewind": copy.deepcopy(saved["rewind"])} if saved.get("ended") else None
+            self.chain.site.say(f"{_INEXACT[saved['inexact']]}, so this resume is not exact.")
+        if saved.get("before_end") is not None and self._source.rank != 0:
+            saved["before_end"] = serialize.decode(read_in(states[0]["before_end"]))
+        self.run_end.finished_state = None
+        if saved.get("ended"):
+            self.run_end.finished_state = {**saved, "rewind": copy.deepcopy(saved["rewind"])}
         hook_state.put_into(saved["rewind"], checkpoint)
-        if callbacks_of(self.trainer, BaseFinetuning):
-            # It has put in groups with the settings of the first run. The saved members rebuild them.
-            for optimizer, groups in zip(self.trainer.optimizers, self._built_groups, strict=False):
-                optimizer.param_groups = groups
-        states = [checkpoint.get("callbacks", {}).get(swa.state_key, {}) for swa in self.callbacks.swas]
-        self._swa_epochs = [
-            state["latest_update_epoch"] if state.get("scheduler_state") else None for state in states
-        ]
-        self._as_read = as_read
+        self.callbacks.before_loading_optimizers(checkpoint)
+        self._checkpoint_copy = checkpoint_copy
         self.loop.skip_sanity_check()
 
+    def _check_accumulation(self, saved_batches_per_update: int, saved_world_size: int) -> None:
+        """Refuses a change after which the saved gradients of an unfinished update would be wrong."""
+        if saved_batches_per_update != self.chain.batches_per_update:
+            setting = self._accumulation_setting()
+        elif saved_world_size != self.world.size:
+            setting = "trainer.devices"
+        elif not self._source.same_mesh:
+            setting = "The way in which the blocks split the model"
+        else:
+            return
+        raise Refused(
+            f"{setting} cannot change, because this checkpoint was taken in the middle of gradient "
+            f"accumulation over {saved_batches_per_update} batches. Keep it, or resume from a checkpoint "
+            "that follows an update."
+        )
+
+    def _accumulation_setting(self) -> str:
+        """Returns the config key that sets the number of batches per update, or else a description."""
+        holders = self.chain.plan.holders(Phase.ACCUMULATE)
+        if not holders:
+            return "The number of batches per update"
+        block = holders[0]
+        for name, value in block:
+            if type(value) is int and value == self.chain.batches_per_update:
+                return block.key(name)
+        return f"The number of batches per update of strategy.{block.name}"
+
+    # Returning to the saved position
+
     def before_fit(self) -> None:
-        loop, saved = self.loop, self.saved
-        self._cut, self._before_end, self._ended, self._final_weights = None, None, False, None
-        loop.forget_restart()
+        """Builds the loaders, and restores the checkpoint's state if there is one."""
+        loop, saved = self.loop, self._saved
+        self.run_end.reset()
+        loop.disable_restart_logic()
         same_loaders = saved is not None and loop.return_to(saved["position"])
         loop.setup_data()
         self.take_fingerprint()
         for caveat in dict.fromkeys(self._caveats()):
-            self.say(caveat)
+            self.chain.site.say(caveat)
         if saved is not None:
             self._restore(saved)
             if same_loaders:
-                self._place_loaders(saved)
-        if not loop.resuming:
+                self.data.restore(saved, self._source.same_replicas)
+        if loop.resuming:
+            # This does not raise the peak memory: the gradients, which do not exist yet, take as much.
+            self._loaded_weights = copy_of_weights(self.trainer.lightning_module)
+        else:
             self._forget_checkpoint()
-            return
-        # The gradients, which do not exist yet, will take as much memory as this copy.
-        self._weights = self._copy_of_weights()
-
-    def _forget_checkpoint(self) -> None:
-        self.saved, self._weights, self._as_read = None, {}, None
-
-    def take_fingerprint(self) -> None:
-        if self._fingerprinted != self.loop.loaders:
-            self._fingerprinted = list(self.loop.loaders)
-            own = getattr(self.trainer.datamodule, "fingerprint", None)  # type: ignore[attr-defined]
-            prints = [loader.take_fingerprint() for loader in self.loop.loaders]
-            self.fingerprint = digest(own() if callable(own) else prints)
 
     def _caveats(self) -> Iterator[str]:
+        """Yields the reasons why a resume of this run might not be exact."""
         for loader in self.loop.loaders:
             yield from loader.caveats()
         if self.chain.site.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
@@ -238,110 +242,75 @@ class ResumeState:
         model = self.strategy.model
         if not isinstance(model, DistributedDataParallel):
             return
-        if self.ranks.size > 2 and (model.static_graph or not model.find_unused_parameters):
+        # The order in which two numbers are added makes no difference.
+        if self.chain.site.ranks.size > 2 and (model.static_graph or not model.find_unused_parameters):
             yield (
                 "Resume will be exact only to rounding: with static_graph, or without "
                 "find_unused_parameters, DDP orders its sums anew after each start."
             )
 
     def _restore(self, saved: State) -> None:
-        self.strategy.chain.last_step_skipped = saved["position"]["skipped"]
-        if isinstance(self.strategy.model, DistributedDataParallel) and self.same_ranks:
+        self.chain.last_step_skipped = saved["position"]["skipped"]
+        if isinstance(self.strategy.model, DistributedDataParallel) and self._source.same_mesh:
             self.strategy.model.require_forward_param_sync = saved["buffers_in_step"]
         hook_state.put_back(saved["rewind"], self.trainer)
         results.load_training_results(self.trainer, saved["position"]["results"])
         self._groups_before_epoch = saved.get("groups_before_epoch", [])
-        self._restore_callbacks(saved)
-        if self._unchanged is not None:
+        self.callbacks.restart_swa(self.loop.as_in_epoch)
+        self._restore_early_stopping(saved.get("callbacks", {}))
+
+        at_end = self.callbacks.acts_at_end and self.loop.done
+        if at_end and self.run_end.finished_state is not None:
+            # The model is the run's result, and stays so.
+            self.callbacks.apply_loaded_masks()
+            self.run_end.note_final_weights()
             return
-        if asked := self.module_state.load(saved["module"], self.loop.loaders_generators):
-            self.say(f"Frozen or thawed from here on: {', '.join(asked[:8])}{', ...' * (len(asked) > 8)}.")
+        self.run_end.finished_state = None
+        # After its batch norm epoch, StochasticWeightAveraging has nothing left to do.
+        self.loop.only_end_hooks_left = at_end and not in_batch_norm_epoch(self.trainer)
+        self._restore_model(saved)
+        self._restore_accumulation(saved)
+
+    def _restore_early_stopping(self, saved: State) -> None:
+        reason = self.callbacks.restore_decisions(saved)
+        if self.callbacks.stoppers:
+            # If any rank has decided to stop, all do.
+            self.stopped_early = next(filter(None, self.world.all_gather_object(reason)), None)
+        if self.stopped_early is not None:
+            self.trainer.should_stop = True
+            rank_zero_info(self.stopped_early)
+
+    def _restore_model(self, saved: State) -> None:
+        if before_end := saved.get("before_end"):
+            self.chain.load_weights(before_end["weights"])
+            self.callbacks.load_averages(before_end["averages"])
+        saved_callbacks = saved.get("callbacks", {})
+        self.callbacks.restore_model(saved_callbacks)
+        for caveat in self.callbacks.caveats(saved_callbacks):
+            self.chain.site.say(caveat)
+        if changed := self.module_state.load(saved["module"], self.loop.loader_generator_ids):
+            names = ", ".join(changed[:_MOST_NAMES_SHOWN])
+            if len(changed) > _MOST_NAMES_SHOWN:
+                names += ", ..."
+            self.chain.site.say(f"Frozen or thawed from here on: {names}.")
+
+    def _restore_accumulation(self, saved: State) -> None:
         self.chain.window.load_state_dict(saved["window"])
         gradients = saved["module"].pop("gradients")
-        if self.same_ranks:
-            # DDP knows the weights that the passes compute with, which may be 16-bit copies.
+        if self._source.same_mesh:
+            # DDP knows the weights that the passes compute with, which may be low-precision copies.
             self.chain.precision.begin_compute()
             self.module_state.load_gradients(gradients)
             self.chain.precision.end_compute()
 
-    def _restore_callbacks(self, saved: State) -> None:
-        callbacks, own = self.callbacks, saved.get("callbacks", {})
-        self._start_swa_again()
-        reason = callbacks.restore_decisions(own)
-        if callbacks.stoppers:
-            self.stopped_early = next(filter(None, self.ranks.all_gather_object(reason)), None)
-        if self.stopped_early is not None:
-            self.trainer.should_stop = True
-            rank_zero_info(self.stopped_early)
-        idle = callbacks.acts_at_end and self.loop.done
-        if idle and self._unchanged is not None:
-            # The model is the run's result, and stays so.
-            callbacks.apply_masks(callbacks.loaded_masks.found)
-            self._final_weights = digest(self.chain.site.weights)
-            return
-        self._unchanged = None
-        # After its batch norm epoch, StochasticWeightAveraging has nothing left to do.
-        self.loop.owes_end = idle and not in_batch_norm_epoch(self.trainer)
-        if before_end := saved.get("before_end"):
-            self.chain.load_weights(before_end["weights"])
-            callbacks.load_averages(before_end["averages"])
-        callbacks.restore_model(own)
-        for caveat in callbacks.caveats(own):
-            self.say(caveat)
-
-    def _start_swa_again(self) -> None:
-        """StochasticWeightAveraging builds its scheduler only at the start of an epoch that it averages."""
-        for swa, epoch in zip(self.callbacks.swas, self._swa_epochs, strict=False):
-            if epoch is not None:
-                groups = hook_state.take(self.trainer, "on_train_epoch_start")["groups"]
-                with self.loop.as_in_epoch(epoch):
-                    swa.on_train_epoch_start(self.trainer, self.trainer.lightning_module)
-                hook_state.put_back({"groups": groups}, self.trainer)
-
-    def _place_loaders(self, saved: State) -> None:
-        loop, positions = self.loop, saved["position"]["loaders"]
-        if not positions:
-            return
-        # With another number of ranks, only the first is sure to see what it saw before.
-        differs = saved["fingerprint"] != self.fingerprint and (self.same_ranks or self.ranks.rank == 0)
-        if self.ranks.all_reduce_numbers([differs], "max")[0] or len(positions) != len(loop.loaders):
-            if not self.strategy.allow_changed_data:
-                raise Refused(
-                    f"The training data has changed since the checkpoint was written. {ALLOW_CHANGED_DATA}"
-                )
-            self.say("The training data has changed, so the run goes on with a new epoch.")
-            loop.end_epoch_here()
-            return
-        left, any_moved = [], False
-        for loader, position, layout in zip(loop.loaders, positions, saved["layouts"], strict=True):
-            any_moved |= (moved := layout != loader.layout())
-            if moved and not position["over"]:
-                left.append(loader.batches_left(position))
-            if not moved or loader.can_take_over(position, layout):
-                loader.load(position)
-            elif position["over"]:
-                self.say(
-                    "Under the new settings, what the sampler or stream kept from earlier epochs is not "
-                    "restored."
-                )
-        if left and saved["window"]["count"]:
-            self.say("The update under way mixes batches of the old and the new size.")
-        if left:
-            # Shorter loaders start again, so the longest one says when the epoch ends.
-            loader, position = max(
-                zip(loop.loaders, positions, strict=True), key=lambda pair: pair[0].length or 0
-            )
-            loop.move_in_epoch(count := loader.batches_left(position))
-            self.say(
-                f"The epoch goes on from the samples consumed, with {count} batches of the new size left."
-            )
-        elif any_moved and loop.resuming and saved["position"]["fetched"] and loop.loaders[0].length:
-            loop.move_in_epoch(0)
-
     @contextmanager
     def starting_epoch(self) -> Iterator[None]:
-        """The hooks at a resumed epoch's start run a second time: this takes back what they do twice."""
-        saved, trainer = self.saved, self.trainer
+        """Surrounds the hooks at an epoch's start.
+
+        In a resumed epoch they run for the second time, so whatever they change that the checkpoint holds is
+        restored after them.
+        """
+        saved, trainer = self._saved, self.trainer
         if saved is None:
             self._groups_before_epoch = [len(optimizer.param_groups) for optimizer in trainer.optimizers]
             yield
@@ -352,10 +321,15 @@ class ResumeState:
             hook_state.without_later_groups(trainer, self._groups_before_epoch),
         ):
             yield
-        if self._as_read is not None:
-            trainer.lightning_module.on_load_checkpoint(copy.copy(self._as_read))
-        self.chain.load_weights(self._weights)
+        if self._checkpoint_copy is not None:
+            trainer.lightning_module.on_load_checkpoint(copy.copy(self._checkpoint_copy))
+        self.chain.load_weights(self._loaded_weights)
         hook_state.put_back(hook_state.changed_since(before, trainer, "on_train_epoch_start"), trainer)
-        self.module_state.load(saved["module"], self.loop.loaders_generators)
+        self.module_state.load(saved["module"], self.loop.loader_generator_ids)
         results.load_training_results(trainer, saved["position"]["results"])
         self._forget_checkpoint()
+
+    def _forget_checkpoint(self) -> None:
+        self._saved = None
+        self._loaded_weights = {}
+        self._checkpoint_copy = None
