@@ -1,12 +1,13 @@
 """Which saved state each rank takes when a run is resumed with the model split in another way."""
 
 import itertools
+import random
 
 import pytest
 import pytorch_lightning as pl
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Sampler
 
-from tests.engine.kit import Net, SaveAtBoundaries, make_trainer, run_on, sample
+from tests.engine.kit import Net, Points, SaveAtBoundaries, make_trainer, run_on, sample
 from trainer import ChainStrategy, Refused
 from trainer.chain import Block, Phase, Runtime
 from trainer.engine.resume.saved_ranks import find_saved_rank
@@ -66,11 +67,27 @@ class OnStream(Net):
         return DataLoader(ReplicaStream(self.trainer.strategy.ranks.rank), batch_size=2)
 
 
-def fit(blocks, ckpt_path=None, callbacks=()):
+class UnseededSampler(Sampler):
+    def __init__(self):
+        self.random = random.Random()
+
+    def __len__(self):
+        return 14
+
+    def __iter__(self):
+        return iter(self.random.sample(range(14), 14))
+
+
+class OnUnseededSampler(Net):
+    def train_dataloader(self):
+        return DataLoader(Points(), batch_size=2, sampler=UnseededSampler())
+
+
+def fit(blocks, ckpt_path=None, callbacks=(), module_class=OnStream):
     pl.seed_everything(0, verbose=False)
     strategy = ChainStrategy(blocks, exact_resume=True)
     trainer = make_trainer(strategy, max_steps=4, limit_val_batches=0, callbacks=list(callbacks))
-    module = OnStream()
+    module = module_class()
     trainer.fit(module, ckpt_path=ckpt_path)
     return module.seen
 
@@ -79,15 +96,16 @@ def fit_and_save(folder):
     return fit([], callbacks=[SaveAtBoundaries(folder)])
 
 
-def resume_with_model_axis(path):
-    return fit([ModelAxis()], path)
+def with_model_axis(path):
+    return fit([ModelAxis()], path), fit([ModelAxis()], module_class=OnUnseededSampler)
 
 
-def test_neighbours_on_a_new_model_axis_continue_the_same_stream(tmp_path):
+def test_neighbours_on_a_model_axis_read_the_same_batches(tmp_path):
     first, second = run_on(2, fit_and_save, tmp_path)
     assert first != second
-    resumed = run_on(4, resume_with_model_axis, tmp_path / "2.ckpt")
-    assert resumed == [first[2:], first[2:], second[2:], second[2:]]
+    resumed, unseeded = zip(*run_on(4, with_model_axis, tmp_path / "2.ckpt"), strict=True)
+    assert resumed == (first[2:], first[2:], second[2:], second[2:])
+    assert unseeded[0] == unseeded[1] != unseeded[2] == unseeded[3]
 
 
 class Accumulate(Block):

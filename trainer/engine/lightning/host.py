@@ -10,6 +10,7 @@ from torch import nn
 
 from trainer.chain.chain import Chain
 from trainer.chain.distributed.group import Ranks
+from trainer.chain.distributed.mesh import Mesh
 
 
 class ResumeHooks(Protocol):
@@ -37,6 +38,9 @@ class LoopHost(Protocol):
 
     @property
     def chain(self) -> Chain: ...
+
+    @property
+    def mesh(self) -> Mesh: ...
 
     @property
     def ranks(self) -> Ranks: ...

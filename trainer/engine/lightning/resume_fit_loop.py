@@ -14,6 +14,7 @@ import pytorch_lightning as pl
 from pytorch_lightning.loops.fetchers import _DataFetcher
 
 from trainer.chain import randomness
+from trainer.chain.distributed.mesh import DATA_AXES
 from trainer.chain.seeds import derive
 from trainer.engine.boundary import BoundaryCallback
 from trainer.engine.data.base import ResumableLoader
@@ -136,9 +137,21 @@ class ExactFitLoop(FitLoop):
         for number, (loader, limit) in enumerate(zip(self.loaders, limits, strict=True)):
             loader.number = number
             loader.limit = limit
+        if self.strategy.mesh.splits_model:
+            self._synchronize_loader_generators()
         if self.strategy.resume_state is None and len(self.loaders) == 1 and self.max_batches == math.inf:
             # Until the loop runs, the count only serves to estimate the length of a schedule.
             self.max_batches = self.loaders[0].estimate or self.max_batches
+
+    def _synchronize_loader_generators(self) -> None:
+        """Makes the ranks that split one model read the same batches, even if the user seeded nothing."""
+        mesh = self.strategy.mesh
+        replica = mesh[tuple(axis for axis in mesh.shape if axis not in DATA_AXES)]
+        for loader in self.loaders:
+            generators = [*loader.generators(), *randomness.generators_in(loader.given)]
+            states = replica.broadcast_object([randomness.get_state(generator) for generator in generators])
+            for generator, state in zip(generators, states, strict=False):
+                randomness.set_state(generator, state)
 
     def _needs_reload(self, built_in_epoch: float) -> bool:
         """Whether this epoch needs new training loaders, given the epoch in which they were last built."""
