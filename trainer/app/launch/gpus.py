@@ -18,7 +18,7 @@ log = logging.getLogger("trainer")
 
 
 def count_gpus() -> int:
-    """How many GPUs this process can use. Unlike torch's own count, it never starts CUDA here.
+    """Returns how many GPUs this process can use, without initializing CUDA in it.
 
     On MIG, or without NVML, torch counts through the CUDA runtime, after which no forked rank could use it.
     """
@@ -34,26 +34,25 @@ def _count_here() -> int:
 
 @contextmanager
 def free_gpus(count: int, visible: int, wait: bool) -> Iterator[list[int]]:
-    """Holds ``count`` GPUs that no other job of this user holds. Without ``wait``, it may share them."""
+    """Reserves ``count`` ``visible`` GPUs that no other job of this user has, and yields their indices.
+
+    If too few are free, it waits for them. Without ``wait``, it yields the first ``count`` GPUs instead.
+    """
     folder = Path(tempfile.gettempdir(), f"chain-trainer-gpus-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = (listed.replace("/", "-").split(",") if listed else list(map(str, range(visible))))[:visible]
-    if job := os.environ.get("SLURM_JOB_ID"):
-        # Where SLURM confines a step to its GPUs, it numbers each step's from 0.
-        names = [f"{job}.{os.environ.get('SLURM_STEP_ID', 'batch')}-{name.strip()}" for name in names]
+    lock_files = [folder / f"gpu-{name}" for name in _gpu_names(visible)]
     announced = False
     while True:
-        with ExitStack() as held:
+        with ExitStack() as locks:
             taken: list[int] = []
             # One job chooses at a time, so that two never end up with half of what they need.
-            with (folder / "choosing").open("w") as turn:
-                fcntl.lockf(turn, fcntl.LOCK_EX)
-                for index, name in enumerate(names):
-                    if len(taken) < count and _hold(held, folder / f"gpu-{name.strip()}"):
+            with (folder / "choosing").open("w") as choosing:
+                fcntl.lockf(choosing, fcntl.LOCK_EX)
+                for index, path in enumerate(lock_files):
+                    if len(taken) < count and _try_lock(locks, path):
                         taken.append(index)
                 if len(taken) < count:
-                    held.close()
+                    locks.close()
             if len(taken) == count or not wait:
                 yield taken if len(taken) == count else list(range(count))
                 return
@@ -63,9 +62,22 @@ def free_gpus(count: int, visible: int, wait: bool) -> Iterator[list[int]]:
         time.sleep(0.5)
 
 
-def _hold(held: ExitStack, path: Path) -> bool:
+def _gpu_names(visible: int) -> list[str]:
+    """Returns a name for each visible GPU that is the same in every process that sees that GPU."""
+    if listed := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        names = [name.strip().replace("/", "-") for name in listed.split(",")[:visible]]
+    else:
+        names = [str(index) for index in range(visible)]
+    if job := os.environ.get("SLURM_JOB_ID"):
+        # Where SLURM confines a step to its GPUs, it numbers each step's from 0.
+        step = os.environ.get("SLURM_STEP_ID", "batch")
+        return [f"{job}.{step}-{name}" for name in names]
+    return names
+
+
+def _try_lock(locks: ExitStack, path: Path) -> bool:
     try:
-        fcntl.lockf(held.enter_context(path.open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.lockf(locks.enter_context(path.open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:
         return False
     return True

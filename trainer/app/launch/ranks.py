@@ -1,4 +1,4 @@
-"""Runs a piece of work on every rank that this command is responsible for."""
+"""Runs a function on every rank that this command is responsible for."""
 
 import signal
 import tempfile
@@ -23,57 +23,71 @@ from trainer.engine.checkpoint.io import CheckpointNotWritten
 
 @dataclass(frozen=True)
 class RankContext:
-    """A process's place as a rank."""
+    """What a process is given once it has joined its job as a rank."""
 
-    layout: Topology
+    topology: Topology
     ranks: Ranks
+    """All ranks of the job. The strategy arranges them as a mesh later."""
     local_rank: int
     requests: signals.StopRequests
     scratch: Path
+    """A temporary folder that lasts until this command ends."""
+
+    @property
+    def layout(self) -> Topology:
+        """The name that ``topology`` had in release 0.1."""
+        return self.topology
 
 
 Work = Callable[[RankContext], None]
 
 
-def run_ranks(work: Work, layout: Topology, isolated: bool = False) -> Outcome:
-    """``isolated`` gives even a single rank a process of its own."""
+def run_ranks(work: Work, topology: Topology, isolated: bool = False) -> Outcome:
+    """Runs ``work`` on this command's ranks, and returns how they ended.
+
+    A single rank runs in this process. With ``isolated``, as in a sweep, even that one gets a process of its
+    own, and the job waits for GPUs that other jobs hold.
+    """
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="chain-trainer-")))
-        if layout.place is None:
-            layout = replace(layout, rendezvous=str(scratch / "store"))
-            if layout.accelerator == "cuda" and isinstance(layout.devices, int):
-                chosen = stack.enter_context(free_gpus(layout.devices, layout.visible_gpus, wait=isolated))
-                layout = replace(layout, devices=chosen)
-        as_rank = partial(_as_rank, work, layout, scratch)
-        if layout.is_one_rank and not isolated:
+        if topology.environment is None:
+            topology = replace(topology, rendezvous=str(scratch / "store"))
+            if topology.accelerator == "cuda" and isinstance(topology.devices, int):
+                gpus = stack.enter_context(free_gpus(topology.devices, topology.visible_gpus, wait=isolated))
+                topology = replace(topology, devices=gpus)
+        as_rank = partial(_as_rank, work, topology, scratch)
+        if topology.is_one_rank and not isolated:
             return as_rank(0)
-        launcher = Launcher(layout.timeout, layout.first_rank)
-        outcome = launcher.run(as_rank, layout.per_process)
+        launcher = Launcher(topology.timeout, topology.first_rank)
+        outcome = launcher.run(as_rank, topology.per_process)
         if isolated and launcher.received:
-            # The job may have finished all the same, but its sweep must not go on.
+            # The job may have finished despite the signal, but its sweep must not continue.
             outcome.signal = launcher.received
         return outcome
 
 
-def _as_rank(work: Work, layout: Topology, scratch: Path, number: int) -> Outcome:
-    """``number`` counts the ranks that this command starts."""
-    local_rank = layout.place.local_index if layout.place is not None and layout.launched else number
+def _as_rank(work: Work, topology: Topology, scratch: Path, index: int) -> Outcome:
+    """Runs ``work`` as one rank. ``index`` is its number among those that this command starts."""
+    environment = topology.environment
+    local_rank = environment.local_index if environment is not None and topology.launched else index
     requests = signals.StopRequests()
     try:
         requests.install()
         signals.shield_loader_workers()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
-        ranks = join(layout, local_rank)
+        ranks = join(topology, local_rank)
         start_logging(ranks.rank)
-        work(RankContext(layout, ranks, local_rank, requests, scratch))
-    except (Diverged, CheckpointNotWritten) as error:
-        return Outcome("failed", getattr(error, "strerror", None) or str(error))
+        work(RankContext(topology, ranks, local_rank, requests, scratch))
+    except Diverged as error:
+        return Outcome("failed", str(error))
+    except CheckpointNotWritten as error:
+        return Outcome("failed", error.strerror or str(error))
     except BaseException as error:
         return Outcome.of(error)
     finally:
         requests.deferred = True
-    if layout.world_size > 1:
-        # A rank that leaves early can break the others' last collective.
+    if topology.world_size > 1:
+        # A rank that exits early can break the others' last collective.
         with suppress(RuntimeError):
             ranks.all_reduce_numbers([0])
         # An NCCL group that is left to the interpreter's exit can hang it.

@@ -1,4 +1,4 @@
-"""Putting a SLURM job back in the queue, after it has saved at the signal before its time limit."""
+"""Puts a SLURM job back in the queue, after it has saved on the signal that precedes its time limit."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ def _under_submitit() -> bool:
 
 
 def requeue(outcome: Outcome, resumes: bool) -> None:
-    """``resumes`` tells whether the job's command would continue the run."""
+    """Requeues a job that a requeue signal has stopped, if its command ``resumes`` the run."""
     if outcome.signal not in REQUEUE_SIGNALS or not under_slurm() or _under_submitit():
         return
     if not resumes:
@@ -40,7 +40,8 @@ def let_submitit_requeue(outcome: Outcome) -> None:
     """Hands the signal to submitit's own handler, which counts the timeouts, requeues and exits."""
     if outcome.signal not in REQUEUE_SIGNALS or not _under_submitit():
         return
-    if callable(handler := signal.getsignal(outcome.signal)):
+    handler = signal.getsignal(outcome.signal)
+    if callable(handler):
         from submitit.core.utils import UncompletedJobError
 
         try:
@@ -50,7 +51,7 @@ def let_submitit_requeue(outcome: Outcome) -> None:
 
 
 def warn_if_torchrun_drops_the_signal() -> None:
-    """SLURM signals torchrun and not the ranks, and a signal that torchrun does not handle kills them all."""
+    """Warns if torchrun does not handle SLURM's signal. SLURM sends it to torchrun, and not to the ranks."""
     handled = os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", "")
     if under_slurm() and not any(number.name in handled for number in REQUEUE_SIGNALS):
         log.warning(

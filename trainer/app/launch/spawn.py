@@ -1,4 +1,4 @@
-"""Runs a job's ranks as fresh processes, and tells which of them ended it."""
+"""Starts a job's ranks as child processes, and finds out which of them caused a failure."""
 
 import multiprocessing
 import os
@@ -8,42 +8,55 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from multiprocessing.process import BaseProcess
+from types import FrameType
 
 from trainer.app.launch.outcome import Outcome
 from trainer.engine.callbacks.signals import RELAYED_INTERRUPT, REQUEUE_SIGNALS, STOP_SIGNALS, die_with_parent
 
 Work = Callable[[int], Outcome]
 
-# How long the others get to report after one rank has ended badly, so that the true cause is among them.
+# How long the other ranks get to report after one has failed, so that the true cause is among the reports.
 _GRACE_SECONDS = 3.0
 
 
 class Launcher:
+    """Starts one process for each rank, passes signals on to them, and combines their outcomes.
+
+    Args:
+        timeout: The seconds that the other ranks get to end after one has finished.
+        first_rank: The global rank of the first process, for messages.
+    """
+
     def __init__(self, timeout: float, first_rank: int = 0) -> None:
-        self.timeout, self.first_rank = timeout, first_rank
-        self.processes: list[Any] = []
+        self.timeout = timeout
+        self.first_rank = first_rank
+        self.processes: list[BaseProcess] = []
         self.received = 0
-        """The first stop signal that reached this process while the job ran, or else a request to requeue."""
+        """The first stop signal that reached this process while the job ran, or a later one to requeue."""
         self._interrupts = 0
 
     def run(self, work: Work, count: int) -> Outcome:
-        # A fork starts with Lightning imported. Only on Linux is that safe.
-        context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        """Calls ``work(local_rank)`` in each of ``count`` processes, and returns the job's outcome."""
+        # A forked process starts with Lightning imported, but forking is safe on Linux only.
+        if sys.platform == "linux":
+            context = multiprocessing.get_context("fork")
+        else:
+            context = multiprocessing.get_context("spawn")
         pipes = []
-        # Until every process has its handlers, signals wait.
+        # Signals are held back until every process has installed its handlers.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         handlers = {number: signal.signal(number, self._relay) for number in STOP_SIGNALS}
         try:
             for local_rank in range(count):
                 reader, writer = context.Pipe(duplex=False)
-                process = context.Process(target=_run_rank, args=(work, local_rank, writer, os.getpid()))
-                process.start()
+                child = context.Process(target=_run_rank, args=(work, local_rank, writer, os.getpid()))
+                child.start()
                 writer.close()
-                self.processes.append(process)
+                self.processes.append(child)
                 pipes.append(reader)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-            return self._verdict(self._gather(pipes))
+            return self._combine(self._gather(pipes))
         finally:
             for process in self.processes:
                 process.kill()
@@ -52,39 +65,46 @@ class Launcher:
                 signal.signal(number, handler)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
-    def _relay(self, number: int, frame: Any) -> None:
+    def _relay(self, number: int, frame: FrameType | None) -> None:
+        """Passes a stop signal on to the ranks. A second Ctrl-C kills them."""
         # SLURM sends a preempted job both SIGTERM and the signal that asks for a requeue.
         if not self.received or number in REQUEUE_SIGNALS:
             self.received = number
-        self._interrupts += number == signal.SIGINT
-        relayed = RELAYED_INTERRUPT if number == signal.SIGINT else number
+        if number == signal.SIGINT:
+            self._interrupts += 1
+            number = RELAYED_INTERRUPT
+        if self._interrupts > 1:
+            number = signal.SIGKILL
         for process in self.processes:
-            with suppress(ProcessLookupError):
-                if process.exitcode is None:
-                    os.kill(process.pid, signal.SIGKILL if self._interrupts > 1 else relayed)
+            if process.pid is not None and process.exitcode is None:
+                with suppress(ProcessLookupError):
+                    os.kill(process.pid, number)
 
     def _gather(self, pipes: list[Connection]) -> dict[int, Outcome]:
-        """By local rank. One that is left out was still silent when the others had given up."""
+        """Returns the outcomes by local rank. A rank that has not reported in time is left out."""
         outcomes: dict[int, Outcome] = {}
         deadline = float("inf")
         while len(outcomes) < len(pipes) and time.monotonic() < deadline:
-            # A rank's loader workers hold its pipe open, so its death has to be polled for.
-            wait([pipe for rank, pipe in enumerate(pipes) if rank not in outcomes], timeout=0.1)
-            for rank, pipe in enumerate(pipes):
-                if rank not in outcomes and (outcome := self._report(rank, pipe)):
+            running = [rank for rank in range(len(pipes)) if rank not in outcomes]
+            # A rank's DataLoader workers hold its pipe open, so its death has to be polled for.
+            wait([pipes[rank] for rank in running], timeout=0.1)
+            for rank in running:
+                outcome = self._poll(self.processes[rank], pipes[rank])
+                if outcome is not None:
                     outcomes[rank] = outcome
-                    patience = self.timeout if outcome.status == "finished" else _GRACE_SECONDS
-                    deadline = min(deadline, time.monotonic() + patience)
-        if all(outcome.status in ("finished", "interrupted") for outcome in outcomes.values()):
+                    deadline = min(deadline, time.monotonic() + self._seconds_to_wait_after(outcome))
+        if not any(outcome.has_failed for outcome in outcomes.values()):
             # Loggers may still be sending.
-            for rank in outcomes:
-                self.processes[rank].join(
-                    self.timeout if outcomes[rank].status == "finished" else _GRACE_SECONDS
-                )
+            for rank, outcome in outcomes.items():
+                self.processes[rank].join(self._seconds_to_wait_after(outcome))
         return outcomes
 
-    def _report(self, local_rank: int, pipe: Connection) -> Outcome | None:
-        process = self.processes[local_rank]
+    def _seconds_to_wait_after(self, outcome: Outcome) -> float:
+        return self.timeout if outcome.status == "finished" else _GRACE_SECONDS
+
+    def _poll(self, process: BaseProcess, pipe: Connection) -> Outcome | None:
+        """Returns what the process reported or how it died, or None if it is still running."""
+        # Read first, so that a process that reports and exits in between is not taken for dead.
         code = process.exitcode
         with suppress(EOFError, OSError):
             if pipe.poll():
@@ -94,37 +114,37 @@ class Launcher:
         if code == 130 or self._interrupts > 1:
             return Outcome("interrupted", signal=signal.SIGINT)
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-        hint = (
-            " If memory ran out, +strategy=auto finds settings that fit." if code == -signal.SIGKILL else ""
-        )
-        return Outcome("failed", f"died: process {process.pid} {how}.{hint}", time=0.0)
+        error = f"died: process {process.pid} {how}."
+        if code == -signal.SIGKILL:
+            error += " If memory ran out, +strategy=auto finds settings that fit."
+        return Outcome("failed", error, time=0.0)
 
-    def _verdict(self, outcomes: dict[int, Outcome]) -> Outcome:
-        silent = [
-            f"rank {self.first_rank + rank}" for rank in range(len(self.processes)) if rank not in outcomes
-        ]
-        bad = [
-            (rank, outcome) for rank, outcome in outcomes.items() if outcome.status in ("failed", "refused")
-        ]
-        stopped = [outcome for outcome in outcomes.values() if outcome.status == "interrupted"]
-        own = sorted((pair for pair in bad if pair[1].cause == "own"), key=lambda pair: pair[1].time)
+    def _combine(self, outcomes: dict[int, Outcome]) -> Outcome:
+        """Returns the outcome that explains the others: a rank's own error, a signal, or a rank that hung."""
+        count = len(self.processes)
+        silent = [f"rank {self.first_rank + rank}" for rank in range(count) if rank not in outcomes]
         frozen = f"{' and '.join(silent)} froze: no answer within cluster.timeout={self.timeout:g} seconds."
-        if own:
-            rank, outcome = own[0]
-            on_all = len({other.error for _, other in own}) == 1 and len(own) == len(self.processes)
-            if not outcome.time or not on_all:
-                outcome.error = f"rank {self.first_rank + rank}{':' if outcome.time else ''} {outcome.error}"
+        failures = {rank: outcome for rank, outcome in outcomes.items() if outcome.has_failed}
+        own_failures = {rank: outcome for rank, outcome in failures.items() if outcome.cause == "own"}
+        if own_failures:
+            rank = min(own_failures, key=lambda rank: own_failures[rank].time)
+            outcome = own_failures[rank]
+            same_on_all = [other.error for other in own_failures.values()] == [outcome.error] * count
+            if not outcome.time:
+                outcome.error = f"rank {self.first_rank + rank} {outcome.error}"
+            elif not same_on_all:
+                outcome.error = f"rank {self.first_rank + rank}: {outcome.error}"
             # NCCL aborts the ranks that wait, and not the one that they wait for.
             if silent and "SIGABRT" in outcome.error:
                 outcome.error += f" Before that, perhaps {frozen}"
             return outcome
-        if stopped:
-            return stopped[0]
-        if silent and all(
-            outcome.cause != "lost peer" for _, outcome in sorted(bad, key=lambda p: p[1].time)[:1]
-        ):
+        for outcome in outcomes.values():
+            if outcome.status == "interrupted":
+                return outcome
+        earliest = min(failures.values(), key=lambda outcome: outcome.time, default=None)
+        if silent and (earliest is None or earliest.cause != "lost peer"):
             return Outcome("failed", frozen)
-        return bad[0][1] if bad else outcomes[0]
+        return next(iter(failures.values())) if failures else outcomes[0]
 
 
 def _run_rank(work: Work, local_rank: int, pipe: Connection, parent: int) -> None:

@@ -1,4 +1,4 @@
-"""Which ranks a job has, and making a process one of them."""
+"""Works out a job's nodes, ranks and devices, and makes a process join the job as one of its ranks."""
 
 import hashlib
 import os
@@ -20,7 +20,7 @@ from trainer.app.launch.rendezvous import LaunchEnvironment, open_store
 from trainer.chain import Refused
 from trainer.chain.distributed.group import Ranks
 
-_PIECE_BYTES = 1 << 24
+_CHUNK_BYTES = 1 << 24
 _ONE_GPU_FOR_EACH_TASK = (
     "Give srun --gpus-per-task=1, or --gpu-bind=none with a --gpus-per-node that covers all tasks."
 )
@@ -28,17 +28,21 @@ _ONE_GPU_FOR_EACH_TASK = (
 
 @dataclass(frozen=True)
 class Topology:
+    """A job's nodes and ranks, as one of its commands sees them."""
+
     accelerator: str
     devices: int | list[int]
     """The ranks on this node: their number, or the index of each one's GPU."""
     timeout: float
+    """The seconds that a rank waits for the others."""
     nodes: int = 1
     node_rank: int = 0
-    place: LaunchEnvironment | None = None
+    environment: LaunchEnvironment | None = None
+    """None if this command is the whole job."""
     rendezvous: str = ""
-    """On one machine a file, and otherwise the prefix of this attempt in the shared store."""
+    """On one machine the path of a ``FileStore``, and otherwise this attempt's prefix in the ``TCPStore``."""
     launched: bool = False
-    """Whether torchrun or srun started a process for each rank. Otherwise this one starts its node's."""
+    """Whether torchrun or srun started a process for each rank. Otherwise this command starts its node's."""
     even: bool = True
     """Whether all nodes have equally many ranks."""
     interface: str | None = None
@@ -46,23 +50,29 @@ class Topology:
     visible_gpus: int = 0
 
     @property
+    def place(self) -> LaunchEnvironment | None:
+        """The name that ``environment`` had in release 0.1."""
+        return self.environment
+
+    @property
     def per_node(self) -> int:
+        """The number of ranks on this node."""
         return self.devices if isinstance(self.devices, int) else len(self.devices)
 
     @property
     def per_process(self) -> int:
-        """How many ranks this command is responsible for."""
+        """The number of ranks that this command is responsible for."""
         return 1 if self.launched else self.per_node
 
     @property
     def world_size(self) -> int:
-        processes = self.place.count if self.place is not None else None
+        processes = self.environment.count if self.environment is not None else None
         return (processes or self.nodes) * self.per_process
 
     @property
     def first_rank(self) -> int:
-        """The lowest rank that this command is responsible for."""
-        return self.place.index * self.per_process if self.place is not None else 0
+        """The lowest global rank that this command is responsible for."""
+        return self.environment.index * self.per_process if self.environment is not None else 0
 
     @property
     def is_one_rank(self) -> bool:
@@ -70,12 +80,13 @@ class Topology:
         return self.per_process == 1
 
     def device(self, local_rank: int) -> torch.device:
+        """Returns the device of one of this node's ranks."""
         if self.accelerator == "cpu":
             return torch.device("cpu")
         return torch.device("cuda", local_rank if isinstance(self.devices, int) else self.devices[local_rank])
 
     def strategy_arguments(self) -> dict[str, Any]:
-        """For the Lightning strategy of a rank that has joined."""
+        """Returns the arguments for the Lightning strategy of a rank that has joined the job."""
         devices = [self.device(local_rank) for local_rank in range(self.per_node)]
         if not self.even:
             # Lightning's samplers take devices times nodes for the world size, so it is told of one node.
@@ -83,136 +94,164 @@ class Topology:
         return {"cluster_environment": JoinedEnvironment(), "parallel_devices": devices}
 
     def trainer_arguments(self) -> dict[str, Any]:
-        """For a Trainer whose strategy has ``strategy_arguments``, and so has its devices already."""
+        """Returns the arguments for a Trainer whose strategy has its devices from ``strategy_arguments``."""
         return {"accelerator": self.accelerator, "devices": 1, "num_nodes": self.nodes if self.even else 1}
 
 
-def plan_topology(settings: Settings, place: LaunchEnvironment | None, nodes: Sequence[str] = ()) -> Topology:
-    """``nodes`` names the node of each process that was started for the job."""
-    wanted, timeout = settings.trainer, settings.cluster.timeout
-    gpus = count_gpus() if wanted.accelerator != "cpu" else 0
-    if wanted.accelerator in ("cuda", "gpu") and not gpus:
-        raise Refused(f"trainer.accelerator={wanted.accelerator}: torch finds no GPU. Use cpu or auto.")
-    if isinstance(wanted.devices, list) and not gpus:
+def plan_topology(
+    settings: Settings, environment: LaunchEnvironment | None, nodes: Sequence[str] = ()
+) -> Topology:
+    """Works out the job's ranks from its settings, its launcher and the GPUs at hand.
+
+    Args:
+        settings: The job's settings.
+        environment: How this process was launched, or None if this command is the whole job.
+        nodes: The name of the node of each process that was launched for the job.
+
+    Raises:
+        Refused: If the settings disagree with the launcher or with the GPUs.
+    """
+    requested = settings.trainer
+    timeout = settings.cluster.timeout
+    gpus = count_gpus() if requested.accelerator != "cpu" else 0
+    if requested.accelerator in ("cuda", "gpu") and not gpus:
+        raise Refused(f"trainer.accelerator={requested.accelerator}: torch finds no GPU. Use cpu or auto.")
+    if isinstance(requested.devices, list) and not gpus:
         raise Refused(
-            f"trainer.devices={wanted.devices} names GPUs, but the run is on the CPU. Give a count."
+            f"trainer.devices={requested.devices} names GPUs, but the run is on the CPU. Give a count."
         )
-    accelerator, sizes = "cuda" if gpus else "cpu", Counter(nodes)
-    launched = place is not None and (place.launcher == "torchrun" or len(sizes) < len(nodes))
+    accelerator = "cuda" if gpus else "cpu"
+    processes_by_node = Counter(nodes)
+    launched = environment is not None and (
+        environment.launcher == "torchrun" or len(processes_by_node) < len(nodes)
+    )
     devices: int | list[int]
-    if place is not None and launched:
-        devices = _devices_of_launched_ranks(wanted.devices, place, sizes[place.node], gpus)
-    else:
-        devices = max(gpus, 1) if wanted.devices in ("auto", -1) else wanted.devices
-    if gpus and (max(devices) + 1 if isinstance(devices, list) else devices) > gpus:
-        raise Refused(f"trainer.devices={devices}: this process sees {gpus} GPUs. Ask for fewer.")
-    if place is None:
-        return Topology(accelerator, devices, timeout, visible_gpus=gpus)
-    if wanted.num_nodes not in (1, len(sizes)):
-        raise Refused(
-            f"trainer.num_nodes={wanted.num_nodes} disagrees with {place.launcher}, which started processes "
-            f"on {len(sizes)} nodes. Make them agree, or leave trainer.num_nodes out."
+    if environment is not None and launched:
+        devices = _devices_of_launched_ranks(
+            requested.devices, environment, processes_by_node[environment.node], gpus
         )
-    node_rank, even = list(sizes).index(place.node), len(set(sizes.values())) == 1
+    else:
+        devices = max(gpus, 1) if requested.devices in ("auto", -1) else requested.devices
+    gpus_needed = max(devices) + 1 if isinstance(devices, list) else devices
+    if 0 < gpus < gpus_needed:
+        raise Refused(f"trainer.devices={devices}: this process sees {gpus} GPUs. Ask for fewer.")
+    if environment is None:
+        return Topology(accelerator, devices, timeout, visible_gpus=gpus)
+    if requested.num_nodes not in (1, len(processes_by_node)):
+        raise Refused(
+            f"trainer.num_nodes={requested.num_nodes} disagrees with {environment.launcher}, which started "
+            f"processes on {len(processes_by_node)} nodes. Make them agree, or leave trainer.num_nodes out."
+        )
     return Topology(
         accelerator,
         devices,
         timeout,
-        len(sizes),
-        node_rank,
-        place,
+        nodes=len(processes_by_node),
+        node_rank=list(processes_by_node).index(environment.node),
+        environment=environment,
         launched=launched,
-        even=even,
+        even=len(set(processes_by_node.values())) == 1,
         visible_gpus=gpus,
     )
 
 
 def _devices_of_launched_ranks(
-    wanted: Any, place: LaunchEnvironment, ranks: int, gpus: int
+    requested: Any, environment: LaunchEnvironment, ranks: int, gpus: int
 ) -> int | list[int]:
-    """``ranks`` is the number of processes on this node, and ``gpus`` what this process sees."""
+    """Returns ``Topology.devices`` for a node with ``ranks`` processes, of which this one sees ``gpus``."""
     # With --gpus-per-task=1, each task sees only its own GPU, as number 0.
-    has_own_gpu = place.launcher == "slurm" and gpus == 1
-    if has_own_gpu and wanted in (1, "auto", -1, ranks, [0]):
+    has_own_gpu = environment.launcher == "slurm" and gpus == 1
+    if has_own_gpu and requested in (1, "auto", -1, ranks, [0]):
         return [0] * ranks
-    devices = ranks if wanted in (1, "auto", -1) else wanted
-    if (len(devices) if isinstance(devices, list) else devices) != ranks:
+    devices = ranks if requested in (1, "auto", -1) else requested
+    count = len(devices) if isinstance(devices, list) else devices
+    if count != ranks:
         raise Refused(
-            f"trainer.devices={devices} disagrees with {place.launcher}, which started {ranks} "
+            f"trainer.devices={devices} disagrees with {environment.launcher}, which started {ranks} "
             "processes on this node. Make them agree, or set trainer.devices=auto."
         )
     if 0 < gpus < ranks:
-        fix = _ONE_GPU_FOR_EACH_TASK if place.launcher == "slurm" else "Lower --nproc-per-node."
+        fix = _ONE_GPU_FOR_EACH_TASK if environment.launcher == "slurm" else "Lower --nproc-per-node."
         raise Refused(
-            f"{place.launcher} started {ranks} processes on this node, but this one sees {gpus} GPUs. {fix}"
+            f"{environment.launcher} started {ranks} processes on this node, but this one sees {gpus} GPUs. "
+            f"{fix}"
         )
     return devices
 
 
-def join(layout: Topology, local_rank: int) -> Ranks:
-    """Sets this process up as a rank, and waits for the others."""
-    rank, world = layout.first_rank + (0 if layout.launched else local_rank), layout.world_size
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), NODE_RANK=str(layout.node_rank))
-    if layout.accelerator == "cuda":
-        torch.cuda.set_device(layout.device(local_rank))
-    if world == 1:
+def join(topology: Topology, local_rank: int) -> Ranks:
+    """Sets this process up as a rank, waits for the others, and returns the group of all ranks."""
+    rank = topology.first_rank if topology.launched else topology.first_rank + local_rank
+    world_size = topology.world_size
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), NODE_RANK=str(topology.node_rank))
+    if topology.accelerator == "cuda":
+        torch.cuda.set_device(topology.device(local_rank))
+    if world_size == 1:
         return Ranks()
-    if "OMP_NUM_THREADS" not in os.environ and not layout.is_one_rank:
-        torch.set_num_threads(max(1, torch.get_num_threads() // layout.per_node))
+    if "OMP_NUM_THREADS" not in os.environ and not topology.is_one_rank:
+        torch.set_num_threads(max(1, torch.get_num_threads() // topology.per_node))
     loopback = "lo" if sys.platform == "linux" else "lo0"
-    if layout.nodes == 1:
+    if topology.nodes == 1:
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     else:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", layout.interface or loopback)
-    store: Any
-    if layout.place is None:
-        store = dist.FileStore(layout.rendezvous, world)
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", topology.interface or loopback)
+    store: dist.Store
+    if topology.environment is None:
+        store = dist.FileStore(topology.rendezvous, world_size)
     else:
-        store = dist.PrefixStore(layout.rendezvous, open_store(layout.place, layout.timeout))
-    backend, patience = "nccl" if layout.accelerator == "cuda" else "gloo", timedelta(seconds=layout.timeout)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=patience)
-    ranks = Ranks(rank, world, dist.new_group(backend="gloo", timeout=patience))
-    ranks.timeout = patience
-    if layout.accelerator == "cuda" and layout.launched:
-        refuse_shared_gpus(ranks, f"{layout.node_rank}/{torch.cuda.get_device_properties().uuid}")
+        store = dist.PrefixStore(topology.rendezvous, open_store(topology.environment, topology.timeout))
+    backend = "nccl" if topology.accelerator == "cuda" else "gloo"
+    timeout = timedelta(seconds=topology.timeout)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+    ranks = Ranks(rank, world_size, dist.new_group(backend="gloo", timeout=timeout))
+    ranks.timeout = timeout
+    if topology.accelerator == "cuda" and topology.launched:
+        refuse_shared_gpus(ranks, f"{topology.node_rank}/{torch.cuda.get_device_properties().uuid}")
     return ranks
 
 
 def refuse_shared_gpus(ranks: Ranks, gpu: str) -> None:
-    """A task that sees one GPU cannot tell by itself whether that GPU is its own."""
+    """Refuses ranks that name the same ``gpu``. A task that sees one GPU cannot tell if that is its own."""
     gpus = ranks.all_gather_object(gpu)
     sharing = [rank for rank, other in enumerate(gpus) if gpus.count(other) > 1]
     if sharing:
         raise Refused(f"Ranks {sharing} share GPUs, which NCCL does not allow. {_ONE_GPU_FOR_EACH_TASK}")
 
 
-def bring_to_every_node(path: Path, layout: Topology, ranks: Ranks, scratch: Path) -> Path:
-    """Where this rank can read the first rank's file. A node that cannot see it gets a copy."""
-    marks = ranks.all_gather_object(_mark(path))
-    if len(set(marks)) == 1:
+def bring_to_every_node(path: Path, topology: Topology, ranks: Ranks, scratch: Path) -> Path:
+    """Returns where this rank can read the checkpoint that rank 0 has at ``path``. All ranks call it.
+
+    A node that has no file there, or another one, gets a copy in ``scratch``.
+
+    Raises:
+        Refused: If a sharded checkpoint is not on a disk that all nodes share.
+    """
+    fingerprints = ranks.all_gather_object(_fingerprint(path))
+    if len(set(fingerprints)) == 1:
         return path
     if path.is_dir() or not ranks.broadcast_object(path.is_file()):
         raise Refused(
             f"resume: not every node sees {path}. A sharded checkpoint needs a disk that they share."
         )
-    # The lowest rank of this node keeps its copy.
-    leader = ranks.all_gather_object(layout.node_rank).index(layout.node_rank)
-    lacking = marks[leader] != marks[0]
+    # The lowest rank of each node writes that node's copy.
+    writer = ranks.all_gather_object(topology.node_rank).index(topology.node_rank)
+    needs_copy = fingerprints[writer] != fingerprints[0]
     copy = scratch / path.name
-    ends = path if ranks.rank == 0 else os.devnull, copy if lacking and ranks.rank == leader else os.devnull
-    with open(ends[0], "rb") as source, open(ends[1], "wb") as target:
-        while piece := ranks.broadcast_object(source.read(_PIECE_BYTES)):
-            target.write(piece)
+    source_path = path if ranks.rank == 0 else os.devnull
+    target_path = copy if needs_copy and ranks.rank == writer else os.devnull
+    with open(source_path, "rb") as source, open(target_path, "wb") as target:
+        while chunk := ranks.broadcast_object(source.read(_CHUNK_BYTES)):
+            target.write(chunk)
     copies = ranks.all_gather_object(copy)
-    return copies[leader] if lacking else path
+    return copies[writer] if needs_copy else path
 
 
-def _mark(path: Path) -> str | None:
-    """A checkpoint ends with the checksums of all its parts."""
+def _fingerprint(path: Path) -> str | None:
+    """Hashes only the end of a file, because a checkpoint ends with the checksums of all its parts."""
     if not path.is_file():
         return "folder" if path.is_dir() else None
     with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - _PIECE_BYTES))
+        file.seek(max(0, path.stat().st_size - _CHUNK_BYTES))
         return hashlib.sha256(file.read()).hexdigest()
 
 

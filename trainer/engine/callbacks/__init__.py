@@ -1,1 +1,1 @@
-"""What keeps a run in a folder alive and on record: signals, checkpoints, history and progress."""
+"""The callbacks of a command-line run: when to save and stop, divergence, metrics.csv and progress."""

@@ -13,21 +13,26 @@ Row = dict[str, str]
 
 
 def as_cell(value: Any) -> Any:
-    """Keeps a spreadsheet from running text as a formula."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip(" ")[:1] in tuple("=+-@\t\r") else value
+    """Returns ``value`` for a CSV file, escaped if a spreadsheet would run it as a formula."""
+    if isinstance(value, str) and value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")):
+        return f"'{value}"
+    return value
 
 
 class MetricsCsv:
+    """Reads and writes metrics.csv. Rows are appended, and the file is rewritten when its columns change."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.columns = ["step"]
         self.last_step = -1
 
     def read(self) -> list[Row]:
+        """Returns the complete rows, without their empty cells."""
         if not self.path.exists():
             return []
         text = self.path.read_text(encoding="utf-8-sig", errors="replace")
-        # A kill can leave half a line.
+        # A process that was killed can leave half a line.
         rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
         return [
             {name: value for name, value in row.items() if name and value}
@@ -40,6 +45,7 @@ class MetricsCsv:
         self._rewrite([row for row in self.read() if int(row["step"]) <= step])
 
     def add(self, step: int, values: Mapping[str, Any]) -> None:
+        """Writes the row of ``step``, or adds ``values`` to it if it is the last row."""
         row = {
             "step": str(step),
             **{as_cell(name): repr(value) for name, value in values.items() if name != "step"},
@@ -65,6 +71,6 @@ class MetricsCsv:
         self.last_step = int(rows[-1]["step"]) if rows else -1
 
     def sync(self) -> None:
-        """A checkpoint must never be on disk ahead of its history."""
+        """Flushes the file to the disk, so that no checkpoint gets there ahead of its rows."""
         with self.path.open("a") as file:
             os.fsync(file.fileno())

@@ -1,4 +1,4 @@
-"""Feeds metrics.csv from Lightning."""
+"""The Lightning logger that writes metrics.csv."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,10 +11,10 @@ from trainer.engine.callbacks.metrics_csv import MetricsCsv
 
 
 class MetricsLogger(Logger):
-    """Gathers what is logged for one optimizer step into one row. Only the first rank writes."""
+    """Gathers what is logged for one optimizer step into one row. Only rank 0 writes."""
 
     is_reproducible = True
-    """Keeps out what depends on the clock, so that a resumed run leaves the same file."""
+    """The engine gives such a logger no timings, so that a resumed run writes the same file."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -32,12 +32,13 @@ class MetricsLogger(Logger):
         return 0
 
     def start(self, trainer: pl.Trainer) -> None:
+        """Starts logging at the Trainer's step, and drops any later rows from the file."""
         if trainer.is_global_zero:
             self.trainer = trainer
             self.history.rewind(trainer.global_step or -1)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """config.yaml holds them."""
+        """Does nothing, because config.yaml holds them."""
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         if self.trainer is None:
@@ -49,6 +50,7 @@ class MetricsLogger(Logger):
         self.row.update({name: v if isinstance(v, int) else float(v) for name, v in metrics.items()})
 
     def flush(self) -> None:
+        """Writes the row that has been gathered, unless it holds only the epoch."""
         row, self.row = self.row, {}
         if row.keys() - {"epoch"}:
             self.history.add(self.step, row)

@@ -5,17 +5,19 @@ import math
 import resource
 import sys
 import time
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.utilities.data import extract_batch_size
+from pytorch_lightning.utilities.types import STEP_OUTPUT
 from tqdm import tqdm
 
 from trainer.chain import Pace
 from trainer.engine.boundary import BoundaryCallback
-from trainer.engine.callbacks.supervisor import Supervisor
+from trainer.engine.callbacks.supervisor import Supervisor, strategy_of
 
 log = logging.getLogger("trainer")
 
@@ -23,107 +25,148 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 def total_steps(trainer: pl.Trainer) -> int | None:
+    """Returns the step at which the run will end, or None if that is not known."""
     total = trainer.estimated_stepping_batches
     return int(total) if 0 <= total < math.inf else None
 
 
 def peak_resident_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    """Returns the most host memory that this process has held."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def format_metrics(metrics: dict[str, Any]) -> str:
+def format_metrics(metrics: Mapping[str, float | None]) -> str:
+    """Returns the metrics as one line. None is shown as NaN, which JSON cannot hold."""
     return ", ".join(f"{name} {math.nan if value is None else value:.4f}" for name, value in metrics.items())
 
 
 class Progress(pl.Callback):
-    """A bar on a terminal, and a line now and then anywhere else."""
+    """Shows a progress bar on a terminal, and elsewhere logs a line now and then.
+
+    Args:
+        supervisor: Gives the latest loss and validation.
+        show: If False, only the line after each validation is logged.
+    """
 
     def __init__(self, supervisor: Supervisor, show: bool) -> None:
-        self.supervisor, self.show = supervisor, show
+        self.supervisor = supervisor
+        self.show = show
         self.bar: tqdm | None = None
         self.total: int | None = None
         self._first_step = 0
-        self._began = self._line_at = 0.0
+        self._start_time = 0.0
+        self._last_line_time = 0.0
         supervisor.after_step.append(self._after_step)
 
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self.total, self._first_step = total_steps(trainer), trainer.global_step
-        self._began = self._line_at = time.monotonic()
+        self.total = total_steps(trainer)
+        self._first_step = trainer.global_step
+        self._start_time = self._last_line_time = time.monotonic()
         if self.show and trainer.is_global_zero and sys.stdout.isatty():
             self.bar = tqdm(
                 total=self.total, initial=self._first_step, unit="step", file=sys.stdout, dynamic_ncols=True
             )
 
-    def _after_step(self, trainer: Any) -> None:
+    def _after_step(self, trainer: pl.Trainer) -> None:
         if not trainer.is_global_zero:
             return
-        step, now = trainer.global_step, time.monotonic()
-        due = self.show and self.bar is None and now - self._line_at >= _SECONDS_BETWEEN_LINES
+        step = trainer.global_step
         if self.bar is not None:
-            self.bar.set_postfix_str(self._figures(trainer), refresh=False)
+            self.bar.set_postfix_str(self._loss_and_lr(trainer), refresh=False)
             self.bar.update(step - self.bar.n)
+        due = step == self.total or time.monotonic() - self._last_line_time >= _SECONDS_BETWEEN_LINES
         if self.supervisor.validated_step == step:
-            log.info(f"{self._line(trainer, now)}  |  {format_metrics(self.supervisor.metrics)}")
-        elif due or (self.show and self.bar is None and step == self.total):
-            log.info(self._line(trainer, now))
+            log.info(f"{self._line(trainer)}  |  {format_metrics(self.supervisor.metrics)}")
+        elif due and self.show and self.bar is None:
+            log.info(self._line(trainer))
 
-    def _figures(self, trainer: Any) -> str:
-        loss, rate = (
-            self.supervisor.loss,
-            trainer.optimizers and trainer.optimizers[0].param_groups[0].get("lr"),
-        )
-        return "  ".join(
-            [*([] if loss is None else [f"loss {loss:.4f}"]), *([f"lr {rate:.2e}"] if rate else [])]
-        )
+    def _loss_and_lr(self, trainer: pl.Trainer) -> str:
+        parts = []
+        if self.supervisor.loss is not None:
+            parts.append(f"loss {self.supervisor.loss:.4f}")
+        lr = trainer.optimizers[0].param_groups[0].get("lr") if trainer.optimizers else None
+        if lr:
+            parts.append(f"lr {lr:.2e}")
+        return "  ".join(parts)
 
-    def _line(self, trainer: pl.Trainer, now: float) -> str:
-        self._line_at, step = now, trainer.global_step
-        speed = (step - self._first_step) / max(now - self._began, 1e-9)
-        place = f"{step}/{self.total}" if self.total else step
-        line = f"step {place}  {self._figures(trainer)}  {speed:.3g} step/s"
-        return (
-            f"{line}  {tqdm.format_interval(max(0, self.total - step) / speed)} left"
-            if self.total and speed
-            else line
-        )
+    def _line(self, trainer: pl.Trainer) -> str:
+        self._last_line_time = time.monotonic()
+        step = trainer.global_step
+        speed = (step - self._first_step) / max(self._last_line_time - self._start_time, 1e-9)
+        position = f"{step}/{self.total}" if self.total else step
+        line = f"step {position}  {self._loss_and_lr(trainer)}  {speed:.3g} step/s"
+        if self.total and speed:
+            line += f"  {tqdm.format_interval(max(0, self.total - step) / speed)} left"
+        return line
 
-    def _close(self, *args: Any, **kwargs: Any) -> None:
+    def on_train_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         if self.bar is not None:
             self.bar.close()
 
-    on_train_end = on_exception = _close
+    def on_exception(self, trainer: pl.Trainer, module: pl.LightningModule, exception: BaseException) -> None:
+        self.on_train_end(trainer, module)
+
+
+class _Counters(NamedTuple):
+    """This rank's running totals at one moment."""
+
+    seconds: float = 0.0
+    steps: int = 0
+    bytes_sent: float = 0.0
+    exchange_seconds: float = 0.0
 
 
 class Meter(BoundaryCallback):
-    """Measures training alone: validation and saving count neither as time nor as traffic."""
+    """Measures the throughput and communication of training alone, without validation and saving."""
 
     def __init__(self, supervisor: Supervisor) -> None:
-        self.samples = self.steps = 0
-        self.seconds = self.bytes = self.exchange_seconds = 0.0
-        self._since = 0.0, 0.0, 0, 0.0
+        self.samples = 0
+        self.steps = 0
+        self.seconds = 0.0
+        self.bytes = 0.0
+        self.exchange_seconds = 0.0
+        self._start = _Counters()
         self._batch_size = 0
-        supervisor.after_save.append(self._mark)
+        supervisor.after_save.append(self._start_interval)
 
-    def _mark(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        sent, waited = trainer.strategy.ranks.bytes_sent, trainer.strategy.chain.exchange_timer.seconds
-        self._since = time.monotonic(), sent, trainer.global_step, waited
+    def _start_interval(self, trainer: pl.Trainer) -> None:
+        strategy = strategy_of(trainer)
+        self._start = _Counters(
+            time.monotonic(),
+            trainer.global_step,
+            strategy.world.bytes_sent,
+            strategy.chain.exchange_timer.seconds,
+        )
 
-    on_train_start = on_validation_end = _mark
+    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self._start_interval(trainer)
 
-    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
-        began, sent, step, waited = self._since
-        self._mark(trainer)
-        self.seconds += self._since[0] - began
-        self.bytes += self._since[1] - sent
-        self.steps += self._since[2] - step
-        self.exchange_seconds += self._since[3] - waited
-        # Lightning finds no size in a batch without tensors. Another worker's batch comes as None.
-        with suppress(Exception):
-            self._batch_size = self._batch_size if batch is None else extract_batch_size(batch)
-        free = trainer.strategy.chain.pace is Pace.FREE
-        self.samples += self._batch_size * (1 if free else trainer.strategy.ranks.size)
+    def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self._start_interval(trainer)
 
-    def figures(self, trainer: pl.Trainer) -> dict[str, Any]:
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, module: pl.LightningModule, outputs: STEP_OUTPUT, batch: Any, index: int
+    ) -> None:
+        before = self._start
+        self._start_interval(trainer)
+        now = self._start
+        self.seconds += now.seconds - before.seconds
+        self.steps += now.steps - before.steps
+        self.bytes += now.bytes_sent - before.bytes_sent
+        self.exchange_seconds += now.exchange_seconds - before.exchange_seconds
+        # In asynchronous training, another worker's batch comes as None, and counts like this one's last.
+        if batch is not None:
+            # Lightning finds no size in a batch without tensors.
+            with suppress(Exception):
+                self._batch_size = extract_batch_size(batch)
+        # Ranks that split the model see the same samples, so only the data-parallel ones count.
+        strategy = strategy_of(trainer)
+        replicas = 1 if strategy.chain.pace is Pace.FREE else strategy.ranks.size
+        self.samples += self._batch_size * replicas
+
+    def figures(self, trainer: pl.Trainer) -> dict[str, float]:
+        """Returns the measurements by their names in summary.json. Before the first step there are none."""
         if not self.steps:
             return {}
         device = trainer.strategy.root_device

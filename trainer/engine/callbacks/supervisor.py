@@ -1,4 +1,4 @@
-"""Decides, between updates, when a run saves and when it stops. All ranks decide alike."""
+"""Decides between updates when a run saves a checkpoint and when it stops."""
 
 import logging
 import math
@@ -8,9 +8,10 @@ from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, cast
 
 import pytorch_lightning as pl
+from pytorch_lightning.utilities.types import STEP_OUTPUT
 
 from trainer.chain import Pace, Refused
 from trainer.chain.distributed.group import Ranks
@@ -25,11 +26,25 @@ from trainer.engine.checkpoint.manager import Best, CheckpointManager, best_of
 from trainer.engine.checkpoint.policy import DEFAULT_MONITOR, CheckpointPolicy, monitored
 from trainer.engine.data.fingerprint import digest
 from trainer.engine.lightning.supervision import agree, validation_metrics
+from trainer.engine.strategy import ChainStrategy
 
 log = logging.getLogger("trainer")
 
 
 class Supervisor(BoundaryCallback):
+    """Saves the last and the best checkpoint, and stops the run on a signal or when it diverges.
+
+    All ranks of the run make each decision together, whatever mesh they form. It needs a ``ChainStrategy``
+    with ``exact_resume``.
+
+    Args:
+        folder: The run's folder.
+        policy: When to save, which checkpoints to keep, and which metric picks the best.
+        requests: This process's stop signals.
+        source: The checkpoint that the run resumes from.
+        writer: Writes checkpoints in the background.
+    """
+
     def __init__(
         self,
         folder: Path,
@@ -38,25 +53,32 @@ class Supervisor(BoundaryCallback):
         source: Path | None,
         writer: AsyncWriter | None = None,
     ) -> None:
-        """``source`` is the checkpoint that the run resumes from."""
-        self.policy, self.requests, self.source = policy, requests, source
+        self.policy = policy
+        self.requests = requests
+        self.source = source
         self.writer = writer or AsyncWriter()
         self.manager = CheckpointManager(folder / "checkpoints")
         self.logger = MetricsLogger(folder / "metrics.csv")
         self.watch = DivergenceWatch()
         self.best: Best | None = None
         self.metrics: dict[str, float] = {}
-        """The latest validation, which ran at ``validated_step``."""
+        """The results of the latest validation, which ran at ``validated_step``."""
         self.validated_step: int | None = None
         self.loss: float | None = None
+        """This rank's latest training loss that has reached the host."""
         self.started = False
+        """Whether training has started."""
         self.after_step: list[Callable[[pl.Trainer], None]] = []
+        """Functions to call after each update."""
         self.after_save: list[Callable[[pl.Trainer], None]] = []
-        self._step, self._logged_step = 0, -1
-        self._owes_save = False
-        self._pending: PendingLoss | None = None
-        self._saved: tuple[int, str] | None = None
-        self._saved_at = time.monotonic()
+        """Functions to call after each checkpoint."""
+        self._step = 0
+        self._logged_step = -1
+        self._save_is_due = False
+        self._pending_loss: PendingLoss | None = None
+        # The step and a hash of the weights, if the latest checkpoint was saved as the run was ending.
+        self._final_save: tuple[int, str] | None = None
+        self._last_save_time = time.monotonic()
 
     def on_save_checkpoint(self, trainer: pl.Trainer, module: pl.LightningModule, checkpoint: dict) -> None:
         checkpoint["supervisor"] = {
@@ -69,12 +91,17 @@ class Supervisor(BoundaryCallback):
 
     def on_load_checkpoint(self, trainer: pl.Trainer, module: pl.LightningModule, checkpoint: dict) -> None:
         if saved := checkpoint.get("supervisor"):
-            self.best, self.watch.streak = best_of(checkpoint), saved["streak"]
-            self.metrics, self.validated_step = saved["metrics"], saved["validated_step"]
+            self.best = best_of(checkpoint)
+            self.watch.streak = saved["streak"]
+            self.metrics = saved["metrics"]
+            self.validated_step = saved["validated_step"]
             self._logged_step = saved.get("logged_step", -1)
 
     def take_over_folder(self, trainer: pl.Trainer) -> None:
-        """The first change to the folder's checkpoints and history. Nothing can refuse the run any more."""
+        """Rewinds the folder's checkpoints and metrics.csv to the Trainer's step.
+
+        This is the first change to them, so it must wait until nothing can refuse the run any more.
+        """
         self._step = step = trainer.global_step
         if trainer.is_global_zero:
             self.manager.folder.mkdir(exist_ok=True)
@@ -82,20 +109,21 @@ class Supervisor(BoundaryCallback):
                 self.manager.continue_from(self.source, step)
                 rule = self.policy.monitor or "", self.policy.mode
                 self.best = self.manager.recover_best(self.best, self.source, step, rule, self.policy.trust)
-        self.best = _ranks(trainer).broadcast_object(self.best)
+        self.best = _world(trainer).broadcast_object(self.best)
         self.logger.start(trainer)
         if trainer.is_global_zero and self.logger.history.last_step < self._logged_step:
             log.warning(f"{self.logger.history.path} lacks earlier rows, up to step {self._logged_step}.")
 
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self.requests.deferred = self.started = True
+        self.requests.deferred = True
+        self.started = True
         self.take_over_folder(trainer)
-        trainer.strategy.writer = self.writer  # type: ignore[attr-defined]
+        strategy_of(trainer).writer = self.writer
         self.watch.start(module)
-        self._saved_at = time.monotonic()
+        self._last_save_time = time.monotonic()
 
     def on_train_batch_end(
-        self, trainer: pl.Trainer, module: Any, outputs: Any, batch: Any, index: int
+        self, trainer: pl.Trainer, module: pl.LightningModule, outputs: STEP_OUTPUT, batch: Any, index: int
     ) -> None:
         self.watch.note(outputs)
         last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
@@ -105,70 +133,86 @@ class Supervisor(BoundaryCallback):
 
     def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         if not trainer.sanity_checking:
-            self.metrics, self.validated_step = validation_metrics(trainer), trainer.global_step
+            self.metrics = validation_metrics(trainer)
+            self.validated_step = trainer.global_step
 
     def on_boundary(self, trainer: pl.Trainer) -> None:
-        step, before, policy = trainer.global_step, self._step, self.policy
-        self._step = step
+        previous_step = self._step
+        self._step = step = trainer.global_step
         self.logger.flush()
         self.writer.check()
-        ending = trainer.fit_loop.done or (
-            trainer.should_stop and not trainer.min_steps and not trainer.min_epochs
+        stops_early = trainer.should_stop and not trainer.min_steps and not trainer.min_epochs
+        ending = trainer.fit_loop.done or stops_early
+        # A run without validation looks for its best checkpoint at the end of each epoch.
+        may_be_best = self.validated_step == step or (
+            not trainer.enable_validation and (trainer.is_last_batch or ending)
         )
-        validated = self.validated_step == step
-        judged = validated or (not trainer.enable_validation and (trainer.is_last_batch or ending))
-        self._owes_save |= _crossed(before, step, policy.every_n_steps)
-        signal = self._agree_on_step(trainer, may_save=ending or judged)
+        if _crossed(previous_step, step, self.policy.every_n_steps):
+            self._save_is_due = True
+        signal = self._agree_on_step(trainer, may_save=ending or may_be_best)
         for listener in self.after_step:
             listener(trainer)
-        self._check_divergence(trainer, before)
-        candidate = self._candidate(trainer) if judged else None
+        self._check_divergence(trainer, previous_step)
+        candidate = self._candidate(trainer) if may_be_best else None
         best = candidate if candidate is not None and candidate.beats(self.best) else None
         if ending:
             self._check_end(trainer)
-        if signal or ending or (not self.watch.streak and (best or self._owes_save)):
-            self._save(trainer, best, goes_on=not (signal or ending))
-        if judged and candidate is None:
+        if signal or ending:
+            self._save(trainer, best)
+        elif (best or self._save_is_due) and not self.watch.streak:
+            self._save(trainer, best, continues=True)
+        if may_be_best and candidate is None:
             self._check_monitor(trainer)
         if signal and not ending:
             raise Stopped(signal)
 
-    def _agree_on_step(self, trainer: Any, may_save: bool) -> int:
+    def _agree_on_step(self, trainer: pl.Trainer, may_save: bool) -> int:
         """Tells all ranks of a loss that is not finite, a save that is due, and a signal, which it returns.
 
         Reading this step's loss would make the host wait for the device before it loads the next batch. So a
-        loss is judged one step late, unless the run is about to save or already has a bad one.
+        loss is checked one step late, unless the run is about to save or the last loss was not finite.
         """
-        earlier, self._pending = self._pending, self.watch.end_update()
-        asynchronous = trainer.strategy.chain.pace is Pace.FREE
+        asynchronous = strategy_of(trainer).chain.pace is Pace.FREE
+        to_check = self._pending_loss
+        self._pending_loss = self.watch.end_update()
         if asynchronous:
-            earlier, self._pending = self._pending, None
-        # An asynchronous worker has no loss on the others' steps, and keeps its latest.
-        if earlier is not None and ((loss := earlier.read()) is not None or not asynchronous):
-            self.loss = loss
-        minutes, limit = (time.monotonic() - self._saved_at) / 60, self.policy.every_minutes
-        overdue = limit is not None and minutes >= limit
-        bad = earlier is not None and is_bad(self.loss)
+            to_check, self._pending_loss = self._pending_loss, None
+        if to_check is not None:
+            loss = to_check.read()
+            # An asynchronous worker has no loss on the others' steps, and keeps its latest.
+            if loss is not None or not asynchronous:
+                self.loss = loss
+        interval = self.policy.every_minutes
+        overdue = interval is not None and (time.monotonic() - self._last_save_time) / 60 >= interval
+        bad = to_check is not None and is_bad(self.loss)
+        # Asynchronous workers synchronize when any value is set, so the streak is among them.
         agreed = agree(trainer, [self.requests.received, overdue, bad, self.watch.streak])
         if agreed is None:
             return 0
         signal, overdue_somewhere, bad_somewhere, _ = agreed
-        self._owes_save |= bool(overdue_somewhere)
-        if earlier is not None:
+        if overdue_somewhere:
+            self._save_is_due = True
+        if to_check is not None:
             self.watch.count(bool(bad_somewhere))
-        if self._pending is not None and (may_save or signal or self._owes_save or self.watch.streak):
-            self.loss, self._pending = self._pending.read(), None
-            self.watch.count(bool(_ranks(trainer).all_reduce_numbers([is_bad(self.loss)], "max")[0]))
+        if self._pending_loss is not None and (may_save or signal or self._save_is_due or self.watch.streak):
+            self.loss = self._pending_loss.read()
+            self._pending_loss = None
+            self.watch.count(_on_any_rank(trainer, is_bad(self.loss)))
         return int(signal)
 
+    # The best checkpoint
+
     def _candidate(self, trainer: pl.Trainer) -> Best | None:
+        """Returns this step with rank 0's value of the monitored metric, or None if it has no finite one."""
         monitor = self.policy.monitor or ""
         score = monitored({**trainer.callback_metrics, **self.metrics}, monitor)
-        score = _ranks(trainer).broadcast_object(math.nan if score is None else float(score))
+        score = _world(trainer).broadcast_object(math.nan if score is None else float(score))
         return Best(monitor, self.policy.mode, score, trainer.global_step) if math.isfinite(score) else None
 
     def _check_monitor(self, trainer: pl.Trainer) -> None:
-        monitor, logged = self.policy.monitor, _ranks(trainer).broadcast_object([*trainer.callback_metrics])
+        """Saves and refuses the run if the user has asked to monitor a metric that is not logged."""
+        monitor = self.policy.monitor
+        logged = _world(trainer).broadcast_object([*trainer.callback_metrics])
         if monitor not in (None, DEFAULT_MONITOR) and not monitored(dict.fromkeys(logged, True), monitor):
             self._save(trainer, None)
             raise Refused(
@@ -177,23 +221,26 @@ class Supervisor(BoundaryCallback):
                 f"Step {trainer.global_step} is saved: resume with the right name."
             )
 
-    def _check_divergence(self, trainer: pl.Trainer, before: int) -> None:
+    # Divergence
+
+    def _check_divergence(self, trainer: pl.Trainer, previous_step: int) -> None:
         patience = self.policy.max_nonfinite_steps
         if patience is not None and self.watch.streak >= patience:
-            self._give_up(f"The loss has not been finite for {self.watch.streak} steps", trainer)
+            self._fail(f"The loss has not been finite for {self.watch.streak} steps", trainer)
+        # Under manual optimization a step need not return its loss, so the weights are checked now and then.
         manual = not trainer.lightning_module.automatic_optimization
-        # Under manual optimization a step need not return its loss.
-        if manual and _crossed(before, trainer.global_step, patience) and not self._finite(trainer):
-            self._give_up("The weights are not finite", trainer)
+        due = manual and _crossed(previous_step, trainer.global_step, patience)
+        if due and not self._weights_are_finite(trainer):
+            self._fail("The weights are not finite", trainer)
 
     def _check_end(self, trainer: pl.Trainer) -> None:
-        if not self._finite(trainer):
-            self._give_up("The run ended with weights that are not finite", trainer)
-        confirmed = self.validated_step == trainer.global_step and all(
-            map(math.isfinite, self.metrics.values())
-        )
-        if self.watch.streak > 1 and not _ranks(trainer).broadcast_object(confirmed):
-            self._give_up(f"The run ended on {self.watch.streak} steps whose loss is not finite", trainer)
+        """Fails a run that ends with non-finite weights, or on such losses without a finite validation."""
+        if not self._weights_are_finite(trainer):
+            self._fail("The run ended with weights that are not finite", trainer)
+        validated = self.validated_step == trainer.global_step
+        confirmed = validated and all(map(math.isfinite, self.metrics.values()))
+        if self.watch.streak > 1 and not _world(trainer).broadcast_object(confirmed):
+            self._fail(f"The run ended on {self.watch.streak} steps whose loss is not finite", trainer)
         elif self.watch.streak:
             log.warning(
                 f"The loss of the last {self.watch.streak} steps was not finite, but the weights are."
@@ -201,9 +248,8 @@ class Supervisor(BoundaryCallback):
 
     def check_last_validation(self, trainer: pl.Trainer) -> None:
         """Fails a run whose last validation gave a loss, or the monitored metric, that is not finite."""
-        metrics = _ranks(trainer).broadcast_object(
-            self.metrics if self.validated_step == trainer.global_step else {}
-        )
+        validated = self.validated_step == trainer.global_step
+        metrics = _world(trainer).broadcast_object(self.metrics if validated else {})
         names = [name for name, value in metrics.items() if not math.isfinite(value)]
         for name in names:
             if "loss" in name.lower() or name.partition("/dataloader_idx_")[0] == self.policy.monitor:
@@ -215,41 +261,42 @@ class Supervisor(BoundaryCallback):
         if names:
             log.warning(f"The last validation gave values that are not finite: {', '.join(names)}.")
 
-    def _give_up(self, what: str, trainer: pl.Trainer) -> None:
+    def _fail(self, what: str, trainer: pl.Trainer) -> NoReturn:
         self.writer.finish()
         kept = f"{self.manager.last} is the last good checkpoint. " if self.manager.last.exists() else ""
         raise Diverged(
             f"{what}, at step {trainer.global_step}. {kept}Lower optimizer.lr, or add +strategy=clip."
         )
 
-    def _finite(self, trainer: pl.Trainer) -> bool:
-        return bool(
-            _ranks(trainer).all_reduce_numbers(
-                [self.watch.weights_are_finite(trainer.lightning_module)], "min"
-            )[0]
-        )
+    def _weights_are_finite(self, trainer: pl.Trainer) -> bool:
+        return not _on_any_rank(trainer, not self.watch.weights_are_finite(trainer.lightning_module))
 
-    def _save(self, trainer: Any, best: Best | None, goes_on: bool = False) -> None:
-        self.writer.finish()
-        if not self._finite(trainer):
-            log.warning(f"Step {trainer.global_step} is not saved, because its weights are not finite.")
+    # Saving
+
+    def _save(self, trainer: pl.Trainer, best: Best | None, continues: bool = False) -> None:
+        """Saves a checkpoint, also as the best if given. A run that ``continues`` need not wait for it."""
+        writer = self.writer
+        step = trainer.global_step
+        writer.finish()
+        if not self._weights_are_finite(trainer):
+            log.warning(f"Step {step} is not saved, because its weights are not finite.")
             return
         self.best = best or self.best
-        step, writer = trainer.global_step, self.writer
-        self._saved = (step, _digest(trainer)) if trainer.should_stop else None
-        defers = goes_on and self.policy.background and not trainer.strategy.has_io_plugin
-        with writer.deferring() if defers else nullcontext():
+        self._final_save = (step, _weights_digest(trainer)) if trainer.should_stop else None
+        in_background = continues and self.policy.background and not strategy_of(trainer).has_io_plugin
+        with writer.deferring() if in_background else nullcontext():
             if trainer.is_global_zero:
-                writer.run(partial(self._on_disk, self.logger.history.sync))
+                writer.run(partial(self._report_disk_errors, self.logger.history.sync))
             trainer.save_checkpoint(self.manager.last, weights_only=False)
             if trainer.is_global_zero:
-                file_it = partial(self.manager.record, step, best is not None, self.policy.keep)
-                writer.run(partial(self._on_disk, file_it))
+                record = partial(self.manager.record, step, best is not None, self.policy.keep)
+                writer.run(partial(self._report_disk_errors, record))
             for listener in self.after_save:
                 listener(trainer)
-        self._owes_save, self._saved_at = False, time.monotonic()
+        self._save_is_due = False
+        self._last_save_time = time.monotonic()
 
-    def _on_disk(self, task: Callable[[], None]) -> None:
+    def _report_disk_errors(self, task: Callable[[], None]) -> None:
         try:
             task()
         except OSError as error:
@@ -258,7 +305,8 @@ class Supervisor(BoundaryCallback):
     def on_train_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self.logger.flush()
         # Hooks after the last update may have moved the weights, as weight averaging does.
-        if _ranks(trainer).broadcast_object(self._saved != (trainer.global_step, _digest(trainer))):
+        unsaved = self._final_save != (trainer.global_step, _weights_digest(trainer))
+        if _world(trainer).broadcast_object(unsaved):
             self._check_end(trainer)
             self._save(trainer, None)
         self.writer.finish()
@@ -267,14 +315,23 @@ class Supervisor(BoundaryCallback):
         self.writer.wait()
 
 
-def _ranks(trainer: Any) -> Ranks:
-    return trainer.strategy.world
+def strategy_of(trainer: pl.Trainer) -> ChainStrategy:
+    """Returns the strategy of a Trainer that these callbacks are part of."""
+    return cast(ChainStrategy, trainer.strategy)
+
+
+def _world(trainer: pl.Trainer) -> Ranks:
+    return strategy_of(trainer).world
+
+
+def _on_any_rank(trainer: pl.Trainer, condition: bool) -> bool:
+    return bool(_world(trainer).all_reduce_numbers([condition], "max")[0])
 
 
 def _crossed(before: int, step: int, interval: int | None) -> bool:
-    """With several optimizers the step count moves by more than one."""
+    """Whether a multiple of ``interval`` was reached. With several optimizers, the count skips numbers."""
     return interval is not None and step // interval > before // interval
 
 
-def _digest(trainer: pl.Trainer) -> str:
+def _weights_digest(trainer: pl.Trainer) -> str:
     return digest(list(trainer.lightning_module.parameters()))
