@@ -79,7 +79,9 @@ def layouts(monkeypatch):
 
 
 def own_gpus(layouts):
-    return [layout.strategy_arguments()["parallel_devices"][layout.place.local_index] for layout in layouts]
+    return [
+        layout.strategy_arguments()["parallel_devices"][layout.environment.local_index] for layout in layouts
+    ]
 
 
 @pytest.mark.parametrize("devices", [1, "auto", 4, [0]])

@@ -1,8 +1,6 @@
 """``command=eval``: the metrics of a trained run on its validation and test data."""
 
 import logging
-from importlib import import_module
-from typing import Any
 
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
@@ -38,8 +36,3 @@ def evaluate(run: TrainedRun) -> None:
         write_json(
             run.folder.path / "eval.json", {"step": run.step, "weights": run.weights, "metrics": metrics}
         )
-
-
-def use_run(*args: Any) -> Any:
-    """The earlier path of ``use_run.use_run``."""
-    return import_module("trainer.app.commands.use_run").use_run(*args)

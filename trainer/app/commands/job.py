@@ -1,4 +1,4 @@
-"""One training job from start to end: its folder, its checkpoint, its nodes and its last words."""
+"""One training job from start to end: choosing its folder and checkpoint, running it, and reporting."""
 
 import logging
 import os
@@ -17,7 +17,12 @@ from trainer.app.console import log_to, start_logging
 from trainer.app.launch import requeue
 from trainer.app.launch.outcome import Outcome
 from trainer.app.launch.ranks import RankContext, run_ranks
-from trainer.app.launch.rendezvous import LaunchEnvironment, Rendezvous, find_launch_environment, meet
+from trainer.app.launch.rendezvous import (
+    LaunchEnvironment,
+    Rendezvous,
+    find_launch_environment,
+    join_rendezvous,
+)
 from trainer.app.launch.topology import Topology, plan_topology
 from trainer.app.run.folder import RunFolder, read_json
 from trainer.app.run.recorder import Job
@@ -29,118 +34,140 @@ from trainer.engine.distributed.network import shared_interface
 
 log = logging.getLogger("trainer")
 
-# What each node is told about itself.
+# The config keys that may differ between the nodes of a job.
 _PER_NODE = ("cluster.", "resume")
 
-# How long the other processes of a SLURM job wait for the first one's last steps.
-_SECONDS_TO_REQUEUE, _SECONDS_TO_REPORT = 60.0, 5.0
+# How long the other processes of a SLURM job wait for process 0 to requeue it, or only to report.
+_SECONDS_TO_REQUEUE = 60.0
+_SECONDS_TO_REPORT = 5.0
 
 
 def run_job(
-    recipe: SavedConfig,
+    saved_config: SavedConfig,
     settings: Settings,
     folder: RunFolder,
     isolated: bool,
     work: Callable[[Job, RankContext], None] = train,
 ) -> Outcome:
-    """``isolated`` gives even a single rank a process of its own. May refuse before any rank starts."""
+    """Runs this command's part of a training job, and returns how it ended.
+
+    Args:
+        saved_config: The job's config, in the form that it will be saved in.
+        settings: The same config, validated.
+        folder: The run's folder.
+        isolated: Give even a single rank a process of its own.
+        work: What each rank runs.
+
+    Raises:
+        Refused: If the job is refused before any rank starts.
+    """
     with ExitStack() as stack:
-        job, layout = set_up_job(recipe, settings, folder, stack)
-        before = _stamp(job.folder)
-        outcome = run_ranks(partial(work, job), layout, isolated)
-        if outcome.cause != "own" and layout.place is not None:
+        job, topology = set_up_job(saved_config, settings, folder, stack)
+        before = _summary_version(job.folder)
+        outcome = run_ranks(partial(work, job), topology, isolated)
+        if outcome.cause != "own" and topology.environment is not None:
             how = "froze" if outcome.cause == "timeout" else "died or failed"
-            outcome.error, outcome.trace = (
-                f"A rank that was started elsewhere {how}. Its output tells more.",
-                "",
-            )
-        if layout.first_rank == 0:
-            _conclude(job, outcome, opened=_stamp(job.folder) != before)
-        elif outcome.status in ("failed", "refused"):
-            log.error(f"{outcome.trace}{outcome.status.capitalize()}: {outcome.error}")
-    if layout.first_rank == 0:
+            outcome.error = f"A rank that was started elsewhere {how}. Its output tells more."
+            outcome.trace = ""
+        if topology.first_rank == 0:
+            _report_outcome(job, outcome, started=_summary_version(job.folder) != before)
+        elif outcome.has_failed:
+            log.error(outcome.message)
+    if topology.first_rank == 0:
         requeue.requeue(outcome, resumes=settings.resume is not None)
-    if layout.place is not None and outcome.exit_code and requeue.under_slurm():
-        _exit_after_the_first(meet(layout.place, layout.timeout), outcome)
+    if topology.environment is not None and outcome.exit_code and requeue.under_slurm():
+        _wait_for_process_zero(join_rendezvous(topology.environment, topology.timeout), outcome)
     return outcome
 
 
-def _exit_after_the_first(meeting: Rendezvous, outcome: Outcome) -> None:
-    """With --kill-on-bad-exit, the first task to exit kills rank 0, which has yet to report and requeue."""
+def _wait_for_process_zero(rendezvous: Rendezvous, outcome: Outcome) -> None:
+    """Lets process 0 report and requeue first. With --kill-on-bad-exit, any task's exit would kill it."""
     with suppress(Refused, RuntimeError):
-        if meeting.place.index == 0:
-            meeting.tell("concluded", True)
+        if rendezvous.environment.index == 0:
+            rendezvous.publish("concluded", True)
         else:
             requeues = outcome.signal in signals.REQUEUE_SIGNALS
-            meeting.hear("concluded", timeout=_SECONDS_TO_REQUEUE if requeues else _SECONDS_TO_REPORT)
+            rendezvous.receive("concluded", timeout=_SECONDS_TO_REQUEUE if requeues else _SECONDS_TO_REPORT)
 
 
 def set_up_job(
-    recipe: SavedConfig, settings: Settings, folder: RunFolder, stack: ExitStack
+    saved_config: SavedConfig, settings: Settings, folder: RunFolder, stack: ExitStack
 ) -> tuple[Job, Topology]:
-    """Settles the ranks, the folder and the checkpoint. ``stack`` holds the folder's lock."""
-    place = find_launch_environment(settings.cluster, settings.trainer.num_nodes)
-    if place is not None:
-        return _agree(place, recipe, settings, folder, stack)
-    layout = plan_topology(settings, None)
+    """Chooses the ranks, the folder and the checkpoint. The folder stays locked until ``stack`` closes."""
+    environment = find_launch_environment(settings.cluster, settings.trainer.num_nodes)
+    if environment is not None:
+        return _set_up_with_other_processes(environment, saved_config, settings, folder, stack)
+    topology = plan_topology(settings, None)
     stack.enter_context(folder.claimed())
-    return _prepare(recipe, settings, folder), layout
+    return _prepare(saved_config, settings, folder), topology
 
 
-def _agree(
-    place: LaunchEnvironment, recipe: SavedConfig, settings: Settings, folder: RunFolder, stack: ExitStack
+def _set_up_with_other_processes(
+    environment: LaunchEnvironment,
+    saved_config: SavedConfig,
+    settings: Settings,
+    folder: RunFolder,
+    stack: ExitStack,
 ) -> tuple[Job, Topology]:
-    """The first process checks that all have its config, and chooses the folder and checkpoint for them."""
-    index, count = place.index, place.count or settings.trainer.num_nodes
+    """Process 0 checks that all processes have its config, and chooses their folder and checkpoint."""
+    index = environment.index
+    count = environment.count or settings.trainer.num_nodes
     if index >= count:
         raise Refused(f"cluster.node_rank={index} does not fit trainer.num_nodes={count}. Count from 0.")
-    if place.launcher == "torchrun":
+    if environment.launcher == "torchrun":
         signals.die_with_parent(os.getppid())
-    meeting = meet(place, settings.cluster.timeout)
-    nodes, addresses = meeting.gather_nodes(count)
+    rendezvous = join_rendezvous(environment, settings.cluster.timeout)
+    nodes, addresses = rendezvous.gather_nodes(count)
     start_logging(index)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         requeue.warn_if_torchrun_drops_the_signal()
     try:
-        layout = plan_topology(settings, place, nodes)
-        layout = replace(layout, rendezvous=meeting.attempt, interface=shared_interface(addresses, index))
-        own = {"accelerator": layout.accelerator, "ranks": layout.per_process, "config": recipe.config}
-        meeting.tell(f"report/{index}", own)
+        topology = plan_topology(settings, environment, nodes)
+        topology = replace(
+            topology, rendezvous=rendezvous.attempt, interface=shared_interface(addresses, index)
+        )
+        own = {
+            "accelerator": topology.accelerator,
+            "ranks": topology.per_process,
+            "config": saved_config.config,
+        }
+        rendezvous.publish(f"report/{index}", own)
     except Refused as refusal:
-        # It comes back in the verdict, so that no other process is left waiting.
-        meeting.tell(f"report/{index}", {"refused": refusal.problems})
-    if index:
-        verdict = meeting.hear("verdict")
-        meeting.part(count)
-        if "refused" in verdict:
-            raise Refused(*verdict["refused"])
-        # Its ranks get the first one's job.
-        return Job(recipe, folder), layout
+        # Process 0 passes the refusal on to all, so that none is left waiting.
+        rendezvous.publish(f"report/{index}", {"refused": refusal.problems})
+    if index > 0:
+        decision = rendezvous.receive("decision")
+        rendezvous.leave(count)
+        if "refused" in decision:
+            raise Refused(*decision["refused"])
+        # Rank 0 broadcasts the real job once the ranks have started.
+        return Job(saved_config, folder), topology
     try:
-        _compare([meeting.hear(f"report/{other}", f"process {other}") for other in range(count)])
+        _check_reports([rendezvous.receive(f"report/{other}", f"process {other}") for other in range(count)])
         if settings.resume == AUTO:
             # After a restart by torchrun, the default folder would have a new name.
-            folder = RunFolder(Path(meeting.store.compare_set("folder", "", str(folder.path)).decode()))
+            folder = RunFolder(Path(rendezvous.store.compare_set("folder", "", str(folder.path)).decode()))
         stack.enter_context(folder.claimed())
-        job = _prepare(recipe, settings, folder)
-        meeting.tell("verdict", {})
+        job = _prepare(saved_config, settings, folder)
+        rendezvous.publish("decision", {})
     except Refused as refusal:
-        meeting.tell("verdict", {"refused": refusal.problems})
+        rendezvous.publish("decision", {"refused": refusal.problems})
         raise
     finally:
-        meeting.part(count)
-    return job, layout
+        rendezvous.leave(count)
+    return job, topology
 
 
-def _compare(reports: list[dict]) -> None:
-    """Refuses the job if any process has refused it, or differs from the first."""
+def _check_reports(reports: list[dict]) -> None:
+    """Refuses the job if any process has refused it, or differs from process 0."""
     refusals: dict[str, int] = {}
     for number, report in enumerate(reports):
         for problem in report.get("refused", ()):
             refusals.setdefault(problem, number)
     if refusals:
         raise Refused(*(f"In process {number}: {problem}" for problem, number in refusals.items()))
-    first, problems = reports[0], []
+    first = reports[0]
+    problems = []
     for number, other in enumerate(reports[1:], 1):
         if other["accelerator"] != first["accelerator"]:
             problems.append(
@@ -163,15 +190,16 @@ def _compare(reports: list[dict]) -> None:
         raise Refused(*problems)
 
 
-def _stamp(folder: RunFolder) -> tuple[int, int] | None:
-    """Changes when a rank has taken the folder over."""
+def _summary_version(folder: RunFolder) -> tuple[int, int] | None:
+    """Returns a value that changes when a rank writes summary.json, which it does as training starts."""
     with suppress(OSError):
         status = folder.summary.stat()
         return status.st_ino, status.st_mtime_ns
     return None
 
 
-def _prepare(recipe: SavedConfig, settings: Settings, folder: RunFolder) -> Job:
+def _prepare(saved_config: SavedConfig, settings: Settings, folder: RunFolder) -> Job:
+    """Finds the checkpoint to resume from, and refuses a job that would overwrite another run."""
     source = None
     if settings.resume == AUTO:
         source = Source(folder, None) if folder.has_checkpoint else None
@@ -187,65 +215,71 @@ def _prepare(recipe: SavedConfig, settings: Settings, folder: RunFolder) -> Job:
     if folder.config.exists() and not folder.holds_run:
         raise Refused(f"{folder.config} is not a run's, and would be overwritten. Set another hydra.run.dir.")
     if source is None:
-        return Job(recipe, folder)
+        return Job(saved_config, folder)
     checkpoint = source.checkpoint()
     saved = read_record(checkpoint, settings.checkpoint.trust)
     changes = []
     if "recipe" in saved:
         before = SavedConfig(**saved["recipe"])
-        recipe = recipe.following(before)
-        changes = judge_changes(before.placed_in(folder.path), recipe.placed_in(folder.path), saved["step"])
+        saved_config = saved_config.following(before)
+        changes = judge_changes(
+            before.placed_in(folder.path), saved_config.placed_in(folder.path), saved["step"]
+        )
     if saved["epoch"] > (settings.trainer.max_epochs or saved["epoch"]):
         raise Refused(f"trainer.max_epochs={settings.trainer.max_epochs}: the run is past that. Raise it.")
     log.info(f"Resuming from {checkpoint}, at step {saved['step']}.")
     if changes:
         log.info("\n  ".join(["Changed since that checkpoint:", *changes]))
-    return Job(recipe, folder, checkpoint, None if in_place else source.folder, changes, saved)
+    return Job(saved_config, folder, checkpoint, None if in_place else source.folder, changes, saved)
 
 
-def _conclude(job: Job, outcome: Outcome, opened: bool) -> None:
+def _report_outcome(job: Job, outcome: Outcome, started: bool) -> None:
+    """Writes the outcome to the summary and the log. ``started`` is whether a rank wrote to the folder."""
     folder = job.folder
     # A run that is refused on its first batch has put the folder back as it was.
-    opened &= outcome.status != "refused" or read_json(folder.summary).get("status") == "running"
-    if opened:
+    if outcome.status == "refused" and read_json(folder.summary).get("status") != "running":
+        started = False
+    if started:
         log_to(None)
         log_to(folder.log)
-    if opened or (outcome.status == "finished" and folder.summary.exists()):
+    if started or (outcome.status == "finished" and folder.summary.exists()):
         try:
-            folder.update_summary(status=outcome.status.replace("refused", "failed"), error=outcome.error)
+            folder.update_summary(status=outcome.recorded_status, error=outcome.error)
         except OSError as error:
             log.error(f"Could not write {folder.summary}: {error.strerror}.")
     summary = read_json(folder.summary)
     step = summary.get("step", 0)
     if outcome.status == "finished":
         metrics = format_metrics(summary.get("metrics", {}))
-        log.info(f"Finished at step {step}{f': {metrics}' if metrics else ''}. Results are in {folder}")
-        log.info(
-            f"To train on: {_resume_command(folder)} {_higher_limit(job.recipe.config['trainer'], step)}"
-        )
+        result = f"step {step}: {metrics}" if metrics else f"step {step}"
+        log.info(f"Finished at {result}. Results are in {folder}")
+        limit = _higher_limit(job.saved_config.config["trainer"], step)
+        log.info(f"To train on: {_resume_command(folder)} {limit}")
     elif outcome.status == "interrupted":
-        log.info(f"Stopped by a signal {f'after step {step}' if opened else 'before training'}.")
+        when = f"after step {step}" if started else "before training"
+        log.info(f"Stopped by a signal {when}.")
     else:
-        log.error(f"{outcome.trace}{outcome.status.capitalize()}: {outcome.error}")
-    if opened and outcome.status != "finished" and folder.has_checkpoint:
+        log.error(outcome.message)
+    if started and outcome.status != "finished" and folder.has_checkpoint:
         log.info(f"To resume: {_resume_command(folder)}")
-    if opened:
+    if started:
         log_to(None)
     elif outcome.status == "failed":
-        record_failure(job.recipe, folder, outcome)
+        record_failure(job.saved_config, folder, outcome)
 
 
-def record_failure(recipe: SavedConfig, folder: RunFolder, outcome: Outcome) -> None:
-    """Puts a job on record that ended before its first step, and whose error has been shown."""
+def record_failure(saved_config: SavedConfig, folder: RunFolder, outcome: Outcome) -> None:
+    """Writes the config, summary and log of a job that failed before its first step."""
     with suppress(OSError):
         if not folder.has_checkpoint:
-            folder.write_recipe(recipe)
+            folder.write_recipe(saved_config)
         folder.update_summary(status="failed", error=outcome.error)
     log_to(folder.log)
     log_to(None)
 
 
 def _higher_limit(trainer: Config, step: int) -> str:
+    """Returns the overrides that would train a finished run for twice as long."""
     others = [key for key in ("max_epochs", "max_time") if trainer.get(key) not in (None, -1)]
     if others == ["max_epochs"] and trainer.get("max_steps") in (None, -1):
         return f"trainer.max_epochs={2 * trainer['max_epochs']}"

@@ -24,6 +24,8 @@ log = logging.getLogger("trainer")
 
 @dataclass
 class Run:
+    """What the report shows of one run. ``settings`` has dotted keys, and a curve holds (step, value)."""
+
     name: str
     summary: dict[str, Any]
     settings: dict[str, Any]
@@ -31,12 +33,13 @@ class Run:
 
     @classmethod
     def read(cls, folder: RunFolder, name: str) -> "Run":
-        recipe = folder.read_recipe()
-        config = {**recipe.config, "resume": None} if recipe else {}
+        saved_config = folder.read_recipe()
+        config = {**saved_config.config, "resume": None} if saved_config else {}
         curves: dict[str, list[tuple[int, float]]] = {}
         for row in MetricsCsv(folder.path / "metrics.csv").read():
             for column in row.keys() - {"step", "epoch"}:
-                if math.isfinite(value := _number(row[column])):
+                value = _number(row[column])
+                if math.isfinite(value):
                     curves.setdefault(column, []).append((int(row["step"]), value))
         settings = {
             **dict(leaves(config)),
@@ -55,6 +58,11 @@ class Run:
 
 
 def report(name: str, overrides: Sequence[str]) -> int:
+    """Prints a table of the runs in the folder ``name``, and writes report.html. Returns exit code 0.
+
+    Raises:
+        Refused: If the folder holds no run, or one of ``overrides`` would have no effect.
+    """
     for line in overrides:
         if key_of(line) not in ("command", "run"):
             raise Refused(f"{key_of(line)} would have no effect on command=report. Leave it out.")
@@ -67,10 +75,10 @@ def report(name: str, overrides: Sequence[str]) -> int:
     folders = runs_under(root)
     if not folders:
         raise Refused(f"run: {name} holds no run. Name the folder of a run or of a sweep.")
-    runs = [
-        Run.read(folder, str(folder.path.relative_to(root)).replace(".", root.name, folder.path == root))
-        for folder in folders
-    ]
+    runs = []
+    for folder in folders:
+        label = root.name if folder.path == root else str(folder.path.relative_to(root))
+        runs.append(Run.read(folder, label))
     varied = _varied_settings(runs)
     table = _table(runs, varied)
     log.info(format_table(table))
@@ -79,7 +87,9 @@ def report(name: str, overrides: Sequence[str]) -> int:
         log.info(f"{job}: {error.splitlines()[0]}")
     charts = {
         metric: {run.name: run.curves.get(metric, []) for run in runs}
-        for metric in sorted({metric for run in runs for metric in run.curves}, key=lambda m: _place(m, runs))
+        for metric in sorted(
+            {metric for run in runs for metric in run.curves}, key=lambda m: _chart_order(m, runs)
+        )
     }
     shared = {key: _text(value) for key, value in runs[0].settings.items() if key not in varied}
     try:
@@ -90,12 +100,13 @@ def report(name: str, overrides: Sequence[str]) -> int:
     return 0
 
 
-def _place(metric: str, runs: list[Run]) -> tuple[bool, bool, str]:
+def _chart_order(metric: str, runs: list[Run]) -> tuple[bool, bool, str]:
+    """The sort key that puts the monitored metric first, then the losses, then the rest."""
     return metric != runs[0].monitor, "loss" not in metric.replace("loss_scale", ""), metric
 
 
 def _varied_settings(runs: list[Run]) -> list[str]:
-    """A block's keys count where two jobs that both have the block differ in them."""
+    """Returns the keys that differ between runs. A block's keys are compared among the runs that have it."""
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     absent = object()
 
@@ -110,7 +121,8 @@ def _table(runs: list[Run], varied: list[str]) -> list[list[str]]:
     monitors = " / ".join(dict.fromkeys(run.monitor for run in runs))
     table = [["job", "status", "step", f"best {monitors}", "samples/s", "peak memory", "sent/step", *varied]]
     for run in runs:
-        summary, speed = run.summary, run.summary.get("samples_per_second")
+        summary = run.summary
+        speed = summary.get("samples_per_second")
         table.append(
             [
                 run.name,
@@ -134,7 +146,9 @@ def _number(text: str) -> float:
 
 
 def _text(value: Any) -> str:
-    return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+    if value is None:
+        return "-"
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _size(count: int | None) -> str:

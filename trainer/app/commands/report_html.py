@@ -6,7 +6,9 @@ from html import escape
 
 Curve = list[tuple[int, float]]
 
-_WIDTH, _HEIGHT, _LEFT, _BOTTOM, _EDGE = 520, 280, 62, 34, 14
+# The size of a chart and its margins, in pixels. _EDGE is the top and the right one.
+_WIDTH, _HEIGHT = 520, 280
+_LEFT, _BOTTOM, _EDGE = 62, 34, 14
 _MOST_POINTS = 400
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f3c8d", "#777777")
 _DASHES = ("none", "7 3", "2 3")
@@ -34,6 +36,15 @@ def render(
     charts: dict[str, dict[str, Curve]],
     shared: dict[str, str],
 ) -> str:
+    """Returns the page.
+
+    Args:
+        title: The name of the run or the sweep.
+        table: A header, and a row for each run that starts with its name and its status.
+        errors: The error of each run that failed.
+        charts: For each metric, each run's curve.
+        shared: The settings that all runs have in common.
+    """
     names = [row[0] for row in table[1:]]
     strokes = {name: _stroke(number) for number, name in enumerate(names)}
     legend = "".join(
@@ -68,8 +79,10 @@ def _table(rows: list[list[str]]) -> str:
     def line(cells: Iterable[str], tag: str) -> str:
         return "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells)
 
-    failed = ' class="failed"'
-    body = "".join(f"<tr{failed * (row[1] == 'failed')}>{line(row, 'td')}</tr>" for row in rows[1:])
+    body = ""
+    for row in rows[1:]:
+        opening = '<tr class="failed">' if row[1] == "failed" else "<tr>"
+        body += f"{opening}{line(row, 'td')}</tr>"
     return f"<table><thead><tr>{line(rows[0], 'th')}</tr></thead><tbody>{body}</tbody></table>"
 
 
@@ -78,16 +91,17 @@ def _chart(metric: str, curves: dict[str, Curve], strokes: dict[str, str]) -> st
     values = [value for curve in curves.values() for _, value in curve]
     # One diverged job would flatten all the others.
     logarithmic = min(values) > 0 and max(values) > 100 * min(values)
-    warp: Callable[[float], float] = math.log10 if logarithmic else float
-    low, high = warp(min(values)), warp(max(values))
+    scale: Callable[[float], float] = math.log10 if logarithmic else float
+    low, high = scale(min(values)), scale(max(values))
     margin = (high - low) * 0.04 or abs(high) * 0.05 or 1
-    low, high, last = low - margin, high + margin, max(1, *(curve[-1][0] for curve in curves.values()))
+    low, high = low - margin, high + margin
+    last = max(1, *(curve[-1][0] for curve in curves.values()))
 
     def x(step: float) -> str:
         return f"{_LEFT + step / last * (_WIDTH - _LEFT - _EDGE):.1f}"
 
-    def y(warped: float) -> str:
-        return f"{_EDGE + (high - warped) / (high - low) * (_HEIGHT - _EDGE - _BOTTOM):.1f}"
+    def y(scaled: float) -> str:
+        return f"{_EDGE + (high - scaled) / (high - low) * (_HEIGHT - _EDGE - _BOTTOM):.1f}"
 
     parts = []
     for tick in _ticks(low, high, whole=logarithmic):
@@ -98,26 +112,25 @@ def _chart(metric: str, curves: dict[str, Curve], strokes: dict[str, str]) -> st
         parts.append(f'<text x="{x(tick)}" y="{_HEIGHT - 18}" text-anchor="middle">{tick:.0f}</text>')
     parts.append(f'<text x="{x(last / 2)}" y="{_HEIGHT - 3}" text-anchor="middle">step</text>')
     for name, curve in curves.items():
-        points, tip = (
-            " ".join(f"{x(step)},{y(warp(value))}" for step, value in curve),
-            f"<title>{escape(name)}</title>",
-        )
+        points = " ".join(f"{x(step)},{y(scale(value))}" for step, value in curve)
+        tip = f"<title>{escape(name)}</title>"
         parts.append(f'<polyline points="{points}" {strokes[name]}>{tip}</polyline>')
         step, value = curve[-1]
-        parts.append(f'<circle cx="{x(step)}" cy="{y(warp(value))}" r="2" {strokes[name]}>{tip}</circle>')
+        parts.append(f'<circle cx="{x(step)}" cy="{y(scale(value))}" r="2" {strokes[name]}>{tip}</circle>')
     opening = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(metric)}">'
     return f"<figure><figcaption>{escape(metric)}</figcaption>{opening}{''.join(parts)}</svg></figure>"
 
 
 def _thinned(curve: Curve) -> Curve:
-    """Keeps each stretch's lowest and highest point, so that a spike stays in sight."""
-    size = -(-2 * len(curve) // _MOST_POINTS)
-    stretches = (curve[start : start + size] for start in range(0, len(curve), size))
-    kept = {choose(stretch, key=lambda point: point[1]) for stretch in stretches for choose in (min, max)}
+    """Shortens a curve to each segment's lowest and highest point, so that a spike stays visible."""
+    size = math.ceil(2 * len(curve) / _MOST_POINTS)
+    segments = (curve[start : start + size] for start in range(0, len(curve), size))
+    kept = {choose(segment, key=lambda point: point[1]) for segment in segments for choose in (min, max)}
     return sorted({*kept, curve[-1]})
 
 
 def _ticks(low: float, high: float, whole: bool) -> list[float]:
+    """Returns round numbers between ``low`` and ``high`` for an axis. With ``whole`` they are integers."""
     rough = max((high - low) / 6, 1 if whole else 1e-300)
     unit = 10 ** math.floor(math.log10(rough))
     gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)

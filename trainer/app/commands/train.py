@@ -1,4 +1,4 @@
-"""One rank's part of a job: building the Trainer, and fitting."""
+"""``command=train`` on one rank: builds the task, the data and the Trainer, and fits."""
 
 import logging
 from collections.abc import Sequence
@@ -10,11 +10,13 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import Checkpoint, ProgressBar
 
+from trainer.app.build.blocks import build_blocks
 from trainer.app.build.init_from import load_initial_weights
 from trainer.app.build.loggers import build_loggers
 from trainer.app.build.optimizer import PlateauStepper, install_optimizers
 from trainer.app.build.run_length import Trainer
-from trainer.app.build.task import blame_input, build_blocks, build_task, check_targets, initial_state_digest
+from trainer.app.build.task import blame_input, build_task, check_targets, initial_state_digest
+from trainer.app.commands.plan.command import explain_out_of_memory, resolve_auto
 from trainer.app.commands.plan.machine import room_for_a_copy
 from trainer.app.config import targets
 from trainer.app.config.schema import Settings
@@ -23,9 +25,9 @@ from trainer.app.launch.topology import Topology, bring_to_every_node
 from trainer.app.run.recorder import Job, Recorder
 from trainer.blocks import Auto
 from trainer.blocks._common.trainer_arguments import MIXED_PRECISIONS
-from trainer.chain import Refused
+from trainer.chain import Block, Refused
 from trainer.engine.callbacks.progress import Progress
-from trainer.engine.callbacks.supervisor import Supervisor
+from trainer.engine.callbacks.supervisor import Supervisor, strategy_of
 from trainer.engine.checkpoint.async_writer import AsyncWriter
 from trainer.engine.lightning.supervision import leave_signals_alone
 from trainer.engine.strategy import ChainStrategy
@@ -34,136 +36,148 @@ log = logging.getLogger("trainer")
 
 
 class _Strategy(ChainStrategy):
+    """Loads the weights that ``init_from`` names, at the start of the first Trainer call."""
+
     init_from: str | None = None
 
     def setup(self, trainer: pl.Trainer) -> None:
-        # By now a task has built even its late layers, and no block has touched them.
-        if name := vars(self).pop("init_from", None):
-            load_initial_weights(trainer.lightning_module, name)
+        # By now the task has built the layers that it makes in hooks, and no block has started.
+        if self.init_from:
+            load_initial_weights(trainer.lightning_module, self.init_from, self.blocks, self.seed)
+            self.init_from = None
         super().setup(trainer)
 
 
-def train(job: Job, seat: RankContext, callbacks: Sequence[pl.Callback] = ()) -> None:
-    job = seat.ranks.broadcast_object(job)
-    settings = Settings(**job.recipe.placed_in(job.folder.path))
+def train(job: Job, context: RankContext, callbacks: Sequence[pl.Callback] = ()) -> None:
+    """Trains rank 0's ``job`` on this rank, with ``callbacks`` before those of the config."""
+    job = context.ranks.broadcast_object(job)
+    settings = Settings(**job.saved_config.placed_in(job.folder.path))
     if Auto.name in settings.strategy:
-        from trainer.app.commands.plan.command import resolve_auto
-
-        job.recipe = resolve_auto(job.recipe, settings, seat)
-        settings = Settings(**job.recipe.placed_in(job.folder.path))
+        job.saved_config = resolve_auto(job.saved_config, settings, context)
+        settings = Settings(**job.saved_config.placed_in(job.folder.path))
     try:
-        _fit(job, settings, seat, callbacks)
+        _fit(job, settings, context, callbacks)
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(
-            error
-        ):
+        # torch has a class for a device that is out of memory, but its CPU allocator raises a RuntimeError.
+        if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)):
             raise
-        from trainer.app.commands.plan.command import explain_out_of_memory
-
-        raise explain_out_of_memory(error, settings, seat) from None
+        raise explain_out_of_memory(error, settings, context) from None
 
 
-def _fit(job: Job, settings: Settings, seat: RankContext, callbacks: Sequence[pl.Callback]) -> None:
+def _fit(job: Job, settings: Settings, context: RankContext, callbacks: Sequence[pl.Callback]) -> None:
     checkpoint = job.checkpoint
-    if checkpoint is not None and seat.layout.nodes > 1:
-        checkpoint = bring_to_every_node(checkpoint, seat.layout, seat.ranks, seat.scratch)
+    if checkpoint is not None and context.topology.nodes > 1:
+        checkpoint = bring_to_every_node(checkpoint, context.topology, context.ranks, context.scratch)
     check_targets(settings)
     blocks = build_blocks(settings)
-    if seat.layout.nodes > 1 and any(block.splits() for block in blocks):
+    sharded = any(block.splits() for block in blocks)
+    if context.topology.nodes > 1 and sharded:
+        # Imported here, because torch.distributed.checkpoint is slow to import and few runs need it.
         from trainer.engine.checkpoint.sharded.save import check_shared
 
-        check_shared(job.folder.checkpoints, seat.ranks)
-    task, data = build_task(settings, seat.ranks, seat.local_rank)
-    job.initial_state = seat.ranks.broadcast_object(initial_state_digest(task))
-    if job.saved.get("initial_state", job.initial_state) != job.initial_state:
-        for key in (key for key in job.changed_keys if key.startswith("task.")):
-            raise Refused(
-                f"{key} cannot change on resume: it shapes a weight or a buffer, which the checkpoint would "
-                "overwrite. Keep it, or start anew with init_from."
-            )
+        check_shared(job.folder.checkpoints, context.ranks)
+    task, data = build_task(settings, context.ranks, context.local_rank)
+    job.initial_state = context.ranks.broadcast_object(initial_state_digest(task))
+    _check_task_changes(job)
     install_optimizers(task, settings)
-    _keeping_changes(data, "data", job)
-    splits = any(block.splits() for block in blocks)
-    writer = AsyncWriter(
-        partial(room_for_a_copy if splits else _room_for_the_only_copy, seat.layout.per_node)
-    )
-    supervisor = Supervisor(job.folder.path, settings.checkpoint, seat.requests, job.checkpoint, writer)
+    _keep_overrides(data, "data", job)
+    room = room_for_a_copy if sharded else _room_for_rank_zeros_copy
+    writer = AsyncWriter(partial(room, context.topology.per_node))
+    supervisor = Supervisor(job.folder.path, settings.checkpoint, context.requests, job.checkpoint, writer)
     versions = job.saved.get("loggers", {}) if job.forked_from is None else {}
-    loggers = build_loggers(settings.logger, versions, job.saved.get("step", 0), seat.ranks.rank == 0)
-    record = Recorder(job, supervisor, loggers)
+    loggers = build_loggers(settings.logger, versions, job.saved.get("step", 0), context.ranks.rank == 0)
+    recorder = Recorder(job, supervisor, loggers)
     try:
-        trainer = _build_trainer(settings, seat.layout, blocks, record, callbacks)
+        trainer = _build_trainer(settings, context.topology, blocks, recorder, callbacks)
         trainer.fit(task, datamodule=data, ckpt_path=checkpoint, weights_only=not settings.checkpoint.trust)
     except Exception as error:
         if not supervisor.started:
             blame_input(error, data)
         raise
     if not supervisor.started:
-        _conclude_idle(trainer, record, job)
+        _finish_without_training(trainer, recorder, job)
     if trainer.enable_validation and supervisor.validated_step != trainer.global_step:
         # A callback, or a lower limit on resume, has ended the run where it had not validated.
         trainer.validate(task, dataloaders=trainer.val_dataloaders, verbose=False)
         supervisor.logger.flush()
-    record.write(trainer)
+    recorder.write(trainer)
     supervisor.check_last_validation(trainer)
 
 
-def _room_for_the_only_copy(ranks_here: int) -> int:
-    """Rank 0 alone copies a one-file checkpoint, so it has every local rank's share of the free memory.
+def _check_task_changes(job: Job) -> None:
+    """Refuses a changed argument of the task, if the checkpoint would undo its effect."""
+    changed = [key for key in job.changed_keys if key.startswith("task.")]
+    if changed and job.saved.get("initial_state", job.initial_state) != job.initial_state:
+        raise Refused(
+            f"{changed[0]} cannot change on resume: it shapes a weight or a buffer, which the checkpoint "
+            "would overwrite. Keep it, or start anew with init_from."
+        )
 
-    Limits on a single process still hold.
+
+def _room_for_rank_zeros_copy(ranks_here: int) -> int:
+    """Returns the bytes that are free for copying a one-file checkpoint, to write it in the background.
+
+    Only rank 0 makes one, so it gets every local rank's share, within the limits on a single process.
     """
     return min(ranks_here * room_for_a_copy(ranks_here), room_for_a_copy(1))
 
 
-def _keeping_changes(owner: Any, key: str, job: Job) -> Any:
-    """Some objects save their settings with their state, which would undo an override on resume."""
+def _keep_overrides(owner: Any, key: str, job: Job) -> Any:
+    """Makes ``owner``, built from the config section ``key``, keep its changed settings. Returns ``owner``.
+
+    Some objects save their settings with their state, and loading that would undo an override on resume.
+    """
     names = {changed.removeprefix(f"{key}.") for changed in job.changed_keys if changed.startswith(f"{key}.")}
     if names and hasattr(owner, "load_state_dict"):
-        owner.load_state_dict = partial(_load_all_but, owner, names)
+        owner.load_state_dict = partial(_load_state_except, owner, names)
     return owner
 
 
-def _load_all_but(owner: Any, names: set[str], state: dict[str, Any]) -> None:
+def _load_state_except(owner: Any, names: set[str], state: dict[str, Any]) -> None:
     own = owner.state_dict() if names & state.keys() else {}
     type(owner).load_state_dict(owner, state | {name: own[name] for name in names & own.keys()})
 
 
-def _conclude_idle(trainer: pl.Trainer, record: Recorder, job: Job) -> None:
+def _finish_without_training(trainer: pl.Trainer, recorder: Recorder, job: Job) -> None:
+    """Explains why the fit made no step. For a resumed run that is no error, and the folder is updated."""
     if job.checkpoint is None or not trainer.num_training_batches:
         raise Refused(
             "data: there is no training batch. Check the data, data.batch_size and any limit_train_batches."
         )
-    if reason := getattr(trainer.strategy.resume_state, "stopped_early", None):  # type: ignore[attr-defined]
-        log.warning(f"Nothing is left to train, at step {trainer.global_step}. {reason}")
+    resume_state = strategy_of(trainer).resume_state
+    if resume_state is not None and resume_state.stopped_early:
+        log.warning(f"Nothing is left to train, at step {trainer.global_step}. {resume_state.stopped_early}")
     else:
         _explain_reached_limit(trainer, job.changed_keys)
     if job.forked_from is not None or not job.folder.summary.exists():
-        record.open(trainer)
-    record.supervisor.take_over_folder(trainer)
+        recorder.open(trainer)
+    recorder.supervisor.take_over_folder(trainer)
 
 
 def _explain_reached_limit(trainer: pl.Trainer, changed: tuple[str, ...]) -> None:
-    reached = {
-        "max_steps": 0 <= trainer.max_steps <= trainer.global_step,
-        "max_epochs": 0 <= (trainer.max_epochs or -1) <= trainer.current_epoch,
-    }
-    limit = f"trainer.{next((name for name, is_reached in reached.items() if is_reached), 'max_time')}"
+    if 0 <= trainer.max_steps <= trainer.global_step:
+        limit = "trainer.max_steps"
+    elif 0 <= (trainer.max_epochs or -1) <= trainer.current_epoch:
+        limit = "trainer.max_epochs"
+    else:
+        limit = "trainer.max_time"
     idle = f"Nothing is left to train: the run has reached {limit}, at step {trainer.global_step}."
     other_limits = [key for key in changed if key.startswith("trainer.max_")]
     if other_limits and limit not in changed:
         raise Refused(f"{other_limits[0]} would have no effect. {idle} Raise that too, or set {limit}=null.")
-    log.warning(f"{idle} Raise it to go on.{' The changes above have no effect.' if changed else ''}")
+    note = " The changes above have no effect." if changed else ""
+    log.warning(f"{idle} Raise it to go on.{note}")
 
 
 def _build_trainer(
     settings: Settings,
-    layout: Topology,
-    blocks: list[Any],
-    record: Recorder,
+    topology: Topology,
+    blocks: list[Block],
+    recorder: Recorder,
     callbacks: Sequence[pl.Callback],
 ) -> pl.Trainer:
-    supervisor, arguments = record.supervisor, settings.trainer.model_dump()
+    supervisor = recorder.supervisor
+    arguments = settings.trainer.model_dump()
     interval = arguments["val_check_interval"]
     in_steps = type(interval) is int
     strategy = _Strategy(
@@ -172,24 +186,24 @@ def _build_trainer(
         allow_changed_data=settings.checkpoint.allow_changed_data,
         validate_every_n_steps=interval if in_steps else None,
         timeout=timedelta(seconds=settings.cluster.timeout),
-        **layout.strategy_arguments(),
+        **topology.strategy_arguments(),
     )
-    strategy.init_from = settings.init_from if record.job.checkpoint is None else None
+    strategy.init_from = settings.init_from if recorder.job.checkpoint is None else None
     if in_steps and arguments["check_val_every_n_epoch"] not in (1, None):
         raise Refused(
             "trainer.check_val_every_n_epoch and trainer.val_check_interval both set when to validate. Keep "
             "one."
         )
-    own = [
-        _keeping_changes(targets.build(key, section), key, record.job)
+    configured = [
+        _keep_overrides(targets.build(key, section), key, recorder.job)
         for key, section in targets.sections_in("callbacks", settings.callbacks).items()
     ]
-    has_bar = any(isinstance(callback, ProgressBar) for callback in own)
+    has_bar = any(isinstance(callback, ProgressBar) for callback in configured)
     progress = Progress(supervisor, settings.trainer.enable_progress_bar and not has_bar)
     profiler = arguments["profiler"]
     arguments.update(
         strategy=strategy,
-        **layout.trainer_arguments(),
+        **topology.trainer_arguments(),
         max_steps=arguments["max_steps"] or -1,
         max_epochs=arguments["max_epochs"] or -1,
         val_check_interval=None if in_steps else interval,
@@ -197,16 +211,17 @@ def _build_trainer(
         # These two have become blocks.
         precision=None if str(arguments["precision"]) in MIXED_PRECISIONS else arguments["precision"],
         accumulate_grad_batches=1,
-        default_root_dir=record.job.folder.path,
-        logger=[*record.loggers.values(), supervisor.logger],
-        callbacks=[*callbacks, *own, PlateauStepper(), record, supervisor, record.meter, progress],
-        enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in own),
+        default_root_dir=recorder.job.folder.path,
+        logger=[*recorder.loggers.values(), supervisor.logger],
+        callbacks=[*callbacks, *configured, PlateauStepper(), recorder, supervisor, recorder.meter, progress],
+        enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in configured),
         enable_progress_bar=has_bar,
         plugins=targets.build_all("trainer.plugins", arguments["plugins"]),
         profiler=targets.build("trainer.profiler", profiler) if isinstance(profiler, dict) else profiler,
     )
     with targets.refusing("trainer"):
         trainer = Trainer(**arguments)
-    trainer.before, trainer.changed = record.job.saved, record.job.changed_keys
+    trainer.before = recorder.job.saved
+    trainer.changed = recorder.job.changed_keys
     leave_signals_alone(trainer)
     return trainer

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytorch_lightning as pl
 
+from trainer.app.build.blocks import build_blocks
 from trainer.app.build.data import setup_of
-from trainer.app.build.task import build_blocks, build_task, builds_late, evaluation_arguments
+from trainer.app.build.task import build_task, builds_late, evaluation_arguments
 from trainer.app.config.schema import Settings
 from trainer.app.launch.ranks import RankContext
 from trainer.app.launch.topology import JoinedEnvironment
@@ -35,11 +36,11 @@ class TrainedRun:
         contents = peek(checkpoint, self.weights_only)
         self.step = contents.get("global_step")
         self.task, self.data = build_task(settings, context.ranks, context.local_rank, contents)
-        self.strategy = _CommandStrategy(settings, context.layout.world_size)
+        self.strategy = _CommandStrategy(settings, context.topology.world_size)
         self.trainer = pl.Trainer(
             strategy=self.strategy,
-            accelerator=context.layout.accelerator,
-            devices=context.layout.devices,
+            accelerator=context.topology.accelerator,
+            devices=context.topology.devices,
             logger=False,
             enable_checkpointing=False,
             enable_progress_bar=False,

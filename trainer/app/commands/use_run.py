@@ -23,7 +23,7 @@ log = logging.getLogger("trainer")
 _COMMANDS = {"eval": evaluate, "predict": predict, "export": export}
 
 
-def use_run(recipe: SavedConfig, settings: Settings) -> Outcome:
+def use_run(saved_config: SavedConfig, settings: Settings) -> Outcome:
     """Runs ``settings.command`` on the run that ``settings.run`` names, and returns how it ended.
 
     Raises:
@@ -31,9 +31,9 @@ def use_run(recipe: SavedConfig, settings: Settings) -> Outcome:
     """
     source = Source.named(settings.run or "", "run")
     checkpoint = source.checkpoint()
-    saved = source.recipe(settings.checkpoint.trust)
+    saved = source.saved_config(settings.checkpoint.trust)
     if saved is not None:
-        changed = [key for key in differences(saved.config, recipe.config) if key.startswith("model")]
+        changed = [key for key in differences(saved.config, saved_config.config) if key.startswith("model")]
         if changed:
             raise Refused(
                 f"{changed[0]} cannot change: the saved weights belong to the run's model. Leave it out."
@@ -42,10 +42,10 @@ def use_run(recipe: SavedConfig, settings: Settings) -> Outcome:
     topology = plan_topology(settings, None)
     if settings.command != "eval" and topology.world_size > 1:
         raise Refused(f"trainer.devices: command={settings.command} runs in one process. Leave it out.")
-    work = partial(_run_command, Settings(**recipe.placed_in(folder.path)), checkpoint, folder)
+    work = partial(_run_command, Settings(**saved_config.placed_in(folder.path)), checkpoint, folder)
     outcome = run_ranks(work, topology)
     if outcome.error:
-        log.error(f"{outcome.trace}{outcome.status.capitalize()}: {outcome.error}")
+        log.error(outcome.message)
     return outcome
 
 

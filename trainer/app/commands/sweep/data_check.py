@@ -4,7 +4,6 @@ import logging
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import pytorch_lightning as pl
 from pytorch_lightning.utilities import CombinedLoader
@@ -21,6 +20,7 @@ from trainer.app.run.folder import RunFolder
 from trainer.app.run.recorder import Job
 from trainer.chain import Refused, randomness
 from trainer.chain.distributed.group import Ranks
+from trainer.engine.callbacks.supervisor import strategy_of
 from trainer.engine.data.base import ALLOW_CHANGED_DATA, LoaderContext, is_ordinary
 from trainer.engine.data.map_style import MapStyleLoader
 
@@ -29,24 +29,25 @@ log = logging.getLogger("trainer")
 _KEY = "validation_fingerprints"
 
 
-def train_in_sweep(job: Job, seat: RankContext) -> None:
-    train(job, seat, [_ValidationDataCheck()])
+def train_in_sweep(job: Job, context: RankContext) -> None:
+    """Trains a job as ``train`` does, and also saves and compares fingerprints of its validation data."""
+    train(job, context, [_ValidationDataCheck()])
 
 
-def check_finished_job(recipe: SavedConfig, folder: RunFolder) -> Outcome:
+def check_finished_job(saved_config: SavedConfig, folder: RunFolder) -> Outcome:
     """Resumes the job up to its first step, which compares the data. Nothing in its folder changes."""
-    checkpoint = {**recipe.config["checkpoint"], "allow_changed_data": False}
-    recipe = replace(recipe, config={**recipe.config, "checkpoint": checkpoint})
+    checkpoint = {**saved_config.config["checkpoint"], "allow_changed_data": False}
+    saved_config = replace(saved_config, config={**saved_config.config, "checkpoint": checkpoint})
     with ExitStack() as stack:
-        job, layout = set_up_job(recipe, validate(recipe.config), folder, stack)
+        job, topology = set_up_job(saved_config, validate(saved_config.config), folder, stack)
         # A logger would open its run again, and a profiler would overwrite its report.
-        job.recipe.config["logger"] = job.recipe.config["trainer"]["profiler"] = None
-        return run_ranks(partial(_resume_and_stop, job), layout, isolated=True)
+        job.saved_config.config["logger"] = job.saved_config.config["trainer"]["profiler"] = None
+        return run_ranks(partial(_resume_and_stop, job), topology, isolated=True)
 
 
-def _resume_and_stop(job: Job, seat: RankContext) -> None:
+def _resume_and_stop(job: Job, context: RankContext) -> None:
     with suppress(_Resumed):
-        train(job, seat, [_ValidationDataCheck(), _StopOnceResumed()])
+        train(job, context, [_ValidationDataCheck(), _StopOnceResumed()])
 
 
 class _Resumed(BaseException):
@@ -54,6 +55,8 @@ class _Resumed(BaseException):
 
 
 class _StopOnceResumed(pl.Callback):
+    """Ends the fit before its first step."""
+
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         raise _Resumed
 
@@ -74,27 +77,29 @@ class _ValidationDataCheck(pl.Callback):
     def on_save_checkpoint(self, trainer: pl.Trainer, module: pl.LightningModule, checkpoint: dict) -> None:
         checkpoint[_KEY] = self.current
 
-    def on_fit_start(self, trainer: Any, module: pl.LightningModule) -> None:
-        self.current = trainer.strategy.ranks.broadcast_object(_validation_fingerprints(trainer))
+    def on_fit_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        strategy = strategy_of(trainer)
+        self.current = strategy.world.broadcast_object(_validation_fingerprints(trainer))
         if self.saved and self.current and self.saved != self.current:
             changed = "The validation data has changed since the checkpoint was written."
-            if not trainer.strategy.allow_changed_data:
+            if not strategy.allow_changed_data:
                 raise Refused(f"{changed} {ALLOW_CHANGED_DATA}")
             log.warning(changed)
 
 
-def _validation_fingerprints(trainer: Any) -> list[str]:
-    data = trainer.datamodule
+def _validation_fingerprints(trainer: pl.Trainer) -> list[str]:
+    """Returns a fingerprint of each whole validation set that is map-style, whatever the ranks."""
+    data = trainer.datamodule  # type: ignore[attr-defined]
     source = data if is_overridden("val_dataloader", data) else trainer.lightning_module
     if not trainer.enable_validation:
         return []
-    context = LoaderContext(Ranks(), lambda: 0, allow_changed_data=False)
+    loader_context = LoaderContext(Ranks(), lambda: 0, allow_changed_data=False)
     with randomness.preserved(randomness.generators_in([data])):
         randomness.reseed(0)
         loaders = source.val_dataloader()
         combined = loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)
         return [
-            MapStyleLoader(loader, context, shard=False).take_fingerprint()
+            MapStyleLoader(loader, loader_context, shard=False).take_fingerprint()
             for loader in combined.flattened
             if is_ordinary(loader) and not isinstance(loader.dataset, IterableDataset)
         ]

@@ -1,4 +1,4 @@
-"""Sweeps: a folder for each job, found again by its config, and a table at the end.
+"""Runs a sweep's jobs, each in a folder that a resumed sweep finds again by its config.
 
 Hydra's launchers may run jobs in other processes, so jobs report through files.
 """
@@ -30,12 +30,12 @@ from trainer.engine.checkpoint.policy import monitored
 
 log = logging.getLogger("trainer")
 
-# These steer how a job is run and kept, and not what it learns.
+# These keys change how a job is run and saved, but not what it learns.
 _INCIDENTAL = ("checkpoint.", "cluster.", "sweep.", "trainer.enable_progress_bar")
 
 
 class SweepEnded(BaseException):
-    """Passes through Hydra's launcher, which would go on after an ordinary exception."""
+    """Ends a sweep early. Hydra's launcher would continue after an ordinary exception."""
 
 
 def _this_process() -> tuple[str, int]:
@@ -44,79 +44,94 @@ def _this_process() -> tuple[str, int]:
 
 @dataclass
 class Sweep:
+    """One command's run of a sweep, whose jobs have their folders under ``root``."""
+
     root: Path
     resumes: bool
     """Whether the command has a ``resume=``."""
     owner: tuple[str, int] = field(default_factory=_this_process)
+    """The host and the process id of the command."""
     rows: list[dict[str, Any]] = field(default_factory=list)
-    _known: dict[Path, SavedConfig | None] = field(default_factory=dict)
+    """What each job reported, once the sweep has ended."""
+    _earlier_configs: dict[Path, SavedConfig | None] = field(default_factory=dict)
     _attempt_name: str = field(default_factory=lambda: secrets.token_hex(4))
 
     @property
-    def _journal(self) -> Path:
-        """Exists while this command runs. A job that an earlier command left queued has another."""
+    def _reports(self) -> Path:
+        """The folder that jobs report to. Each command has its own, so a job left queued finds none."""
         return self.root / ".jobs" / self._attempt_name
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        """Holds the sweep's folder, and prints the table on leaving."""
+        """Locks the sweep's folder while its jobs run, and prints the table of results at the end."""
         with RunFolder(self.root).claimed():
-            # The lock's own trial folder is of no use here.
+            # Taking the lock creates a checkpoints folder, which a sweep does not need.
             with suppress(OSError):
                 RunFolder(self.root).checkpoints.rmdir()
-            shutil.rmtree(self._journal.parent, ignore_errors=True)
-            self._journal.mkdir(parents=True)
+            shutil.rmtree(self._reports.parent, ignore_errors=True)
+            self._reports.mkdir(parents=True)
             try:
                 with suppress(SweepEnded):
                     yield
             finally:
-                self.rows = [read_json(path) for path in sorted(self._journal.glob("*.json"))]
-                shutil.rmtree(self._journal.parent, ignore_errors=True)
-                self._close()
+                self.rows = [read_json(path) for path in sorted(self._reports.glob("*.json"))]
+                shutil.rmtree(self._reports.parent, ignore_errors=True)
+                self._finish()
 
-    def _close(self) -> None:
+    def _finish(self) -> None:
         # Hydra makes a job's folder before the job can be matched to an older one.
         for row in self.rows:
             with suppress(OSError):
                 Path(row["offered"]).rmdir()
         if rows := [row for row in self.rows if "folder" in row]:
             log.info(f"\n{_table(rows)}")
-            words = f"{'' if self.resumes else 'resume=auto '}hydra.sweep.dir={RunFolder(self.root)}"
-            log.info(f"To go on with this sweep, repeat its command with: {words}")
+            overrides = f"hydra.sweep.dir={RunFolder(self.root)}"
+            if not self.resumes:
+                overrides = f"resume=auto {overrides}"
+            log.info(f"To go on with this sweep, repeat its command with: {overrides}")
 
     @property
     def exit_code(self) -> int:
+        """The code of a signal that stopped a job, or the one that all jobs share, or else 1."""
         codes = {row["code"] for row in self.rows if "folder" in row} or {0}
         return max(codes) if len(codes) == 1 or max(codes) > 2 else 1
 
-    def run(self, recipe: SavedConfig, offered: Path, number: int) -> float | None:
-        """Runs one job, and returns its monitored metric for the sweeper, if there is one."""
+    def run(self, saved_config: SavedConfig, offered: Path, number: int) -> float | None:
+        """Runs one job, and returns its monitored metric for the sweeper, if there is one.
+
+        Args:
+            saved_config: The job's config.
+            offered: The folder that Hydra made for it. A resumed sweep may use another.
+            number: Hydra's number for the job.
+        """
         row: dict[str, Any] = {"offered": str(offered)}
-        if not self._journal.exists() or (self._journal / "stop").exists():
+        if not self._reports.exists() or (self._reports / "stop").exists():
             log.info(f"Job {number} does not start, because its sweep has ended.")
             self._report(number, row)
             return None
-        monitor = recipe.config.get("checkpoint", {}).get("monitor")
-        folder, requeued = self._take_folder(recipe, offered, number)
-        row |= {"folder": str(folder.path), "overrides": recipe.overrides, "monitor": monitor}
+        monitor = saved_config.config.get("checkpoint", {}).get("monitor")
+        folder, requeued = self._take_folder(saved_config, offered, number)
+        row |= {"folder": str(folder.path), "overrides": saved_config.overrides, "monitor": monitor}
         self._report(number, {**row, "status": "failed", "code": 1})
-        log.info(f"\nJob {folder}: {' '.join(recipe.overrides)}")
+        log.info(f"\nJob {folder}: {' '.join(saved_config.overrides)}")
         log_to(None)
-        if folder.has_checkpoint and (requeued or recipe.config["resume"] is not None):
+        if folder.has_checkpoint and (requeued or saved_config.config["resume"] is not None):
             # A job that branched from a checkpoint has its own by now.
-            recipe = replace(recipe, config={**recipe.config, "resume": AUTO})
-        outcome, in_own_process = _attempt(recipe, folder), _this_process() == self.owner
+            saved_config = replace(saved_config, config={**saved_config.config, "resume": AUTO})
+        outcome = _run_or_keep(saved_config, folder)
+        in_own_process = _this_process() == self.owner
         if outcome.status == "finished" and not in_own_process:
             outcome.signal = 0
         metrics = read_json(folder.summary).get("metrics", {}) if outcome.status == "finished" else {}
-        score, status = monitored(metrics, monitor), outcome.status.replace("refused", "failed")
+        score = monitored(metrics, monitor)
+        status = outcome.recorded_status
         self._report(number, {**row, "status": status, "code": outcome.exit_code, "score": score})
-        stops = status == "failed" and recipe.config["sweep"]["stop_on_failure"] is True
+        stops = status == "failed" and saved_config.config["sweep"]["stop_on_failure"] is True
         if in_own_process and (stops or outcome.signal):
             raise SweepEnded
         if stops:
             with suppress(FileNotFoundError):
-                (self._journal / "stop").touch()
+                (self._reports / "stop").touch()
         # A signal to a job in another process, such as its time limit, concerns that job alone.
         let_submitit_requeue(outcome)
         return score
@@ -125,37 +140,38 @@ class Sweep:
         # submitit may run one job as several tasks, and the sweep's own process may have ended.
         if _this_process() == self.owner or os.environ.get("SLURM_PROCID", "0") == "0":
             with suppress(FileNotFoundError):
-                write_json(self._journal / f"{number:08}.json", row)
+                write_json(self._reports / f"{number:08}.json", row)
 
-    def _take_folder(self, recipe: SavedConfig, offered: Path, number: int) -> tuple[RunFolder, bool]:
-        """The job's folder, and whether the job has taken it before, as a requeued one has."""
-        with (self._journal / "taken").open("a+", encoding="utf-8") as ledger:
+    def _take_folder(self, saved_config: SavedConfig, offered: Path, number: int) -> tuple[RunFolder, bool]:
+        """Returns the job's folder, and whether the job has taken it before, as a requeued one has."""
+        with (self._reports / "taken").open("a+", encoding="utf-8") as file:
             with suppress(OSError):
-                fcntl.lockf(ledger, fcntl.LOCK_EX)
-            ledger.seek(0)
-            by_number = {job: Path(path) for job, path in map(json.loads, ledger)}
+                fcntl.lockf(file, fcntl.LOCK_EX)
+            file.seek(0)
+            by_number = {job: Path(path) for job, path in map(json.loads, file)}
             if number in by_number:
                 return RunFolder(by_number[number]), True
             folder = RunFolder(offered)
-            if recipe.config["resume"] is not None:
+            if saved_config.config["resume"] is not None:
                 # Two jobs of one sweep can have the same config.
                 taken = set(by_number.values())
-                folder = self._older_folder(recipe, offered, taken) or _free_folder(offered, taken)
-            ledger.write(f"{json.dumps([number, str(folder.path)])}\n")
+                folder = self._older_folder(saved_config, offered, taken) or _free_folder(offered, taken)
+            file.write(f"{json.dumps([number, str(folder.path)])}\n")
         return folder, False
 
-    def _older_folder(self, recipe: SavedConfig, offered: Path, taken: set[Path]) -> RunFolder | None:
-        if not self._known:
-            self._known = {folder.path: folder.read_recipe() for folder in runs_under(self.root)}
-        for path in sorted(self._known.keys() - taken, key=lambda path: (path != offered, path)):
-            if (saved := self._known[path]) and _same_job(
-                saved.placed_in(path), recipe.following(saved).placed_in(path)
-            ):
+    def _older_folder(self, saved_config: SavedConfig, offered: Path, taken: set[Path]) -> RunFolder | None:
+        """Returns the folder of an earlier job with the same config, unless another job has taken it."""
+        if not self._earlier_configs:
+            self._earlier_configs = {folder.path: folder.read_recipe() for folder in runs_under(self.root)}
+        for path in sorted(self._earlier_configs.keys() - taken, key=lambda path: (path != offered, path)):
+            saved = self._earlier_configs[path]
+            if saved and _same_job(saved.placed_in(path), saved_config.following(saved).placed_in(path)):
                 return RunFolder(path)
         return None
 
 
 def _free_folder(offered: Path, taken: set[Path]) -> RunFolder:
+    """Returns ``offered`` if it is unused, or else the first unused numbered folder beside it."""
     stem = "" if offered.name.isdigit() else f"{offered.name}-"
     paths = itertools.chain([offered], (offered.with_name(f"{stem}{n}") for n in itertools.count()))
     return next(RunFolder(path) for path in paths if path not in taken and not RunFolder(path).holds_run)
@@ -165,41 +181,43 @@ def _same_job(saved: Config, wanted: Config) -> bool:
     return all(key.startswith(_INCIDENTAL) for key in differences(saved, wanted))
 
 
-def _attempt(recipe: SavedConfig, folder: RunFolder) -> Outcome:
+def _run_or_keep(saved_config: SavedConfig, folder: RunFolder) -> Outcome:
+    # Imported here, so that the command line starts without torch.
     import_engine()
     from trainer.app.commands.job import record_failure, run_job
     from trainer.app.commands.sweep.data_check import train_in_sweep
 
     try:
-        if recipe.config["resume"] == AUTO and read_json(folder.summary).get("status") == "finished":
-            return _keep_finished(recipe, folder)
-        settings = validate(recipe.config)
+        if saved_config.config["resume"] == AUTO and read_json(folder.summary).get("status") == "finished":
+            return _keep_finished(saved_config, folder)
+        settings = validate(saved_config.config)
         if settings.command == "plan":
             from trainer.app.commands.plan.command import plan
 
-            return plan(recipe, folder)
+            return plan(saved_config, folder)
         if settings.command != "train":
             raise Refused(f"command={settings.command} works on one folder, so it cannot be swept.")
-        outcome = run_job(recipe, settings, folder, isolated=True, work=train_in_sweep)
+        outcome = run_job(saved_config, settings, folder, isolated=True, work=train_in_sweep)
     except Refused as refusal:
         outcome = Outcome.of(refusal)
         log.error(f"Refused: {refusal}")
     if outcome.status == "refused" and not folder.holds_run:
         folder.path.mkdir(parents=True, exist_ok=True)
-        record_failure(recipe, folder, outcome)
+        record_failure(saved_config, folder, outcome)
     return outcome
 
 
-def _keep_finished(recipe: SavedConfig, folder: RunFolder) -> Outcome:
+def _keep_finished(saved_config: SavedConfig, folder: RunFolder) -> Outcome:
+    """Keeps the result of a job that an earlier command finished, unless its data has changed."""
     from trainer.app.commands.sweep.data_check import check_finished_job
     from trainer.engine.data.base import ALLOW_CHANGED_DATA
 
     if not folder.has_checkpoint:
         log.warning("Finished earlier, and kept. It has no checkpoint to tell whether its data has changed.")
         return Outcome("finished")
-    outcome = check_finished_job(recipe, folder)
+    outcome = check_finished_job(saved_config, folder)
     changed = ALLOW_CHANGED_DATA in outcome.error
-    if changed and validate(recipe.config).checkpoint.allow_changed_data:
+    if changed and validate(saved_config.config).checkpoint.allow_changed_data:
         log.warning("Finished earlier, and kept, although its data has changed since.")
         return Outcome("finished")
     if outcome.status == "finished":
