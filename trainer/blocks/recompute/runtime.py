@@ -1,6 +1,5 @@
 """Runs chosen layers under torch's non-reentrant checkpoint."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from trainer.blocks._common.repeated_layers import is_composite, repeated_layers
 from trainer.blocks._common.tensors import refuse_lazy
 from trainer.blocks._common.wrapping import ForwardWrapper, callable_layers
-from trainer.blocks.recompute import Recompute, cudnn
+from trainer.blocks.recompute import Recompute, cudnn, rrelu
 from trainer.blocks.recompute.inputs import KeptTensor, rebuild
 from trainer.blocks.recompute.rewind import Habits, Snapshot
 from trainer.chain import Refused, Runtime, Site, Step
@@ -84,11 +83,6 @@ class Recomputing(Runtime):
             wrapper.remove()
 
 
-def _calls_rrelu(module: nn.Module) -> bool:
-    code = getattr(inspect.getattr_static(type(module), "forward", None), "__code__", None)
-    return code is not None and not {"rrelu", "rrelu_"}.isdisjoint(code.co_names)
-
-
 class _Checkpointed(ForwardWrapper):
     runs_in_backward = True
 
@@ -97,8 +91,6 @@ class _Checkpointed(ForwardWrapper):
         self.rnn_dropout = rnn_dropout
         self.name, self.habits, self.device = habits.name, habits, device
         self.called = False
-        # RReLU saves its noise before it draws it, so a second run that stops at the last save has none.
-        self.early_stop = not any(map(_calls_rrelu, module.modules()))
         # Which tensor arguments get overwritten before backward. Until a step has shown that, all are copied.
         self.volatile: set[int] | None = None
 
@@ -110,7 +102,7 @@ class _Checkpointed(ForwardWrapper):
             cudnn.restart_rnn_dropout(self.device)
         # The empty tensor tells torch whose random state and autocast to keep.
         call, marker = _Call(self, args, kwargs), torch.empty(0, device=self.device)
-        return checkpoint(call, marker, use_reentrant=False, early_stop=self.early_stop)
+        return checkpoint(call, marker, use_reentrant=False)
 
 
 class _Call:
@@ -147,4 +139,6 @@ class _Call:
         self.layer.volatile = overwritten | (self.layer.volatile or set())
         args, kwargs = rebuild(self.arguments, KeptTensor, KeptTensor.restore, [])
         with self.snapshot.rewound():
+            if rrelu.triggered_recomputation():
+                return rrelu.run_to_the_end(lambda: self.layer.inner(*args, **kwargs))
             return self.layer.inner(*args, **kwargs)
