@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from trainer.chain.costs import Costs
+from trainer.chain.costs import Costs, Estimate, TrainingPass
 from trainer.chain.distributed.mesh import DATA_PARALLEL
 from trainer.chain.errors import explain
 from trainer.chain.runtime import Runtime
@@ -40,6 +40,7 @@ class Phase(Enum):
 
     @property
     def has_one_holder(self) -> bool:
+        """Whether only one block of a chain may claim the phase. That block is the phase's holder."""
         return self not in (Phase.MODULE, Phase.GRADIENT, Phase.AFTER_UPDATE)
 
 
@@ -72,15 +73,18 @@ class Trait(StrEnum):
     AVERAGES_WEIGHTS = "averages weights"
     """It puts an average of the weights in the module for evaluation."""
     PER_RANK_STATE = "keeps state of the weights' size on each rank"
+    """It keeps tensors that differ between ranks, such as the residuals of gradient compression."""
     DISPATCH_MODE = "runs under a dispatch mode"
     """It records and replays single operations, by a plan that the ranks agree on at every batch."""
 
 
 class Order(IntEnum):
-    """Places for ``Block.order``. Any number between them works too."""
+    """Common values of ``Block.order``. Any number between them works too."""
 
     WRAP = 10
+    """Wraps the forward of layers, as activation checkpointing does."""
     SPLIT = 20
+    """Splits layers over the ranks."""
     DEFAULT = 50
     LAST = 90
 
@@ -101,7 +105,7 @@ class Needs:
     """The fewest data-parallel ranks."""
 
 
-def _not_a_switch(value: Any) -> Any:
+def _reject_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("it should be a number")
     return value
@@ -112,8 +116,8 @@ def one_or_many(value: Any) -> Any:
     return (value,) if isinstance(value, str | int | float) else value
 
 
-Integer = Annotated[int, BeforeValidator(_not_a_switch)]
-Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_switch)]
+Integer = Annotated[int, BeforeValidator(_reject_bool)]
+Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_reject_bool)]
 Patterns = Annotated[
     tuple[Annotated[str, Field(coerce_numbers_to_str=True)], ...], BeforeValidator(one_or_many)
 ]
@@ -135,9 +139,9 @@ class Block(BaseModel):
     rule: ClassVar[str | None] = None
     """The update rule that a holder of the update phase puts in place. By default its name."""
     order: ClassVar[int] = Order.DEFAULT
-    """The place among the holders of a phase: lower first, then by name."""
+    """The position among the blocks that claim a phase: lower first, then by name."""
     pace: ClassVar[Pace] = Pace.TOGETHER
-    """For a holder of the exchange phase."""
+    """How closely the replicas are synchronized, if the block holds the exchange phase."""
     fixed_on_resume: ClassVar[tuple[str, ...]] = ()
     """Settings that the saved state depends on, so that a resumed run may not change them."""
 
@@ -217,6 +221,22 @@ class Block(BaseModel):
             A few words on what the block will do, or None to use its runtime's ``describe``.
         """
         return None
+
+    def estimate_pass(self, training_pass: TrainingPass) -> Estimate:
+        """Returns the memory and compute of a forward and backward pass with this block, for planning.
+
+        Define it only in a block that changes what a pass keeps for backward. The first such block of a chain
+        is asked, and without one the plain pass is traced. The module must be left as it was.
+
+        Raises:
+            Refused: If a run would be refused on this pass.
+        """
+        raise NotImplementedError
+
+    @classmethod
+    def estimates_pass(cls) -> bool:
+        """Whether the block defines ``estimate_pass``."""
+        return cls.estimate_pass is not Block.estimate_pass
 
     # The life of the model: convert, start, export
 

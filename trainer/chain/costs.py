@@ -1,43 +1,95 @@
-"""What a run will hold and send on each rank, as blocks foretell it without running."""
+"""The memory, compute and traffic that blocks predict for a run, for ``command=plan`` and ``auto``."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def ring_all_reduce_bytes(size: float, ranks: int) -> float:
+    """Returns what each of ``ranks`` ranks sends in a ring all-reduce of ``size`` bytes."""
+    return 2 * size * (ranks - 1) / ranks
 
 
 @dataclass
 class Costs:
-    """Starts as plain data-parallel training. Each block's ``forecast`` then changes it. All in bytes."""
+    """What one rank holds and sends, in bytes.
+
+    It starts as the costs of plain data-parallel training, and each block's ``forecast`` then changes it.
+    """
 
     world_size: int
+    """The data-parallel size: the world size divided by the ranks that split one replica of the model."""
     trainable: list[tuple[int, int]]
-    """For each trainable tensor, its number of values and the bytes of one."""
+    """For each trainable tensor, its number of elements and the bytes of one element."""
     weights: float
+    """All parameters and buffers, frozen ones too."""
     states_per_weight: float
     """How many tensors of a weight's size the optimizer keeps for it."""
     gradients: float = field(init=False)
     optimizer_state: float = field(init=False)
     block_state: float = 0.0
+    """What blocks keep in memory, such as a moving average of the weights."""
     batches_per_step: int = 1
+    """The number of batches whose gradients are accumulated for one update."""
     buffers: float = field(init=False)
-    """The exchange's copy of the gradients."""
+    """Communication buffers, such as DDP's copy of the gradients."""
     sent_per_step: float = field(init=False)
+    """What the rank sends for one update."""
     saved_optimizer_state: float = field(init=False)
     """The optimizer's state in a checkpoint, which holds all of it however the ranks divide it."""
     saved_block_state: float = 0.0
     """What blocks put in a checkpoint once, through ``state_dict``."""
     saved_rank_state: float = 0.0
     """What blocks put in a checkpoint for each rank, through ``rank_state_dict``."""
+    on_gpu: bool = False
+    """Whether the run uses GPUs."""
 
     def __post_init__(self) -> None:
-        self.gradients = sum(values * size for values, size in self.trainable)
+        self.gradients = sum(numel * size for numel, size in self.trainable)
         self.optimizer_state = self.saved_optimizer_state = self.states_per_weight * self.gradients
-        self.buffers = self.gradients * (self.world_size > 1)
+        self.buffers = self.gradients if self.world_size > 1 else 0
         self.sent_per_step = self.all_reduce(self.gradients)
 
     def all_reduce(self, size: float) -> float:
-        """What a rank sends in a ring all-reduce of ``size`` bytes."""
-        return 2 * size * (self.world_size - 1) / self.world_size
+        """Returns what a rank sends in a ring all-reduce of ``size`` bytes over the data-parallel ranks."""
+        return ring_all_reduce_bytes(size, self.world_size)
 
     @property
     def resident(self) -> float:
-        """All but what a forward and backward pass allocates, which includes the gradients."""
+        """The memory held between passes. Gradients count towards the peak of a pass instead."""
         return self.weights + self.optimizer_state + self.block_state + self.buffers
+
+
+@dataclass(frozen=True)
+class TrainingPass:
+    """A forward and backward pass that ``Block.estimate_pass`` is asked about."""
+
+    module: nn.Module
+    """The LightningModule, on the CPU. Its weights are usually fake tensors, which have no values."""
+    forward: Callable[[], Any]
+    """Runs the module on a batch, in the run's precision, and returns the loss."""
+    keeps_gradients: bool = True
+    """False if each gradient is freed once it is complete, as under sharding."""
+    on_gpu: bool = False
+    """Whether the run that is being planned uses GPUs."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The memory and compute of one forward and backward pass."""
+
+    peak_bytes: int
+    """The most memory that the pass holds at once. New gradients count, and weights do not."""
+    plain_peak_bytes: int
+    """The same without activation checkpointing."""
+    extra_flops: float
+    """The added compute, as a fraction of the plain pass's matrix products, convolutions and attention."""
+    description: str
+    """What is done to which modules."""
+    flops: int = 0
+    """The FLOPs of the plain pass."""

@@ -1,4 +1,9 @@
-"""Activation recomputation (Chen et al. 2016, arXiv:1604.06174)."""
+"""Activation checkpointing (Chen et al. 2016, arXiv:1604.06174), of whole layers or within a memory budget.
+
+Without ``budget`` or ``offload``, ``runtime`` wraps layers in torch's checkpoint, helped by ``inputs`` and
+``layer_state``. With either, the ``planner`` package chooses single operations to recompute. ``estimating``
+predicts the memory of both.
+"""
 
 import math
 from collections.abc import Collection
@@ -9,14 +14,15 @@ from pydantic import PlainValidator, model_validator
 from trainer.blocks._common.sizes import parse_bytes
 from trainer.chain import Block, Needs, Phase, Runtime, Site
 from trainer.chain.block import Order, Patterns, Trait
+from trainer.chain.costs import Costs, Estimate, TrainingPass
 
 # A bare number below this is more likely a percentage, or has lost its unit.
-_FEWEST_BYTES = 1024
+_MIN_BUDGET_BYTES = 1024
 
 
-def _budget(value: Any) -> Any:
+def _check_budget(value: Any) -> Any:
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if is_number and (0 < value <= 1 or _FEWEST_BYTES <= value < math.inf):
+    if is_number and (0 < value <= 1 or _MIN_BUDGET_BYTES <= value < math.inf):
         return value
     if value is None or (isinstance(value, str) and parse_bytes(value)):
         return value
@@ -24,19 +30,22 @@ def _budget(value: Any) -> Any:
 
 
 class Recompute(Block):
-    """Keeps less for backward, and computes it again: in whole modules, or as a memory budget requires."""
+    """Saves memory by activation checkpointing, of whole layers or within a memory budget.
+
+    Activations are freed in the forward pass and recomputed in backward. The gradients do not change.
+    """
 
     claims = (Phase.MODULE,)
     order = Order.WRAP
 
     checkpoints: Patterns = ()
-    """The modules to run again. Empty finds the model's repeated layers, or leaves ``budget`` a free hand."""
-    budget: Annotated[str | int | float | None, PlainValidator(_budget)] = None
+    """The modules to checkpoint. Empty means the model's repeated layers, or with ``budget`` any module."""
+    budget: Annotated[str | int | float | None, PlainValidator(_check_budget)] = None
     """The most that a forward and backward pass may allocate: ``2GiB``, or ``0.4`` of the plain peak."""
     offload: Literal["host", "disk"] | None = None
-    """Where kept activations may wait for backward: in pinned memory (CUDA), or in a scratch file."""
+    """Moves saved activations off the device until backward: to pinned host memory (CUDA), or to disk."""
     scratch: str | None = None
-    """The folder for scratch files. By default the system's temporary folder."""
+    """The folder for activations that are written to disk. By default the system's temporary folder."""
 
     @model_validator(mode="after")
     def _scratch_is_used(self) -> Self:
@@ -50,7 +59,7 @@ class Recompute(Block):
         return self.budget is not None or self.offload is not None
 
     def limit(self, plain_peak: int) -> int | None:
-        """The budget in bytes."""
+        """Returns the budget in bytes, or None. A fraction refers to ``plain_peak``, the peak without it."""
         if isinstance(self.budget, str):
             return parse_bytes(self.budget)
         if self.budget is None:
@@ -58,11 +67,24 @@ class Recompute(Block):
         return int(self.budget * plain_peak if self.budget <= 1 else self.budget)
 
     def requirements(self) -> Needs:
-        # Under manual optimization, a rehearsal of training_step would also update the weights.
+        # Under manual optimization, a dry run of training_step would also update the weights.
         return Needs(automatic=self.is_planned)
 
     def traits(self) -> Collection[str]:
         return {Trait.DISPATCH_MODE} if self.is_planned else ()
+
+    def forecast(self, costs: Costs) -> str | None:
+        # A plan is made on the CPU, where the runtime would refuse to start with pinned memory.
+        return "offloads to host" if costs.on_gpu and self.offload == "host" else None
+
+    def estimate_pass(self, training_pass: TrainingPass) -> Estimate:
+        from trainer.blocks.recompute.estimating import estimate
+
+        settings = self
+        if training_pass.on_gpu and self.offload == "host":
+            # Pinned memory needs a GPU. Offloading to disk frees the same tensors.
+            settings = self.model_copy(update={"offload": "disk"})
+        return estimate(training_pass.module, training_pass.forward, settings, training_pass.keeps_gradients)
 
     def start(self, site: Site) -> Runtime:
         if self.is_planned:

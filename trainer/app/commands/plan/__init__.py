@@ -1,1 +1,1 @@
-"""What a run will take, before it runs: ``command=plan`` and ``auto``."""
+"""Predicts what a run will take before it runs: ``command=plan`` and ``auto``."""

@@ -1,4 +1,4 @@
-"""Where planning meets a command: ``command=plan``, a run with ``auto``, and a run that ran out of memory."""
+"""Where planning starts: ``command=plan``, a run with ``auto``, and a run that ran out of memory."""
 
 import gc
 import logging
@@ -26,15 +26,19 @@ from trainer.chain import Phase, Refused
 log = logging.getLogger("trainer")
 
 
-def plan(recipe: SavedConfig, folder: RunFolder) -> Outcome:
-    settings = Settings(**recipe.placed_in(folder.path))
+def plan(config: SavedConfig, folder: RunFolder) -> Outcome:
+    """Runs ``command=plan``: prints the forecast for ``config``, and writes it to ``plan.json`` in
+    ``folder``.
+    """
+    settings = Settings(**config.placed_in(folder.path))
     wanted, gpus = settings.trainer, count_gpus()
     devices = max(gpus, 1) if wanted.devices in ("auto", -1) else wanted.devices
     per_node = len(devices) if isinstance(devices, list) else devices
     on_gpu = wanted.accelerator in ("cuda", "gpu") or (wanted.accelerator == "auto" and gpus > 0)
     forecaster = Forecaster(settings, per_node * wanted.num_nodes, on_gpu)
-    choice = Choice(build_blocks(settings))
-    if auto := choice.has(Auto.name):
+    choice = Choice(forecaster.blocks)
+    auto = next((block for block in build_blocks(settings) if isinstance(block, Auto)), None)
+    if auto is not None:
         device = torch.device("cuda" if on_gpu else "cpu")
         if auto.memory is None and on_gpu and not gpus:
             raise Refused("strategy.auto.memory: this machine has no GPU to measure. Give one GPU's memory.")
@@ -42,7 +46,9 @@ def plan(recipe: SavedConfig, folder: RunFolder) -> Outcome:
         choice = Chooser(forecaster, Machine(device, memory), auto).choose()
         _announce(choice)
     forecast = forecaster.forecast(choice.blocks, choice.batch)
-    figures = _figures(forecast) | ({"auto": choice.values} if auto else {})
+    figures = _figures(forecast)
+    if auto is not None:
+        figures["auto"] = choice.values
     log.info(_table(forecast))
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
@@ -54,11 +60,13 @@ def plan(recipe: SavedConfig, folder: RunFolder) -> Outcome:
 
 
 def _figures(forecast: Forecast) -> dict[str, Any]:
+    """Returns the contents of ``plan.json``."""
     costs, training_pass = forecast.costs, forecast.training_pass
     return {
         "chain": list(forecast.actions),
         "actions": forecast.actions,
-        "world_size": costs.world_size,
+        "world_size": forecast.world_size,
+        "data_parallel_size": costs.world_size,
         "weight_bytes": round(costs.weights),
         "gradient_bytes": round(costs.gradients),
         "optimizer_state_bytes": round(costs.optimizer_state),
@@ -79,7 +87,7 @@ def _table(forecast: Forecast) -> str:
         ["  weights", show_bytes(costs.weights), ""],
         ["  gradients", show_bytes(costs.gradients), "counted in the activations' peak"],
         ["  optimizer state", show_bytes(costs.optimizer_state), ""],
-        ["  block state", show_bytes(costs.block_state + costs.buffers), "with the exchange's buffers"],
+        ["  block state", show_bytes(costs.block_state + costs.buffers), "with communication buffers"],
         ["  activations", show_bytes(training_pass.peak_bytes), plain],
         ["  total", show_bytes(forecast.total_bytes), ""],
         ["  extra compute", f"{training_pass.extra_flops:.1%}", "of a plain pass's FLOPs"],
@@ -91,32 +99,37 @@ def _table(forecast: Forecast) -> str:
     checkpoint = f"A checkpoint takes {show_bytes(forecast.checkpoint_bytes)}"
     if costs.saved_rank_state:
         checkpoint += f", of which each rank's block state is {show_bytes(costs.saved_rank_state)}"
-    return f"Chain:\n{chain}\nOn each of {costs.world_size} ranks:\n{format_table(rows)}\n{checkpoint}."
+    ranks = f"{forecast.world_size} ranks"
+    if costs.world_size < forecast.world_size:
+        ranks += f" (data-parallel size {costs.world_size})"
+    return f"Chain:\n{chain}\nOn each of {ranks}:\n{format_table(rows)}\n{checkpoint}."
 
 
 def _announce(choice: Choice) -> None:
-    same = [f"The same by hand: {choice.overrides()}"] if choice.values else []
-    log.info("\n  ".join(["auto chose:", *choice.reasons, *same]))
+    lines = ["auto chose:", *choice.reasons]
+    if choice.values:
+        lines.append(f"The same by hand: {choice.overrides()}")
+    log.info("\n  ".join(lines))
 
 
-def _device(seat: RankContext) -> torch.device:
-    return (
-        torch.device("cuda", torch.cuda.current_device())
-        if seat.layout.accelerator == "cuda"
-        else torch.device("cpu")
-    )
+def _device(context: RankContext) -> torch.device:
+    if context.layout.accelerator == "cuda":
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
 
 
-def resolve_auto(recipe: SavedConfig, settings: Settings, seat: RankContext) -> SavedConfig:
-    """The recipe with ``auto`` replaced by what the first rank chooses for all."""
-    auto, ranks, device = Auto(**settings.strategy[Auto.name]), seat.ranks, _device(seat)
-    in_16_bits = "amp" in auto.allow or any(
+def resolve_auto(config: SavedConfig, settings: Settings, context: RankContext) -> SavedConfig:
+    """Returns ``config`` with ``auto`` replaced by the blocks that rank 0 chooses. All ranks must call it."""
+    auto = Auto(**settings.strategy[Auto.name])
+    ranks = context.ranks
+    device = _device(context)
+    low_precision = "amp" in auto.allow or any(
         Phase.PRECISION in block.phases() for block in build_blocks(settings)
     )
-    speeds = probe_speeds(device, ranks, in_16_bits) if ranks.size > 1 and auto.allow else (None, None)
+    speeds = probe_speeds(device, ranks, low_precision) if ranks.size > 1 and auto.allow else (None, None)
     forecaster = Forecaster(settings, ranks.size, device.type == "cuda") if ranks.rank == 0 else None
-    memory = int(ranks.all_reduce_numbers([free_memory(device, seat.layout.per_node)], "min")[0])
-    result: Any = None
+    memory = int(ranks.all_reduce_numbers([free_memory(device, context.layout.per_node)], "min")[0])
+    result: dict[str, Any] | Refused = {}
     if forecaster is not None:
         try:
             choice = Chooser(forecaster, Machine(device, memory, *speeds), auto).choose()
@@ -124,25 +137,24 @@ def resolve_auto(recipe: SavedConfig, settings: Settings, seat: RankContext) -> 
             result = choice.values
         except Refused as refusal:
             result = refusal
-    if isinstance(result := ranks.broadcast_object(result), Refused):
+    result = ranks.broadcast_object(result)
+    if isinstance(result, Refused):
         raise result
-    return recipe.with_auto_resolved(result)
+    return config.with_auto_resolved(result)
 
 
-def explain_out_of_memory(error: BaseException, settings: Settings, seat: RankContext) -> OutOfMemory:
-    """Names settings that would fit. The failed run's tensors are freed first."""
+def explain_out_of_memory(error: BaseException, settings: Settings, context: RankContext) -> OutOfMemory:
+    """Returns an error that names settings that would fit. It first frees the failed run's tensors."""
     traceback.clear_frames(error.__traceback__)
     error.__traceback__ = None
     gc.collect()
     advice = "Add +strategy=auto, and lower strategy.auto.memory if that is not enough."
     with suppress(Exception):
-        device = _device(seat)
-        forecaster = Forecaster(settings, seat.ranks.size, device.type == "cuda")
-        choice = Chooser(
-            forecaster, Machine(device, free_memory(device, seat.layout.per_node)), Auto()
-        ).choose()
+        device = _device(context)
+        forecaster = Forecaster(settings, context.ranks.size, device.type == "cuda")
+        machine = Machine(device, free_memory(device, context.layout.per_node))
+        choice = Chooser(forecaster, machine, Auto()).choose()
         if choice.values:
             advice = f"These settings would fit: {choice.overrides()} Or let +strategy=auto choose them."
-    return OutOfMemory(
-        f"Out of memory: {str(error).splitlines()[0] if str(error) else 'MemoryError'}\n{advice}"
-    )
+    cause = str(error).partition("\n")[0] or "MemoryError"
+    return OutOfMemory(f"Out of memory: {cause}\n{advice}")

@@ -1,6 +1,6 @@
 """Every private torch API that the planner uses."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from itertools import accumulate
 from typing import Any
@@ -89,15 +89,6 @@ def hooks_muted(tensor: Tensor) -> Iterator[None]:
         yield
     finally:
         hooks.update(kept)
-
-
-@contextmanager
-def cpu_operators_replaced(replacements: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
-    """For the whole process, composite ATen operators on CPU tensors call these, beneath autocast."""
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        for operator, function in replacements.items():
-            library.impl(operator, function, "AutogradCPU")
-        yield
 
 
 def sparse_parts(tensor: Tensor) -> list[Tensor]:
