@@ -97,9 +97,9 @@ def measure(
 
 def first_layers(planner: Planner) -> Points:
     """The peak and the extra FLOPs when the first 0, 1, 2 ... layers are redone whole."""
-    line, points = planner.search.line, []
+    line, points = planner.search.timeline, []
     line.rollback(0)
-    for step in ((), *planner.search.steps.layers):
+    for step in ((), *planner.search.moves.layers):
         line.change(step)
         plan = planner.plan_of(line)
         points.append((plan.peak, plan.extra_flops))

@@ -17,7 +17,7 @@ from trainer.blocks import Recompute
 from trainer.blocks.recompute.estimating import estimate
 from trainer.blocks.recompute.planner.stores import Disk
 from trainer.blocks.recompute.planner.tape import Tape
-from trainer.blocks.recompute.planner.timeline import Timeline, Way
+from trainer.blocks.recompute.planner.timeline import Action, Timeline
 from trainer.blocks.recompute.planner.torch_internals import FakeTensorMode
 from trainer.blocks.recompute.runtime import Recomputing
 from trainer.chain import Refused, Site
@@ -56,7 +56,7 @@ def test_any_choice_at_all_is_foretold_and_changes_no_bit(seed):
     jobs = [number for number, operation in enumerate(line.operations) if operation.repeatable]
     jobs += [~number for number, value in enumerate(line.values) if value.producer >= 0 and value.movable]
     for job in chance.choices(jobs, k=3 * len(jobs)):
-        line.change([(job, chance.choice(list(Way)[: 3 if job >= 0 else 2]))])
+        line.change([(job, chance.choice(list(Action)[: 3 if job >= 0 else 2]))])
     plan = planner.plan_of(line)
     assert plan.repeats and plan.offload
     check(model, forward, plan, results)

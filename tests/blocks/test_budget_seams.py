@@ -7,7 +7,7 @@ from torch import nn
 from trainer.blocks.recompute.planner import torch_internals
 
 
-class Listing(torch_internals.Mode):
+class Listing(torch_internals.DispatchMode):
     def __init__(self):
         super().__init__()
         self.names, self.witnesses, self.backward = [], [], []
@@ -15,20 +15,20 @@ class Listing(torch_internals.Mode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.names.append(torch_internals.schema(func).name)
         self.backward.append(torch_internals.in_backward())
-        self.witnesses.append(torch_internals.witness(args[0]))
+        self.witnesses.append(torch_internals.version_alias(args[0]))
         return func(*args, **kwargs or {})
 
 
 def test_a_mode_sees_both_passes_but_not_what_is_hidden():
     x = torch.ones((), requires_grad=True)
     with Listing() as mode:
-        with torch_internals.unseen():
+        with torch_internals.without_dispatch_modes():
             x.cos()
         x.sin().backward()
     assert (mode.names[0], mode.backward[0], mode.backward[-1]) == ("aten::sin", False, True)
 
 
-def test_a_witness_counts_changes_and_holds_no_memory():
+def test_a_version_alias_counts_changes_and_holds_no_memory():
     x = torch.ones(100)
     with Listing() as mode:
         x.sin()

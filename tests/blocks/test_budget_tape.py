@@ -1,4 +1,4 @@
-"""Awkward models, with everything redone that can be. The rehearsal and the tape must change nothing."""
+"""Awkward models, with everything redone that can be. The dry run and the tape must change nothing."""
 
 import ctypes
 import random
@@ -13,7 +13,7 @@ from tests.blocks.harness import assert_same, snapshot
 from tests.blocks.memory import CPU, planner_for, residual_stack
 from trainer.blocks.recompute.planner.stores import Disk
 from trainer.blocks.recompute.planner.tape import Tape
-from trainer.blocks.recompute.planner.timeline import Timeline, Way
+from trainer.blocks.recompute.planner.timeline import Action, Timeline
 
 
 class Awkward(nn.Module):
@@ -96,29 +96,29 @@ def build(name):
     return Awkward(MIDDLES[name]) if name in MIDDLES else tricky_layers.Stack(tricky_layers.MODELS[name])
 
 
-def extreme_plan(model, forward, way, real=False):
+def extreme_plan(model, forward, action, real=False):
     planner = planner_for(model, forward, real)
     line = Timeline(planner.trace)
-    if way is not Way.KEEP:
-        line.change([(number, way) for number, op in enumerate(line.operations) if op.repeatable])
+    if action is not Action.KEEP:
+        line.change([(number, action) for number, op in enumerate(line.operations) if op.repeatable])
     line.change(
-        [(~n, Way.ONCE) for n, value in enumerate(line.values) if value.producer >= 0 and value.movable]
+        [(~n, Action.ONCE) for n, value in enumerate(line.values) if value.producer >= 0 and value.movable]
     )
     return planner.plan_of(line)
 
 
-def train(name, way=None, real=False):
+def train(name, action=None, real=False):
     model, history, plan = build(name), [], None
     for x in torch.randn(3, 4, 8):
 
         def forward(x=x):
             return model(x.clone()).square().sum()
 
-        if way is None:
+        if action is None:
             loss = forward()
         else:
-            plan = plan or extreme_plan(model, forward, way, real)
-            assert plan.offload if way is Way.KEEP else plan.redo
+            plan = plan or extreme_plan(model, forward, action, real)
+            assert plan.offload if action is Action.KEEP else plan.redo
             with Tape(model, plan, CPU, Disk(None)).recording():
                 loss = forward()
         loss.backward()
@@ -132,17 +132,17 @@ def train(name, way=None, real=False):
 @pytest.mark.parametrize("name", [*MIDDLES, *tricky_layers.MODELS])
 def test_nothing_changes(name):
     plain = train(name)
-    assert_same(train(name, Way.ONCE), plain)
-    assert_same(train(name, Way.AGAIN, real=True), plain)
-    assert_same(train(name, Way.KEEP, real=True), plain)
+    assert_same(train(name, Action.ONCE), plain)
+    assert_same(train(name, Action.AGAIN, real=True), plain)
+    assert_same(train(name, Action.KEEP, real=True), plain)
 
 
 def taped(model, forward):
-    with Tape(model, extreme_plan(model, forward, Way.AGAIN), CPU, Disk(None)).recording():
+    with Tape(model, extreme_plan(model, forward, Action.AGAIN), CPU, Disk(None)).recording():
         return forward()
 
 
-def test_a_write_through_numpy_that_the_rehearsal_did_not_see():
+def test_a_write_through_numpy_that_the_dry_run_did_not_see():
     def gradient(run):
         torch.manual_seed(0)
         model, x, writes = nn.Linear(8, 8), torch.randn(4, 8), iter([run is not taped, True])
@@ -207,7 +207,7 @@ def test_changing_an_input_of_a_redone_operation_before_backward_is_an_error():
 
 
 @pytest.mark.parametrize("real", [False, True])
-def test_a_rehearsal_reaches_neither_gradients_nor_their_hooks(real):
+def test_a_dry_run_reaches_neither_gradients_nor_their_hooks(real):
     model, x, calls = residual_stack(), torch.randn(16, 8), []
     weight = next(model.parameters())
     weight.register_hook(lambda _: calls.append("gradient"))

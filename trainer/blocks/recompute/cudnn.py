@@ -1,4 +1,4 @@
-"""Where cuDNN keeps state of its own, which can make a second run of an operation differ from the first."""
+"""Handles cuDNN's own state, which can make a recomputed operation differ from its first run."""
 
 import torch
 from torch import nn
@@ -25,7 +25,10 @@ def restart_rnn_dropout(device: torch.device) -> None:
 
 
 def warn_of_benchmark(site: Site, has_budget: bool) -> None:
-    """cuDNN's choice of algorithm is cached for each thread, and backward runs on a thread of its own."""
+    """Warns if cuDNN's benchmark mode is on.
+
+    cuDNN caches its choice of algorithm for each thread, and backward runs on a thread of its own.
+    """
     if site.device.type != "cuda" or not torch.backends.cudnn.benchmark:
         return
     memory = ", and the planned peak may be off by its workspace" if has_budget else ""

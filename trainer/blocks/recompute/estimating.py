@@ -78,7 +78,9 @@ def estimate(
 
 def _free_gradients(trace: Trace) -> None:
     """Changes ``trace`` as if each parameter's gradient were freed just after it is complete."""
-    freed = [0] * (len(trace.floor) + 2)
+    freed = [0] * (len(trace.baseline) + 2)
     for slot, size in trace.gradients:
         freed[slot + 2] += size
-    trace.floor = [max(0, used - gone) for used, gone in zip(trace.floor, accumulate(freed), strict=False)]
+    trace.baseline = [
+        max(0, used - gone) for used, gone in zip(trace.baseline, accumulate(freed), strict=False)
+    ]

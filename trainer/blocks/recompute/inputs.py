@@ -1,4 +1,4 @@
-"""Keeps a layer's arguments as they were when it was called."""
+"""Keeps a checkpointed layer's arguments as they were when it was called, for its recomputation."""
 
 import copy
 import sys
@@ -25,47 +25,56 @@ _ALIGNMENT = 64
 
 
 class KeptTensor:
-    """An argument, held as it is or, if something may overwrite it, as a copy."""
+    """A tensor argument, held by reference or, if something may overwrite it before backward, as a copy."""
 
     def __init__(self, tensor: Tensor, copied: bool) -> None:
-        self.requires_grad, self.copied = tensor.requires_grad, copied
-        self.source = _Original.of(tensor, copied)
+        self.requires_grad = tensor.requires_grad
+        self.copied = copied
+        self.source = _Backup.of(tensor, copied)
 
     @property
     def overwritten(self) -> bool:
-        return self.source.witness._version != self.source.version
+        """Whether the caller's tensor has been changed in place since the call."""
+        return self.source.version_alias._version != self.source.version
 
     def restore(self) -> Tensor:
+        """Returns the tensor to pass to the recomputation."""
         tensor = self.source.value.detach().requires_grad_(self.requires_grad)
         # The layer may write to it again, which a leaf does not allow.
         return tensor.clone() if self.overwritten else tensor
 
 
-class _Original:
+class _Backup:
+    """A tensor's value at one moment, with the version counter that shows later in-place changes."""
+
     # Layers that receive the same tensor, such as a mask, share one copy of it.
-    _shared: ClassVar["weakref.WeakValueDictionary[int, _Original]"] = weakref.WeakValueDictionary()
+    _shared: ClassVar["weakref.WeakValueDictionary[int, _Backup]"] = weakref.WeakValueDictionary()
 
     def __init__(self, tensor: Tensor, copied: bool) -> None:
         self.owner = weakref.ref(tensor)
-        self.value = self.witness = tensor.clone() if tensor.is_inference() else tensor.detach()
+        self.value = self.version_alias = tensor.clone() if tensor.is_inference() else tensor.detach()
         if copied and tensor.layout == torch.strided and not tensor.is_nested and tensor.numel():
-            self.value = copy_with_strides(self.witness)
-            # An alias shares the version counter; emptied, it no longer holds the memory.
-            self.witness.data = self.witness.new_empty(0)
-        self.version = self.witness._version
+            self.value = copy_with_strides(self.version_alias)
+            # The alias shares the tensor's version counter. Once emptied, it no longer holds the memory.
+            self.version_alias.data = self.version_alias.new_empty(0)
+        self.version = self.version_alias._version
 
     @classmethod
-    def of(cls, tensor: Tensor, copied: bool) -> "_Original":
+    def of(cls, tensor: Tensor, copied: bool) -> "_Backup":
+        """Returns a backup of ``tensor``, reusing an existing copy if that is still current."""
         if not copied:
             return cls(tensor, copied)
         known = cls._shared.get(id(tensor))
-        if known is None or known.owner() is not tensor or known.witness._version != known.version:
+        if known is None or known.owner() is not tensor or known.version_alias._version != known.version:
             known = cls._shared[id(tensor)] = cls(tensor, copied)
         return known
 
 
 def copy_with_strides(tensor: Tensor) -> Tensor:
-    """Other strides, or another alignment, could select another kernel, and so other bits."""
+    """Returns a copy with the same strides and alignment.
+
+    Another layout could select another kernel, which may round differently.
+    """
     ordinary = type(tensor) is Tensor and tensor.layout == torch.strided
     if not ordinary or tensor.is_nested or tensor.is_quantized or not tensor.numel():
         return tensor.clone()
@@ -76,16 +85,27 @@ def copy_with_strides(tensor: Tensor) -> Tensor:
 
 
 def rebuild(value: Any, kind: type, convert: Callable[[Any], Any], modules: list[nn.Module]) -> Any:
-    """A copy of nested arguments with each ``kind`` converted once, so that ``query is key`` still holds.
+    """Returns a copy of nested arguments, with each instance of ``kind`` converted.
 
-    Modules among the arguments are not copied, but added to ``modules``.
+    Unlike a general tree walker, it also copies plain objects and random generators, and it keeps identity:
+    an object that occurs twice is converted once, so that ``query is key`` still holds.
+
+    Args:
+        value: The arguments.
+        kind: The class of the leaves to convert.
+        convert: Returns the replacement of one leaf.
+        modules: Receives the modules among the arguments, which are not copied.
     """
-    return _Rebuilding(kind, convert, modules).visit(value, _DEPTH)
+    return _Rebuilder(kind, convert, modules).visit(value, _DEPTH)
 
 
-class _Rebuilding:
+class _Rebuilder:
+    """The state of one ``rebuild``: what has been copied so far, by id."""
+
     def __init__(self, kind: type, convert: Callable[[Any], Any], modules: list[nn.Module]) -> None:
-        self.kind, self.convert, self.modules = kind, convert, modules
+        self.kind = kind
+        self.convert = convert
+        self.modules = modules
         self.done: dict[int, Any] = {}
 
     def visit(self, item: Any, depth: int) -> Any:
@@ -100,7 +120,8 @@ class _Rebuilding:
             return copy.deepcopy(item)
         if isinstance(item, np.ndarray | set):
             return copy.copy(item)
-        if isinstance(owner := getattr(item, "__self__", None) if ismethod(item) else item, nn.Module):
+        owner = item.__self__ if ismethod(item) else item
+        if isinstance(owner, nn.Module):
             self.modules.append(owner)
         if depth == 0 or callable(item) or isinstance(item, Tensor | ModuleType | Enum):
             return item
@@ -110,8 +131,10 @@ class _Rebuilding:
         if isinstance(item, list | deque | dict):
             result: Any = copy.copy(item)
             self.done[id(item)] = result
-            for key, member in item.items() if isinstance(item, dict) else enumerate(item):
-                if (new := self.visit(member, depth - 1)) is not member:
+            entries = item.items() if isinstance(item, dict) else enumerate(item)
+            for key, member in entries:
+                new = self.visit(member, depth - 1)
+                if new is not member:
                     result[key] = new
             return result
         if not is_plain_object(item):
@@ -126,7 +149,7 @@ class _Rebuilding:
         return result
 
 
-def _slots(cls: type) -> list[Any]:
+def _slots(cls: type) -> list[MemberDescriptorType]:
     owners = [vars(base) for base in cls.__mro__ if "__slots__" in vars(base)]
     return [
         member for owner in owners for member in owner.values() if isinstance(member, MemberDescriptorType)
@@ -134,7 +157,7 @@ def _slots(cls: type) -> list[Any]:
 
 
 def is_plain_object(item: Any) -> bool:
-    """Whether the object is data, unlike a logger or a trainer, with all of its state in attributes."""
+    """Whether the object only holds data in its attributes, unlike a logger or a trainer."""
     cls: Any = type(item)
     if cls in (SimpleNamespace, Namespace):
         return True

@@ -17,7 +17,7 @@ def triggered_recomputation() -> bool:
     Backward runs a device's nodes in reverse order of creation. So if RReLU was a layer's last operation to
     save a tensor, its node is the one that starts the layer's recomputation.
     """
-    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    node = torch._C._current_autograd_node()
     return node is not None and node.name().startswith("RreluWithNoise")
 
 

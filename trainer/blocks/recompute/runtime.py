@@ -1,4 +1,4 @@
-"""Runs chosen layers under torch's non-reentrant checkpoint."""
+"""Activation checkpointing of whole layers, through torch's non-reentrant checkpoint."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,14 +13,17 @@ from trainer.blocks._common.tensors import refuse_lazy
 from trainer.blocks._common.wrapping import ForwardWrapper, callable_layers
 from trainer.blocks.recompute import Recompute, cudnn, rrelu
 from trainer.blocks.recompute.inputs import KeptTensor, rebuild
-from trainer.blocks.recompute.rewind import Habits, Snapshot
+from trainer.blocks.recompute.layer_state import LayerProfile, Snapshot
 from trainer.chain import Refused, Runtime, Site, Step
 from trainer.chain.patterns import select_modules
 
 
 class Recomputing(Runtime):
+    """The runtime of ``recompute`` without a budget: it wraps the forward of each chosen layer."""
+
     def __init__(self, settings: Recompute, site: Site) -> None:
-        self.site, self.key = site, settings.key("checkpoints")
+        self.site = site
+        self.key = settings.key("checkpoints")
         if settings.checkpoints:
             layers = self._wrappable(select_modules(site.module, settings.checkpoints, self.key))
         else:
@@ -32,7 +35,7 @@ class Recomputing(Runtime):
         if not layers:
             names = [name for name, _ in site.module.named_modules() if name]
             raise Refused(
-                f"recompute found no repeated layers. Name the modules to run again in {self.key}; "
+                f"recompute found no repeated layers. Name the modules to checkpoint in {self.key}; "
                 f"the model has: {', '.join(names[:8]) or 'none'}."
             )
         for name, layer in layers.items():
@@ -40,7 +43,7 @@ class Recomputing(Runtime):
         # Any layer may call a recurrent module, even one that is registered elsewhere in the model.
         rnn_dropout = cudnn.has_rnn_dropout(site.module, site.device)
         self.wrappers = [
-            _Checkpointed(layer, Habits(name), site.device, rnn_dropout).install()
+            _Checkpointed(layer, LayerProfile(name), site.device, rnn_dropout).install()
             for name, layer in layers.items()
         ]
         self.checked = False
@@ -50,10 +53,12 @@ class Recomputing(Runtime):
             cudnn.warn_of_benchmark(self.site, has_budget=False)
 
     def _wrappable(self, modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
+        """Returns the layers to wrap for ``modules``, and refuses TorchScript, whose forward is fixed."""
         for prefix, module in modules.items():
-            listed = isinstance(module, nn.ModuleList | nn.ModuleDict)
-            members = [(f"{prefix}.{name}", member) for name, member in module.named_children() if listed]
-            for name, layer in [(prefix, module), *members]:
+            layers = {prefix: module}
+            if isinstance(module, nn.ModuleList | nn.ModuleDict):
+                layers |= {f"{prefix}.{name}": member for name, member in module.named_children()}
+            for name, layer in layers.items():
                 if isinstance(layer, torch.jit.ScriptModule):
                     raise Refused(
                         f"recompute cannot wrap {name}, a TorchScript module. Name others in {self.key}."
@@ -61,9 +66,10 @@ class Recomputing(Runtime):
         return callable_layers(modules)
 
     def assume_nothing_is_overwritten(self) -> None:
-        """Skips the first step's copies, so that a rehearsal shows the memory of the later ones."""
+        """Skips the first step's precautionary copies, so that a dry run shows the memory of later steps."""
         for wrapper in self.wrappers:
-            wrapper.habits.written, wrapper.volatile = frozenset(), set()
+            wrapper.profile.written_params = frozenset()
+            wrapper.overwritten_inputs = set()
 
     def before_update(self, step: Step) -> None:
         if not self.checked and not any(wrapper.called for wrapper in self.wrappers):
@@ -76,7 +82,7 @@ class Recomputing(Runtime):
     def describe(self) -> str:
         names = [wrapper.name for wrapper in self.wrappers]
         shown = ", ".join(names) if len(names) <= 3 else f"{names[0]} ... {names[-1]}"
-        return f"runs {len(names)} modules again in backward: {shown}"
+        return f"recomputes {len(names)} modules in backward: {shown}"
 
     def close(self) -> None:
         for wrapper in self.wrappers:
@@ -84,15 +90,24 @@ class Recomputing(Runtime):
 
 
 class _Checkpointed(ForwardWrapper):
+    """Replaces one layer's forward, and runs it under torch's checkpoint."""
+
     runs_in_backward = True
 
-    def __init__(self, module: nn.Module, habits: Habits, device: torch.device, rnn_dropout: bool) -> None:
+    def __init__(
+        self, module: nn.Module, profile: LayerProfile, device: torch.device, rnn_dropout: bool
+    ) -> None:
         super().__init__(module)
         self.rnn_dropout = rnn_dropout
-        self.name, self.habits, self.device = habits.name, habits, device
+        self.name = profile.name
+        self.profile = profile
+        self.device = device
         self.called = False
-        # Which tensor arguments get overwritten before backward. Until a step has shown that, all are copied.
-        self.volatile: set[int] | None = None
+        self.overwritten_inputs: set[int] | None = None
+        """The positions of the tensor arguments that are changed in place before backward.
+
+        It is None until a backward pass has shown them, and until then all are copied.
+        """
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -100,35 +115,41 @@ class _Checkpointed(ForwardWrapper):
         self.called = True
         if self.rnn_dropout:
             cudnn.restart_rnn_dropout(self.device)
-        # The empty tensor tells torch whose random state and autocast to keep.
-        call, marker = _Call(self, args, kwargs), torch.empty(0, device=self.device)
-        return checkpoint(call, marker, use_reentrant=False)
+        call = _Call(self, args, kwargs)
+        # From this argument torch learns the device whose random state and autocast it must restore.
+        on_device = torch.empty(0, device=self.device)
+        return checkpoint(call, on_device, use_reentrant=False)
 
 
 class _Call:
-    """One call of a layer: first on the caller's own arguments, and after that on what was kept of them."""
+    """One call of a layer. torch runs it on the original arguments, and later on what was kept of them."""
 
     def __init__(self, layer: _Checkpointed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.layer = layer
-        self.first: tuple[tuple[Any, ...], dict[str, Any]] | None = args, kwargs
+        self.original_arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = args, kwargs
         self.tensors: list[KeptTensor] = []
         modules = [layer.module]
-        self.arguments = rebuild(self.first, Tensor, self._keep, modules)
+        self.arguments = rebuild(self.original_arguments, Tensor, self._keep, modules)
         with torch.no_grad():
-            self.snapshot = Snapshot(modules, layer.habits)
+            self.snapshot = Snapshot(modules, layer.profile)
 
     def _keep(self, tensor: Tensor) -> KeptTensor:
-        volatile = self.layer.volatile
-        copied = (volatile is None or len(self.tensors) in volatile) and not isinstance(tensor, nn.Parameter)
+        known = self.layer.overwritten_inputs
+        may_change = known is None or len(self.tensors) in known
+        copied = may_change and not isinstance(tensor, nn.Parameter)
         self.tensors.append(KeptTensor(tensor, copied))
         return self.tensors[-1]
 
     def __call__(self, _: Tensor) -> Any:
-        if self.first is not None:
-            (args, kwargs), self.first = self.first, None
+        if self.original_arguments is not None:
+            args, kwargs = self.original_arguments
+            self.original_arguments = None
             output = self.layer.inner(*args, **kwargs)
             self.snapshot.drop_unchanged()
             return output
+        return self._recompute()
+
+    def _recompute(self) -> Any:
         overwritten = {position for position, kept in enumerate(self.tensors) if kept.overwritten}
         if not all(self.tensors[position].copied for position in overwritten):
             raise RuntimeError(
@@ -136,9 +157,9 @@ class _Call:
                 "first step, so its value is lost. Make that operation out of place, or leave the module out "
                 "of strategy.recompute.checkpoints."
             )
-        self.layer.volatile = overwritten | (self.layer.volatile or set())
+        self.layer.overwritten_inputs = overwritten | (self.layer.overwritten_inputs or set())
         args, kwargs = rebuild(self.arguments, KeptTensor, KeptTensor.restore, [])
-        with self.snapshot.rewound():
+        with self.snapshot.restored():
             if rrelu.triggered_recomputation():
                 return rrelu.run_to_the_end(lambda: self.layer.inner(*args, **kwargs))
             return self.layer.inner(*args, **kwargs)

@@ -20,32 +20,44 @@ from trainer.blocks.recompute.planner.trace import Trace
 from trainer.chain import Refused, Runtime, Site
 from trainer.chain.runtime import State
 
-# Sizes that depend on the data will vary again, so a new plan leaves more room than was just missing.
-_ROOM_FACTOR = 1.5
+# Sizes that depend on the data will vary again, so a new plan leaves more headroom than was just missing.
+_HEADROOM_FACTOR = 1.5
 
 
 class Budgeted(Runtime):
-    """Holds a plan for each largest batch so far. All ranks hold the same plans, and so does a checkpoint."""
+    """Makes plans from dry runs, and has each training step follow one.
+
+    It holds a plan for each batch shape that no other covers. All ranks hold the same plans, and a checkpoint
+    saves them.
+    """
 
     def __init__(self, settings: Recompute, site: Site) -> None:
-        self.settings, self.site = settings, site
+        self.settings = settings
+        self.site = site
         self.planning = Planning(site.module, settings, site.device)
         self.plans: list[tuple[Shape, Plan]] = []
-        self.basis = 0
+        """Each plan with the batch shape that it was made for, highest plain peak first."""
+        self.highest_plain_peak = 0
         """The highest plain peak so far, which a fractional budget refers to."""
-        self.room = 0
-        """What plans leave free, because a pass has kept more than its shape foretold."""
+        self.headroom = 0
+        """The bytes that plans leave unused, because a pass has kept more than its plan predicted."""
         self.surplus = 0
-        """This rank's largest such surprise."""
+        """The most by which a pass on this rank has exceeded its plan."""
         self.restored = False
+        """Whether the plans come from a checkpoint, and have yet to be checked against a new trace."""
         self.undo: Callable[[], None] | None = None
+        """Removes the wrapper around ``training_step``, if one is installed."""
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
-        if optimizers:
-            cudnn.warn_of_benchmark(self.site, has_budget=self.settings.budget is not None)
-        if not optimizers or (self.settings.offload != "disk" and self.settings.scratch is None):
+        if not optimizers:
             return
-        folder, key = self.settings.scratch or tempfile.gettempdir(), self.settings.key("scratch")
+        cudnn.warn_of_benchmark(self.site, has_budget=self.settings.budget is not None)
+        if self.settings.offload == "disk" or self.settings.scratch is not None:
+            self._check_scratch_folder()
+
+    def _check_scratch_folder(self) -> None:
+        folder = self.settings.scratch or tempfile.gettempdir()
+        key = self.settings.key("scratch")
         try:
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
@@ -66,19 +78,21 @@ class Budgeted(Runtime):
     def dry_run(self, forward: Callable[[Any], Tensor], batch: Any) -> None:
         self.close()
         shape = Shape.of(self.site.module, batch)
-        # The ranks rehearse together, since a forward pass may hold collectives, and are refused together.
+        # All ranks make the dry run, since a forward pass may contain collectives, and all are refused.
         unplanned, surplus = self.site.ranks.all_reduce_numbers(
             [self._plan_for(shape) is None, self.surplus], "max"
         )
-        if surplus > self.room:
-            self.room, self.plans = int(_ROOM_FACTOR * surplus), []
+        if surplus > self.headroom:
+            self.headroom = int(_HEADROOM_FACTOR * surplus)
+            self.plans = []
         if unplanned or self.restored or not self.plans:
-            self._plan(shape, self._trace(lambda: self._whole_output(forward, batch), batch))
-        if (plan := self._plan_for(shape)) is not None:
+            self._plan(shape, self._trace(lambda: self._step_output(forward, batch), batch))
+        plan = self._plan_for(shape)
+        if plan is not None:
             self._around_next_step(lambda step: self._follow(plan, step))
 
-    def _whole_output(self, forward: Callable[[Any], Tensor], batch: Any) -> dict[str, Any]:
-        """Whatever ``training_step`` returns beside the loss lives through backward."""
+    def _step_output(self, forward: Callable[[Any], Tensor], batch: Any) -> dict[str, Any]:
+        """Returns the loss and all else that ``training_step`` returns, which lives through backward."""
         outputs = []
 
         def keep(step: Callable[[], Any]) -> Any:
@@ -92,37 +106,49 @@ class Budgeted(Runtime):
             self.close()
 
     def _trace(self, forward: Callable[[], Any], batch: Any) -> Trace:
+        """Traces on fake tensors if every rank can, and otherwise on real ones."""
         trace = self.planning.on_fake_tensors(forward, batch)
         if self.site.ranks.all_reduce_numbers([trace is None], "max")[0] or trace is None:
             return self.planning.on_real_tensors(forward, batch)
         return trace
 
     def _plan(self, shape: Shape, trace: Trace) -> None:
-        ranks, planner = self.site.ranks, self.planning.planner(trace)
-        first = not self.basis
-        self.basis = int(
-            ranks.all_reduce_numbers([max(self.basis, trace.trains * planner.plain_peak)], "max")[0]
+        """Plans for ``shape`` unless a plan covers it, and shares new plans between the ranks.
+
+        Raises:
+            Refused: On all ranks, if any of them cannot meet the budget.
+        """
+        ranks = self.site.ranks
+        planner = self.planning.planner(trace)
+        first = not self.highest_plain_peak
+        plain_peak = planner.plain_peak if trace.trains else 0
+        self.highest_plain_peak = int(
+            ranks.all_reduce_numbers([max(self.highest_plain_peak, plain_peak)], "max")[0]
         )
-        limit, known = self.settings.limit(self.basis), self._plan_for(shape)
+        limit = self.settings.limit(self.highest_plain_peak)
+        known = self._plan_for(shape)
         if self.restored:
             # The machine, the precision or the model's code may have changed since the plans were saved.
-            stale = known is not None and trace.trains and not planner.bears(known, limit)
+            stale = known is not None and trace.trains and not planner.can_follow(known, limit)
             if ranks.all_reduce_numbers([stale], "max")[0]:
-                self.plans, known = [], None
+                self.plans = []
+                known = None
             self.restored = False
         own = None
         if known is None and trace.trains:
-            own = shape, planner.plan(None if limit is None else limit - self.room)
+            own = shape, planner.plan(None if limit is None else limit - self.headroom)
         entries = [entry for entry in ranks.all_gather_object(own) if entry is not None]
         highest = max((plan for _, plan in entries), key=lambda plan: plan.peak, default=None)
         if limit is not None and highest is not None and highest.peak > limit:
             batch = "this model and batch" if first else "this batch, which is unlike the earlier ones,"
-            raise self.planning.refusal(highest, self.basis, batch)
+            raise self.planning.refusal(highest, self.highest_plain_peak, batch)
         self._adopt(entries)
 
     def _adopt(self, entries: list[tuple[Shape, Plan]]) -> None:
+        """Adds plans, and drops those whose shape a larger one covers."""
         before = self.current
-        candidates, self.plans = sorted(self.plans + entries, key=lambda entry: -entry[1].plain_peak), []
+        candidates = sorted(self.plans + entries, key=lambda entry: -entry[1].plain_peak)
+        self.plans = []
         for shape, plan in candidates:
             if self._plan_for(shape) is None:
                 self.plans.append((shape, plan))
@@ -130,7 +156,7 @@ class Budgeted(Runtime):
             self.site.say(f"recompute {self.describe()}.")
 
     def _around_next_step(self, around: Callable[[Callable[[], Any]], Any]) -> None:
-        """Lasts for one call, so that no copy or pickle of the module ever holds it."""
+        """Wraps the next call of ``training_step`` only, so that no copy or pickle of the module holds it."""
         module: Any = self.site.module
         attributes, inner = vars(module), module.training_step
         own = "training_step" in attributes
@@ -145,17 +171,20 @@ class Budgeted(Runtime):
                 del attributes["training_step"]
 
         training_step.__wrapped__ = inner  # type: ignore[attr-defined]
-        attributes["training_step"], self.undo = training_step, undo
+        attributes["training_step"] = training_step
+        self.undo = undo
 
     def _store(self) -> Store:
         return Host(self.site.device) if self.settings.offload == "host" else Disk(self.settings.scratch)
 
     def _follow(self, plan: Plan, step: Callable[[], Any]) -> Any:
+        """Runs ``step`` under ``plan``, and warns if it kept so much that the budget may be exceeded."""
         tape = Tape(self.site.module, plan, self.site.device, self._store() if plan.offload else None)
         with tape.recording():
             output = step()
-        surplus, limit = tape.kept - plan.kept, self.settings.limit(self.basis)
-        if limit is not None and plan.peak + surplus > limit and surplus > max(self.surplus, self.room):
+        surplus = tape.kept - plan.kept
+        limit = self.settings.limit(self.highest_plain_peak)
+        if limit is not None and plan.peak + surplus > limit and surplus > max(self.surplus, self.headroom):
             self.surplus = surplus
             logging.getLogger("trainer").warning(
                 f"recompute: a batch kept {show_bytes(surplus)} more than the planned one, although it is no "
@@ -167,10 +196,11 @@ class Budgeted(Runtime):
     def describe(self) -> str:
         settings, plan = self.settings, self.current
         if plan is None:
-            goals = [
-                *([] if settings.budget is None else [f"stays within a budget of {settings.budget}"]),
-                *([] if settings.offload is None else [f"offloads to {settings.offload}"]),
-            ]
+            goals = []
+            if settings.budget is not None:
+                goals.append(f"stays within a budget of {settings.budget}")
+            if settings.offload is not None:
+                goals.append(f"offloads to {settings.offload}")
             return f"{' and '.join(goals)}, by a plan made on the first batch"
         return (
             f"peaks at {show_bytes(plan.peak)} (plain: {show_bytes(plan.plain_peak)}"
@@ -181,19 +211,27 @@ class Budgeted(Runtime):
     def metrics(self) -> Mapping[str, float | Tensor]:
         return {} if self.current is None else {"planned_peak_bytes": self.current.peak}
 
-    def _terms(self) -> str:
+    def _settings_json(self) -> str:
+        """Returns the settings that plans depend on. Plans saved under other settings are discarded."""
         return self.settings.model_dump_json(exclude={"scratch"})
 
     def state_dict(self) -> State:
         plans = [[asdict(shape), asdict(plan)] for shape, plan in self.plans]
-        return {"terms": self._terms(), "basis": self.basis, "room": self.room, "plans": plans}
+        return {
+            "terms": self._settings_json(),
+            "basis": self.highest_plain_peak,
+            "room": self.headroom,
+            "plans": plans,
+        }
 
     def load_state_dict(self, state: State) -> None:
-        if state.get("terms") == self._terms():
-            self.basis, self.room, self.restored = state["basis"], state["room"], True
+        if state.get("terms") == self._settings_json():
+            self.highest_plain_peak = state["basis"]
+            self.headroom = state["room"]
+            self.restored = True
             self.plans = [(Shape(**shape), Plan(**plan)) for shape, plan in state["plans"]]
 
     def close(self) -> None:
-        undo, self.undo = self.undo, None
-        if undo is not None:
-            undo()
+        if self.undo is not None:
+            self.undo()
+            self.undo = None

@@ -1,4 +1,4 @@
-"""Hands freed memory back to the system, so that a lower peak is also less resident memory on a CPU.
+"""Returns freed memory to the system, so that a lower peak is also less resident memory on a CPU.
 
 glibc serves tensors of up to 32 MiB from its heap, where small, long-lived objects between them keep the
 holes from being reused. The process would then grow almost as if nothing had been freed.
@@ -10,37 +10,38 @@ import sys
 from contextlib import suppress
 from functools import lru_cache
 
-_LEAST_GROWTH = 16 << 20
+_MIN_GROWTH_BYTES = 16 << 20
 
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
-def _resident() -> int:
+def _resident_bytes() -> int:
     with suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:
         return int(file.read().split()[1]) * mmap.PAGESIZE
     return 0
 
 
 def trim() -> None:
+    """Returns the heap's free pages to the system. Without glibc it does nothing."""
     if _trim is not None:
         _trim(0)
 
 
 class Heap:
-    """Pages that are handed back must be faulted in again, so that waits until the process has grown."""
+    """Trims the heap only once the process has grown, because returned pages must be faulted in again."""
 
     def __init__(self, peak: int, enabled: bool) -> None:
         self.enabled = enabled and _trim is not None
-        self.slack = max(_LEAST_GROWTH, peak // 8)
+        self.slack = max(_MIN_GROWTH_BYTES, peak // 8)
         self.ceiling = 0
 
-    def tidy(self) -> None:
-        if self.enabled and _resident() > self.ceiling:
+    def trim_if_grown(self) -> None:
+        if self.enabled and _resident_bytes() > self.ceiling:
             trim()
-            self.ceiling = max(self.ceiling, _resident() + self.slack)
+            self.ceiling = max(self.ceiling, _resident_bytes() + self.slack)
 
 
 @lru_cache(16)
 def heap_for(peak: int, enabled: bool) -> Heap:
-    """The passes of one plan share a ceiling, so a process that has stopped growing pays nothing."""
+    """Returns the ``Heap`` that all passes of one plan share, so that trimming stops when growth does."""
     return Heap(peak, enabled)

@@ -1,11 +1,11 @@
-"""Measures the scratch memory that kernels allocate inside themselves, which no tracing can see."""
+"""Measures the scratch memory that kernels allocate internally, which a dispatch mode cannot see."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from trainer.blocks.recompute.planner import torch_internals
 from trainer.blocks.recompute.planner.operations import (
@@ -19,13 +19,13 @@ from trainer.blocks.recompute.planner.operations import (
 from trainer.chain import randomness
 
 # For a model that exists only as fake tensors, larger kernels are not run.
-_MOST_BYTES = 1 << 28
-_MOST_FLOPS = 1e10
-_MOST_REMEMBERED = 20_000
+_MAX_BYTES = 1 << 28
+_MAX_FLOPS = 1e10
+_MAX_CACHED = 20_000
 
-# By the start of their names: operations whose integer inputs are only seeds and workspaces,
+# Prefixes of the names of operations whose integer inputs are only seeds and workspaces.
 _UNCHECKED = ("_scaled_dot_product", "cudnn_batch_norm", "_cudnn_rnn")
-# and operations for which zeros are valid in every integer and boolean input.
+# Prefixes of the names of operations for which zeros are valid in every integer and boolean input.
 _TAKE_ZEROS = (
     *("_to_copy", "clone", "copy_", "cat", "stack", "sum", "mean", "any", "all", "cumsum", "sort", "topk"),
     *("masked_fill", "native_dropout", "index", "_index_put", "gather", "scatter", "nll_loss"),
@@ -33,20 +33,22 @@ _TAKE_ZEROS = (
 )
 
 
-class _Measure(NamedTuple):
+class _Measurement(NamedTuple):
+    """A kernel's scratch bytes, and the layouts of its outputs. There are none if the kernel failed."""
+
     scratch: int
     views: list[View | None]
 
 
-_known: dict[Any, _Measure] = {}
+_known: dict[Any, _Measurement] = {}
 
 
-def is_safe_with(func: Any, made_up: list[Tensor], inputs: list[Tensor]) -> bool:
-    """Whether the operation's checks pass when the values of ``made_up`` are invented.
+def is_safe_with(func: torch_internals.OpOverload, dummies: list[Tensor], inputs: list[Tensor]) -> bool:
+    """Whether the operation's own checks pass when ``dummies``, some of ``inputs``, get dummy values.
 
     A GPU checks indices and counts with assertions on the device, and cannot be used after one fails.
     """
-    if all(tensor.is_floating_point() or tensor.is_complex() for tensor in made_up):
+    if all(tensor.is_floating_point() or tensor.is_complex() for tensor in dummies):
         return True
     name = facts_of(func).name
     if torch.Tag.pointwise in func.tags or name.startswith(_UNCHECKED):
@@ -56,11 +58,18 @@ def is_safe_with(func: Any, made_up: list[Tensor], inputs: list[Tensor]) -> bool
 
 
 class Kernels:
-    """Runs each distinct operation once, alone, on a thread that has no autocast, modes or profiler."""
+    """Runs each distinct operation once, on a thread that has no autocast, dispatch modes or profiler.
 
-    def __init__(self, device: torch.device, frugal: bool, is_stale: Callable[[Tensor], bool]) -> None:
-        """``is_stale`` tells the real tensors that lack a write, because it was only simulated."""
-        self.device, self.frugal, self.is_stale = device, frugal, is_stale
+    Args:
+        device: The device whose memory is measured.
+        skips_large: Whether to leave out large operations, because the model exists only as fake tensors.
+        is_stale: Whether a real tensor lacks a write, because that write was only simulated.
+    """
+
+    def __init__(self, device: torch.device, skips_large: bool, is_stale: Callable[[Tensor], bool]) -> None:
+        self.device = device
+        self.skips_large = skips_large
+        self.is_stale = is_stale
         self.rejection_is_fatal = device.type != "cpu"
         self.settings = kernel_settings()
         # Asking for the number of threads gives a new thread the process's number.
@@ -70,38 +79,50 @@ class Kernels:
     def close(self) -> None:
         self.thread.shutdown()
 
-    def measure(self, func: Any, args: Any, kwargs: Any, output: Any, flops: int) -> tuple[int, Any]:
-        """The scratch bytes, and ``output`` as the real kernel lays it out."""
+    def measure(
+        self, func: torch_internals.OpOverload, args: Any, kwargs: Any, output: Any, flops: int
+    ) -> tuple[int, Any]:
+        """Returns the operation's scratch bytes, and ``output`` in the real kernel's layout."""
         facts = facts_of(func)
         inputs, outputs = list(tensors_in((args, kwargs))), list(tensors_in(output))
         tensors = inputs + outputs
         if not (self.enabled and facts.is_aten and outputs and all(map(is_plain, tensors))):
             return 0, output
-        if facts.uninitialised or func.is_view or torch.Tag.inplace_view in func.tags:
+        if facts.uninitialized or func.is_view or torch.Tag.inplace_view in func.tags:
             return 0, output
-        if self.frugal and (flops > _MOST_FLOPS or sum(tensor.nbytes for tensor in tensors) > _MOST_BYTES):
+        if self.skips_large and (flops > _MAX_FLOPS or sum(tensor.nbytes for tensor in tensors) > _MAX_BYTES):
             return 0, output
-        made_up = [t for t in inputs if isinstance(t, torch_internals.FakeTensor) or self.is_stale(t)]
-        if self.rejection_is_fatal and not is_safe_with(func, made_up, inputs):
+        dummies = [t for t in inputs if isinstance(t, torch_internals.FakeTensor) or self.is_stale(t)]
+        if self.rejection_is_fatal and not is_safe_with(func, dummies, inputs):
             return 0, output
         grad = torch.is_grad_enabled()
         key = (func, signature((args, tuple(kwargs.items()))), grad, self.device, self.settings)
         if key not in _known:
-            if len(_known) > _MOST_REMEMBERED:
+            if len(_known) > _MAX_CACHED:
                 _known.clear()
             # Fake tensors must not be touched from another thread.
-            invented = set(map(id, made_up))
+            dummy_ids = set(map(id, dummies))
             sources = {
-                id(t): (View.of(t), None if id(t) in invented else t.untyped_storage()) for t in inputs
+                id(t): (View.of(t), None if id(t) in dummy_ids else t.untyped_storage()) for t in inputs
             }
             written = set(map(id, facts.writes(args, kwargs)))
             _known[key] = self.thread.submit(self._run, func, args, kwargs, sources, written, grad).result()
         scratch, views = _known[key]
-        return scratch, output if torch_internals.schema(func).is_mutable else _corrected(output, views)
+        if torch_internals.schema(func).is_mutable:
+            return scratch, output
+        return scratch, _corrected(output, views)
 
     def _run(
-        self, func: Any, args: Any, kwargs: Any, sources: Any, written: set[int], grad: bool
-    ) -> _Measure:
+        self,
+        func: torch_internals.OpOverload,
+        args: Any,
+        kwargs: Any,
+        sources: dict[int, tuple[View, UntypedStorage | None]],
+        written: set[int],
+        grad: bool,
+    ) -> _Measurement:
+        """Runs the operation on the real storages in ``sources``, and on dummy values where there is none."""
+
         def sample(tensor: Tensor) -> Tensor:
             view, storage = sources[id(tensor)]
             if storage is not None:
@@ -122,8 +143,8 @@ class Kernels:
                 args, kwargs = torch_internals.tree_map_only(Tensor, sample, (args, kwargs))
                 scratch, output = torch_internals.scratch_bytes(lambda: func(*args, **kwargs), self.device)
         except (RuntimeError, IndexError, ValueError):
-            return _Measure(0, [])  # The kernel rejects made-up values.
-        return _Measure(scratch, _views(output))
+            return _Measurement(0, [])  # The kernel rejects the dummy values.
+        return _Measurement(scratch, _views(output))
 
 
 def _views(output: Any) -> list[View | None]:
@@ -132,7 +153,10 @@ def _views(output: Any) -> list[View | None]:
 
 
 def _corrected(output: Any, views: list[View | None]) -> Any:
-    """Some fake kernels give another type, size or layout than the real ones, as LSTM's workspace shows."""
+    """Returns ``output`` with the real kernel's dtypes, sizes and strides.
+
+    Some fake kernels get these wrong, for example that of LSTM for its workspace.
+    """
 
     def correct(item: Any, view: View | None) -> Any:
         if (

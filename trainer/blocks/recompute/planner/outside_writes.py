@@ -1,6 +1,6 @@
-"""Notices writes that bypass torch's dispatcher, as NumPy's and a custom kernel's do.
+"""Detects writes that bypass torch's dispatcher, as those of NumPy and of custom kernels do.
 
-A value that was written so cannot be made again, and an operation that reads it cannot be redone.
+A value that was written in this way cannot be recomputed, and neither can an operation that reads it.
 """
 
 import weakref
@@ -13,36 +13,40 @@ from trainer.blocks.recompute.planner.operations import as_bytes
 from trainer.blocks.recompute.planner.stores import memory_of
 from trainer.blocks.recompute.planner.trace import Value
 
-# Larger storages that torch does not own are mapped weights or batches from workers.
-_MOST_FOREIGN_BYTES = 1 << 24
+# Larger storages that torch does not own are not watched: they are mapped weights, or batches from workers.
+_MAX_FOREIGN_BYTES = 1 << 24
 
 
 class OutsideWrites:
+    """Compares checksums of real storages during a trace, and clears ``Value.movable`` where they change."""
+
     def __init__(self) -> None:
         self.watched: weakref.WeakKeyDictionary[UntypedStorage, tuple[Value, int]] = (
             weakref.WeakKeyDictionary()
         )
         self.made: weakref.WeakKeyDictionary[UntypedStorage, Value] = weakref.WeakKeyDictionary()
 
-    def written(self, tensor: Tensor, value: Value, made: bool) -> None:
-        """Learns of a value, which the pass either ``made`` or found."""
+    def record(self, tensor: Tensor, value: Value, made: bool) -> None:
+        """Starts watching ``tensor``. ``made`` says whether the pass created it, or it existed before."""
         if isinstance(tensor, torch_internals.FakeTensor):
             return
         storage = tensor.untyped_storage()
         if made:
             self.made[storage] = value
-        if made or (not storage.resizable() and storage.nbytes() <= _MOST_FOREIGN_BYTES):
+        if made or (not storage.resizable() and storage.nbytes() <= _MAX_FOREIGN_BYTES):
             self.watched[storage] = value, _checksum(storage)
 
     def check(self, storages: list[UntypedStorage] | None = None) -> None:
-        """Looks at the contents of some storages, or of all."""
+        """Checks those of ``storages`` that the pass created, or by default all watched storages."""
         for storage, value in self.made.items():
             # torch fixes the size of whatever memory it shares with NumPy.
-            value.movable &= storage.resizable()
-        for storage in list(self.watched) if storages is None else storages:
-            if storage in self.made or (storages is None and storage in self.watched):
-                value, checksum = self.watched[storage]
-                value.movable &= checksum == _checksum(storage)
+            if not storage.resizable():
+                value.movable = False
+        to_check = list(self.watched) if storages is None else [s for s in storages if s in self.made]
+        for storage in to_check:
+            value, checksum = self.watched[storage]
+            if checksum != _checksum(storage):
+                value.movable = False
 
 
 def _checksum(storage: UntypedStorage) -> int:

@@ -1,8 +1,8 @@
-"""Chooses what to redo and to offload, so that the peak is within a limit at a low cost.
+"""Chooses what to recompute and offload, so that the peak is within a limit at a low cost.
 
-A descent takes, again and again, the step that lowers the peak most for its cost. It never looks at the
-limit, except to stop. So every limit at or above the lowest peak that it passes is met, and none below.
-Effort is counted in trials and never in time, so the same trace always gives the same choice.
+A greedy descent repeatedly makes the move that lowers the peak most for its cost. It uses the limit only to
+stop, so every limit at or above the lowest peak that it passes is met, and none below. Effort is counted in
+trials and never in time, so the same trace always gives the same choice.
 """
 
 import heapq
@@ -13,175 +13,209 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainer.blocks.recompute.planner.steps import Options, Step, Steps
-from trainer.blocks.recompute.planner.timeline import Choice, Timeline, Way
+from trainer.blocks.recompute.planner.moves import Move, Moves, Options
+from trainer.blocks.recompute.planner.timeline import Action, Choice, Timeline
 from trainer.blocks.recompute.planner.trace import Trace
 
-# The true maximum does not move while two slots tie for it, so a soft one is lowered. These are its
-# widths, as parts of the peak.
-_SOFTNESS = (0.04, 0.01, 0.002)
-# Steps are rated afresh whenever the peak has fallen to this part.
+# The true maximum does not fall while two slots tie for it, so a soft one (log-sum-exp) is lowered.
+# These are its temperatures, as fractions of the peak.
+_TEMPERATURES = (0.04, 0.01, 0.002)
+# Moves are rated again whenever the peak has fallen to this fraction.
 _ROUND = 0.7
-# Each million takes a few seconds. Long unrolled recurrences and very deep models reach these bounds.
+# Bounds on ``Timeline.effort``. Each million takes a few seconds. Long unrolled recurrences and very deep
+# models reach them.
 _EFFORT = 1_000_000
 _EXTRA_EFFORT = 300_000
 
-_Rated = tuple[float, int, Step]
+# A move's cost for each byte that it saves, the value that it frees, and the move.
+_Rated = tuple[float, int, Move]
 
 
-class _Found(NamedTuple):
+class _Solution(NamedTuple):
+    """The result of one descent. Solutions compare by peak, and then by cost."""
+
     peak: float
-    """Or the limit, if that is higher."""
+    """The peak, or the limit if that is higher, so that all solutions within the limit tie."""
     cost: int
     choices: list[Choice]
 
 
 class Search:
+    """Searches for choices on one ``Timeline``, which each public method resets, changes and returns.
+
+    In its methods, ``repeatedly`` allows an operation to be recomputed more than once (``Action.AGAIN``).
+    """
+
     def __init__(self, trace: Trace, options: Options) -> None:
-        self.line = Timeline(trace)
-        self.steps = Steps(self.line, options)
-        self.plain_peak = self.line.peak()
-        self.most_effort = 0
+        self.timeline = Timeline(trace)
+        self.moves = Moves(self.timeline, options)
+        self.plain_peak = self.timeline.peak()
+        self.max_effort = 0
 
     def whole_layers(self) -> Timeline:
-        """Redoes every layer, and offloads what is still kept if that is on offer."""
-        self._start(list(chain(*self.steps.layers)))
-        kept = filter(self.steps.is_candidate, range(len(self.line.values)))
-        self.line.change([(~value, Way.ONCE) for value in kept if self.steps.may_offload(value)])
-        return self.line
+        """Recomputes every layer, and offloads what is still kept if offloading is allowed."""
+        self._reset_to(list(chain(*self.moves.layers)))
+        kept = filter(self.moves.is_candidate, range(len(self.timeline.values)))
+        self.timeline.change([(~value, Action.ONCE) for value in kept if self.moves.may_offload(value)])
+        return self.timeline
 
     def within(self, limit: float) -> Timeline:
-        """The cheapest choice found that meets the limit, or else the one with the lowest peak."""
-        line, layers = self.line, self.steps.layers
-        self._start([])
+        """Finds the cheapest choices that meet ``limit``, or else those with the lowest peak."""
+        timeline, layers = self.timeline, self.moves.layers
+        self._reset_to([])
         if self.plain_peak <= limit:
-            return line
-        found = [self._reach([], limit)]
+            return timeline
+        found = [self._solve_from([], limit)]
         if layers:
             # The first few whole layers are the usual choice by hand, so the plan is never worse than that.
             def fits(count: int) -> bool:
-                return self._start(list(chain(*layers[:count]))) <= limit
+                return self._reset_to(list(chain(*layers[:count]))) <= limit
 
-            found.append(
-                self._reach(list(chain(*layers[: bisect_left(range(len(layers)), True, key=fits)])), limit)
-            )
+            fewest = bisect_left(range(len(layers)), True, key=fits)
+            found.append(self._solve_from(list(chain(*layers[:fewest])), limit))
         if min(found).peak > limit:
-            found += [self._reach(start.choices, limit, again=True) for start in found]
+            found += [self._solve_from(start.choices, limit, repeatedly=True) for start in found]
         best = min(found)
-        self._start(best.choices)
+        self._reset_to(best.choices)
         if best.peak <= limit:
-            self._exchange(limit)
-        return line
+            self._swap_out_products(limit)
+        return timeline
 
-    def _start(self, choices: list[Choice]) -> int:
-        self.line.rollback(0)
-        self.line.change(choices)
-        return self.line.peak()
+    def _reset_to(self, choices: list[Choice]) -> int:
+        """Makes ``choices`` the only ones, and returns the peak."""
+        self.timeline.rollback(0)
+        self.timeline.change(choices)
+        return self.timeline.peak()
 
-    def _reach(self, start: list[Choice], limit: float, again: bool = False) -> _Found:
-        self._start(start)
-        self._allow(_EXTRA_EFFORT if again else _EFFORT)
-        self._descend(limit, again)
-        self._allow(_EXTRA_EFFORT)
-        reached = max(limit, self.line.peak())
-        self._prune(reached, self.line.choices())
-        return _Found(reached, self.line.cost, self.line.choices())
+    def _solve_from(self, start: list[Choice], limit: float, repeatedly: bool = False) -> _Solution:
+        """Descends from the choices ``start``, and then undoes those that turn out to be needless."""
+        self._reset_to(start)
+        self._allow_effort(_EXTRA_EFFORT if repeatedly else _EFFORT)
+        self._descend(limit, repeatedly)
+        self._allow_effort(_EXTRA_EFFORT)
+        reached = max(limit, self.timeline.peak())
+        self._prune(reached, self.timeline.choices())
+        return _Solution(reached, self.timeline.cost, self.timeline.choices())
 
-    def _allow(self, effort: int) -> None:
-        self.most_effort = self.line.effort + effort
+    def _allow_effort(self, effort: int) -> None:
+        self.max_effort = self.timeline.effort + effort
 
     @property
-    def _tired(self) -> bool:
-        return self.line.effort > self.most_effort
+    def _out_of_effort(self) -> bool:
+        return self.timeline.effort > self.max_effort
 
-    def _soft_peak(self, width: float) -> float:
-        memory = self.line.memory()
+    def _soft_peak(self, temperature: float) -> float:
+        memory = self.timeline.memory()
         top = memory.max()
-        return top + width * math.log(np.exp((memory[memory > top - 12 * width] - top) / width).sum())
+        return top + temperature * math.log(
+            np.exp((memory[memory > top - 12 * temperature] - top) / temperature).sum()
+        )
 
-    def _rate(self, value: int, width: float, before: float, again: bool) -> _Rated | None:
-        """The value's best step, with its cost for each byte gained."""
-        line, best = self.line, None
-        mark, cost = len(line.journal), line.cost
-        for step in self.steps.of(value, again) if self.steps.takes_room(value) else ():
-            line.change(step)
-            gain = before - self._soft_peak(width)
-            if gain > 0.02 * min(line.values[value].size, width):
-                rated = (max(line.cost - cost, 1) / gain, value, step)
+    def _best_move(self, value: int, temperature: float, before: float, repeatedly: bool) -> _Rated | None:
+        """Returns the cheapest move per byte that frees ``value``, given the soft peak ``before``."""
+        if not self.moves.takes_memory(value):
+            return None
+        timeline = self.timeline
+        best = None
+        journal_length, cost = len(timeline.journal), timeline.cost
+        for move in self.moves.of(value, repeatedly):
+            timeline.change(move)
+            gain = before - self._soft_peak(temperature)
+            if gain > 0.02 * min(timeline.values[value].size, temperature):
+                rated = (max(timeline.cost - cost, 1) / gain, value, move)
                 best = rated if best is None else min(best, rated)
-            line.rollback(mark)
+            timeline.rollback(journal_length)
         return best
 
-    def _descend(self, limit: float, again: bool) -> None:
-        """Stops within the limit, or else returns to the lowest peak that it passed."""
-        line = self.line
-        lowest = (line.peak(), len(line.journal))
-        for softness in _SOFTNESS:
+    def _descend(self, limit: float, repeatedly: bool) -> None:
+        """Makes moves until the peak is within ``limit``, or else returns to the lowest peak seen."""
+        timeline = self.timeline
+        lowest = (timeline.peak(), len(timeline.journal))
+        for relative_temperature in _TEMPERATURES:
             idle = 0
-            while idle < 2 and lowest[0] > limit and not self._tired:
+            while idle < 2 and lowest[0] > limit and not self._out_of_effort:
                 before = lowest[0]
-                lowest = min(lowest, self._round(limit, softness, again, stuck=idle > 0))
+                lowest = min(lowest, self._round(limit, relative_temperature, repeatedly, stuck=idle > 0))
                 idle = idle + 1 if lowest[0] == before else 0
-        line.rollback(lowest[1])
+        timeline.rollback(lowest[1])
 
-    def _round(self, limit: float, softness: float, again: bool, stuck: bool) -> tuple[int, int]:
-        """Returns the lowest peak that it passed, and the journal's length there."""
-        line, steps = self.line, self.steps
-        memory = line.memory()
-        peak, worst = int(memory.max()), int(memory.argmax())
-        width, goal, lowest = softness * peak, max(limit, _ROUND * peak), (peak, len(line.journal))
-        soft = self._soft_peak(width)
+    def _round(
+        self, limit: float, relative_temperature: float, repeatedly: bool, stuck: bool
+    ) -> tuple[int, int]:
+        """Rates the moves for the values that are in memory at the peak, and makes the best ones.
+
+        Returns:
+            The lowest peak that it passed, and the length of the journal at that point.
+        """
+        timeline, moves = self.timeline, self.moves
+        memory = timeline.memory()
+        peak, peak_slot = int(memory.max()), int(memory.argmax())
+        temperature = relative_temperature * peak
+        goal = max(limit, _ROUND * peak)
+        lowest = (peak, len(timeline.journal))
+        soft = self._soft_peak(temperature)
         values = [
             value
-            for value, (first, after) in enumerate(line.spans)
-            if first <= worst < after and (stuck or again or line.is_kept(value))
+            for value, (first, after) in enumerate(timeline.spans)
+            if first <= peak_slot < after and (stuck or repeatedly or timeline.is_kept(value))
         ]
-        ratings = (self._rate(value, width, soft, again) for value in values if not self._tired)
+        ratings = (
+            self._best_move(value, temperature, soft, repeatedly)
+            for value in values
+            if not self._out_of_effort
+        )
         queue = sorted(filter(None, ratings))
-        while queue and peak > goal and not self._tired:
+        while queue and peak > goal and not self._out_of_effort:
             price, value, _ = heapq.heappop(queue)
-            if (rated := self._rate(value, width, soft, again)) is None:
+            # Earlier moves may have changed this rating, so it is checked before the move is made.
+            rated = self._best_move(value, temperature, soft, repeatedly)
+            if rated is None:
                 continue
             if queue and rated[0] > 1.02 * max(price, queue[0][0]):
                 heapq.heappush(queue, rated)
                 continue
-            line.change(rated[2])
-            peak, soft = line.peak(), self._soft_peak(width)
-            lowest = min(lowest, (peak, len(line.journal)))
-            inputs = {source for job, _ in rated[2] if job >= 0 for source in line.operations[job].inputs}
-            for source in filter(steps.is_candidate, sorted(inputs)):
-                if rated := self._rate(source, width, soft, again):
+            timeline.change(rated[2])
+            peak, soft = timeline.peak(), self._soft_peak(temperature)
+            lowest = min(lowest, (peak, len(timeline.journal)))
+            inputs = {source for job, _ in rated[2] if job >= 0 for source in timeline.operations[job].inputs}
+            for source in filter(moves.is_candidate, sorted(inputs)):
+                if rated := self._best_move(source, temperature, soft, repeatedly):
                     heapq.heappush(queue, rated)
         return lowest
 
-    def _dearest_first(self, choices: list[Choice]) -> list[Choice]:
-        return sorted(choices, key=lambda choice: (-self.line.costs[choice[0]], -choice[0]))
+    def _costliest_first(self, choices: list[Choice]) -> list[Choice]:
+        return sorted(choices, key=lambda choice: (-self.timeline.costs[choice[0]], -choice[0]))
 
     def _prune(self, limit: float, choices: list[Choice]) -> None:
-        """Takes back whatever the limit can do without."""
-        line = self.line
-        for job, way in self._dearest_first(choices):
-            for lesser in () if self._tired else (Way.KEEP, Way.ONCE)[:way]:
-                mark, cost = len(line.journal), line.cost
-                line.change([(job, lesser)])
-                if line.cost <= cost and line.peak() <= limit:
+        """Undoes or weakens each of ``choices`` if the peak then stays within ``limit``."""
+        timeline = self.timeline
+        for job, action in self._costliest_first(choices):
+            if self._out_of_effort:
+                break
+            for lesser in (Action.KEEP, Action.ONCE)[:action]:
+                journal_length, cost = len(timeline.journal), timeline.cost
+                timeline.change([(job, lesser)])
+                if timeline.cost <= cost and timeline.peak() <= limit:
                     break
-                line.rollback(mark)
+                timeline.rollback(journal_length)
 
-    def _exchange(self, limit: float) -> None:
-        """Gives up one matrix product at a time, to see whether cheaper steps can take its place."""
-        line, allowed = self.line, self.steps.allowed
-        self._allow(_EXTRA_EFFORT)
-        for job, _ in self._dearest_first(line.choices()):
-            if not self._tired and job >= 0 and line.operations[job].flops and line.runs[job]:
-                mark, cost = len(line.journal), line.cost
-                line.change([(job, Way.KEEP)])
+    def _has_flops(self, job: int) -> bool:
+        return job >= 0 and self.timeline.operations[job].flops > 0
+
+    def _swap_out_products(self, limit: float) -> None:
+        """Tries to replace each recomputed matrix product by cheaper moves."""
+        timeline, allowed = self.timeline, self.moves.allowed
+        self._allow_effort(_EXTRA_EFFORT)
+        for job, _ in self._costliest_first(timeline.choices()):
+            if not self._out_of_effort and self._has_flops(job) and timeline.runs[job]:
+                journal_length, cost = len(timeline.journal), timeline.cost
+                timeline.change([(job, Action.KEEP)])
                 allowed[job] = False
-                self._descend(limit, again=True)
+                self._descend(limit, repeatedly=True)
                 allowed[job] = True
-                if line.peak() <= limit:
+                if timeline.peak() <= limit:
                     self._prune(
-                        limit, [c for c in line.choices() if c[0] >= 0 and line.operations[c[0]].flops]
+                        limit, [choice for choice in timeline.choices() if self._has_flops(choice[0])]
                     )
-                if line.peak() > limit or line.cost >= cost:
-                    line.rollback(mark)
+                if timeline.peak() > limit or timeline.cost >= cost:
+                    timeline.rollback(journal_length)

@@ -1,4 +1,4 @@
-"""Tells whether a batch is within the one that a plan was made for."""
+"""Summarizes the sizes in a batch, to tell whether an existing plan covers it."""
 
 import math
 from collections.abc import Mapping
@@ -13,11 +13,13 @@ from trainer.blocks.recompute.inputs import is_plain_object
 from trainer.chain.randomness import derive
 
 _DEPTH = 6
-_MOST_FIELDS = 4
+_MAX_RECORD_FIELDS = 4
 
 
 @dataclass(frozen=True)
 class Shape:
+    """What the memory of a pass depends on. Checkpoints save it by field name."""
+
     circumstances: int
     """A digest of which weights train, which modules are in training mode, and the number of threads."""
     sizes: dict[str, list[int]]
@@ -25,6 +27,7 @@ class Shape:
 
     @classmethod
     def of(cls, module: nn.Module, batch: Any) -> "Shape":
+        """Returns the shape of a pass of ``module`` on ``batch``."""
         sizes: dict[str, list[int]] = {}
         _measure(batch, "", sizes, _DEPTH)
         training = bytes(member.training for member in module.modules())
@@ -32,6 +35,7 @@ class Shape:
         return cls(derive(training, trainable, torch.get_num_threads()), sizes)
 
     def covers(self, other: "Shape") -> bool:
+        """Whether ``other`` has the same circumstances, and is nowhere larger."""
         return self.circumstances == other.circumstances and all(
             path in self.sizes and all(map(int.__le__, sizes, self.sizes[path]))
             for path, sizes in other.sizes.items()
@@ -39,7 +43,9 @@ class Shape:
 
 
 def _measure(value: Any, path: str, sizes: dict[str, list[int]], depth: int) -> None:
-    def note(kind: str, numbers: Any) -> None:
+    """Adds the sizes of the tensors, arrays, strings and sequences in ``value`` to ``sizes``."""
+
+    def record(kind: str, numbers: list[int]) -> None:
         key = f"{path}:{kind}"
         *largest, total = sizes.get(key, [*numbers, 0])
         sizes[key] = [*map(max, numbers, largest), total + math.prod(numbers)]
@@ -48,16 +54,16 @@ def _measure(value: Any, path: str, sizes: dict[str, list[int]], depth: int) -> 
         _measure(list(value.unbind()), path, sizes, depth)
     elif isinstance(value, Tensor | np.ndarray):
         kind = value.dtype if isinstance(value, Tensor) else value.dtype.kind
-        note(f"{kind}/{value.ndim}", list(value.shape))
+        record(f"{kind}/{value.ndim}", list(value.shape))
     elif isinstance(value, str | bytes):
-        note("text", [len(value)])
+        record("text", [len(value)])
     elif depth and isinstance(value, Mapping):
         for key, item in value.items():
             _measure(item, f"{path}.{key}", sizes, depth - 1)
     elif depth and isinstance(value, list | tuple):
-        note("items", [len(value)])
+        record("items", [len(value)])
         # A short sequence at the top is a record with fields. Others hold samples in no particular order.
-        is_record = not path and len(value) <= _MOST_FIELDS
+        is_record = not path and len(value) <= _MAX_RECORD_FIELDS
         for index, item in enumerate(value):
             _measure(item, f"{path}.{index if is_record else '*'}", sizes, depth - 1)
     elif depth and is_plain_object(value):

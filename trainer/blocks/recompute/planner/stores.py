@@ -1,4 +1,4 @@
-"""Where offloaded storages wait for backward."""
+"""Holds offloaded storages until backward: in a file on disk, or in pinned host memory."""
 
 import ctypes
 import tempfile
@@ -20,20 +20,25 @@ _PAGE_BYTES = 1 << 26
 
 
 class Store(Protocol):
+    """A place off the device for storages."""
+
     def put(self, storage: UntypedStorage) -> Load:
-        """Takes a copy, and returns the function that brings it back."""
+        """Copies ``storage`` into the store, and returns a function that loads it back onto its device."""
 
     def flush(self) -> None:
-        """Lets go of every storage that was put."""
+        """Finishes any copy that is under way, and drops the references to the original storages."""
 
 
 def memory_of(tensor: Tensor) -> memoryview:
-    """A byte tensor's own memory. ``numpy()`` would mark the storage as fixed in size for good."""
+    """Returns a view of a CPU byte tensor's memory.
+
+    ``numpy()`` would make the storage unresizable for good.
+    """
     return memoryview((ctypes.c_char * len(tensor)).from_address(tensor.data_ptr()) if len(tensor) else b"")
 
 
 class Disk:
-    """One file without a name, so that the system frees it however the process ends."""
+    """A store in one unnamed temporary file, which the system frees however the process ends."""
 
     def __init__(self, folder: str | None) -> None:
         self.folder = folder or tempfile.gettempdir()
@@ -68,11 +73,13 @@ class Disk:
         return host
 
     def _transfer(self, move: Callable[[Any], int], start: int, host: Tensor) -> None:
+        """Calls ``move``, the file's ``write`` or ``readinto``, until all of ``host`` is transferred."""
         assert self.file is not None
         self.file.seek(start)
         rest = memory_of(host)
         while len(rest):
-            if not (count := move(rest)):
+            count = move(rest)
+            if not count:
                 raise OSError(f"The scratch file in {self.folder} is shorter than what was written to it.")
             rest = rest[count:]
 
@@ -101,70 +108,82 @@ class PinnedPages:
         self.rest = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def take(self, size: int) -> list[Tensor]:
-        """Pieces of ``size`` bytes in all. A page returns to torch's cache when its pieces are freed."""
+        """Returns pieces of ``size`` bytes in all.
+
+        A page returns to torch's cache when its pieces are freed.
+        """
         pieces = []
         while size:
             if not len(self.rest):
                 self.rest = torch.empty(_PAGE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
             pieces.append(self.rest[:size])
-            self.rest, size = self.rest[size:], size - len(pieces[-1])
+            self.rest = self.rest[size:]
+            size -= len(pieces[-1])
         return pieces
 
 
-class _Parcel:
+class _HostCopy:
+    """One offloaded storage, as pieces of pinned pages."""
+
     def __init__(self, pieces: list[Tensor]) -> None:
-        self.pieces, self.sizes = pieces, [len(piece) for piece in pieces]
-        self.arriving: tuple[Tensor, Any] | None = None
+        self.pieces = pieces
+        self.sizes = [len(piece) for piece in pieces]
+        self.incoming: tuple[Tensor, torch.cuda.Event] | None = None
+        """If it is being prefetched, the tensor on the device and the event that ends the copy."""
         self.taken = False
 
 
 class Host:
-    """Pinned memory, filled and emptied on a side stream.
+    """A store in pinned host memory, which is filled and emptied on a side CUDA stream.
 
-    One copy at most is under way in each direction, so the device holds at most one extra storage.
-    Device memory always belongs to the computing stream, which waits for a copy before it is freed.
+    At most one copy is under way in each direction, so the device holds at most one extra storage. Device
+    memory always belongs to the compute stream, which waits for a copy before the memory is freed.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.stream = device, torch.cuda.Stream(device)
+        self.device = device
+        self.stream = torch.cuda.Stream(device)
         self.pages = PinnedPages()
-        self.leaving: tuple[Tensor, Any] | None = None
-        self.waiting: list[weakref.ref[_Parcel]] = []
-        self.ahead: _Parcel | None = None
+        self.outgoing: tuple[Tensor, torch.cuda.Event] | None = None
+        self.waiting: list[weakref.ref[_HostCopy]] = []
+        self.prefetched: _HostCopy | None = None
 
-    def _copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Any:
+    def _copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> torch.cuda.Event:
         self.stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self.stream):
             for target, source in zip(targets, sources, strict=True):
                 target.copy_(source, non_blocking=True)
-        return self.stream.record_event()
+        event: torch.cuda.Event = self.stream.record_event()
+        return event
 
     def put(self, storage: UntypedStorage) -> Load:
         self.flush()
         source = as_bytes(storage)
-        parcel = _Parcel(self.pages.take(len(source)))
-        self.leaving = source, self._copy(parcel.pieces, source.split_with_sizes(parcel.sizes))
-        self.waiting.append(weakref.ref(parcel))
-        return lambda: self._take(parcel)
+        host_copy = _HostCopy(self.pages.take(len(source)))
+        self.outgoing = source, self._copy(host_copy.pieces, source.split_with_sizes(host_copy.sizes))
+        self.waiting.append(weakref.ref(host_copy))
+        return lambda: self._take(host_copy)
 
     def flush(self) -> None:
-        if self.leaving is not None:
-            torch.cuda.current_stream(self.device).wait_event(self.leaving[1])
-            self.leaving = None
+        if self.outgoing is not None:
+            torch.cuda.current_stream(self.device).wait_event(self.outgoing[1])
+            self.outgoing = None
 
-    def _fetch(self, parcel: _Parcel) -> tuple[Tensor, Any]:
-        target = torch.empty(sum(parcel.sizes), dtype=torch.uint8, device=self.device)
-        return target, self._copy(target.split_with_sizes(parcel.sizes), parcel.pieces)
+    def _fetch(self, host_copy: _HostCopy) -> tuple[Tensor, torch.cuda.Event]:
+        target = torch.empty(sum(host_copy.sizes), dtype=torch.uint8, device=self.device)
+        return target, self._copy(target.split_with_sizes(host_copy.sizes), host_copy.pieces)
 
-    def _take(self, parcel: _Parcel) -> UntypedStorage:
-        target, event = parcel.arriving or self._fetch(parcel)
+    def _take(self, host_copy: _HostCopy) -> UntypedStorage:
+        """Returns the storage on the device, and starts prefetching the one that is likely to be next."""
+        target, event = host_copy.incoming or self._fetch(host_copy)
         torch.cuda.current_stream(self.device).wait_event(event)
-        parcel.arriving, parcel.taken = None, True
+        host_copy.incoming = None
+        host_copy.taken = True
         # Backward asks for storages in about the reverse of the order in which they were put.
-        while self.waiting and (self.ahead is None or self.ahead.taken):
-            self.ahead = self.waiting.pop()()
-            if self.ahead is not None and not self.ahead.taken:
-                self.ahead.arriving = self._fetch(self.ahead)
+        while self.waiting and (self.prefetched is None or self.prefetched.taken):
+            self.prefetched = self.waiting.pop()()
+            if self.prefetched is not None and not self.prefetched.taken:
+                self.prefetched.incoming = self._fetch(self.prefetched)
                 # Backward may never ask for it, and then nothing else waits for this copy.
-                self.ahead.arriving[0].record_stream(self.stream)
+                self.prefetched.incoming[0].record_stream(self.stream)
         return target.untyped_storage()

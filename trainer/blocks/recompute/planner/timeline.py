@@ -1,7 +1,7 @@
-"""The memory in use in every slot of a traced pass, under a choice of what to redo and to offload.
+"""Simulates the memory in every slot of a traced pass, for a choice of what to recompute and to offload.
 
-It follows what the tape does. A value that is not kept comes back when backward, or an operation that is
-being redone, first needs it, and it stays until the last of them is done.
+It mirrors what the tape does. A value that is not kept comes back when backward, or a recomputation, first
+needs it, and it stays until the last of them is done.
 """
 
 import heapq
@@ -11,67 +11,78 @@ from typing import Any
 
 import numpy as np
 
-from trainer.blocks.recompute.planner.trace import NEVER, Trace
+from trainer.blocks.recompute.planner.trace import NEVER, Operation, Trace
 
 # Costs are in FLOPs. Moving a byte counts for little, so all work without matrix products goes first.
 _COST_PER_BYTE = 1
 _COST_PER_RANDOM_BYTE = 4
 _COST_PER_OFFLOADED_BYTE = 16
 _COST_PER_CALL = 256
-_MOST_RUNS = 8
+_MAX_RUNS = 8
 _EFFORT_PER_TRIAL = 20
 
 _EMPTY = (0, 0)
 
 
-class Way(IntEnum):
+class Action(IntEnum):
+    """What is done about a job."""
+
     KEEP = 0
     ONCE = 1
-    """The operation is redone, or the value offloaded."""
+    """The operation is recomputed, or the value offloaded."""
     AGAIN = 2
-    """Results that only another redone operation has asked for are let go, and made again later."""
+    """Results that only another recomputation has asked for are freed again, and recomputed later."""
 
 
-Choice = tuple[int, Way]
-"""An operation's number, or ``~value`` for offloading, and what happens to it."""
+Choice = tuple[int, Action]
+"""A job and its action. A job is an operation's index for recomputing, or ``~value`` for offloading."""
+
+
+def _recompute_cost(operation: Operation) -> int:
+    per_byte = _COST_PER_RANDOM_BYTE if operation.random else _COST_PER_BYTE
+    return _COST_PER_CALL + operation.flops + operation.traffic * per_byte
 
 
 class Timeline:
-    """Changes are cheap, since only their neighbourhood is worked out again, and can be rolled back."""
+    """The memory over time and the cost of the present choices.
+
+    The search tries many changes, so they are incremental: only the affected slots are updated. Every
+    assignment goes into ``journal``, so that it can be rolled back.
+    """
 
     def __init__(self, trace: Trace) -> None:
-        self.trace, self.operations, self.values = trace, trace.operations, trace.values
+        self.trace = trace
+        self.operations = trace.operations
+        self.values = trace.values
         self.readers: list[list[int]] = [[] for _ in self.values]
+        """For each value, the operations that read it."""
         for number, operation in enumerate(self.operations):
             for value in operation.inputs:
                 self.readers[value].append(number)
-        # One table serves both kinds of job: operations from the front, and ``~value`` from the back.
-        self.costs = [
-            *(
-                _COST_PER_CALL
-                + op.flops
-                + op.traffic * (_COST_PER_RANDOM_BYTE if op.random else _COST_PER_BYTE)
-                for op in self.operations
-            ),
-            *(_COST_PER_CALL + value.size * _COST_PER_OFFLOADED_BYTE for value in reversed(self.values)),
-        ]
-        self.ways = [Way.KEEP] * len(self.costs)
+        # One list serves both kinds of job: operations index it from the front, and ``~value`` from the back.
+        self.costs = [_recompute_cost(operation) for operation in self.operations]
+        self.costs += [_COST_PER_CALL + value.size * _COST_PER_OFFLOADED_BYTE for value in self.values[::-1]]
+        self.actions = [Action.KEEP] * len(self.costs)
         self.runs: list[tuple[int, ...]] = [()] * len(self.costs)
         """The slots in which each job is done."""
-        self.work: list[frozenset[int]] = [frozenset()] * len(trace.floor)
+        self.work: list[frozenset[int]] = [frozenset()] * len(trace.baseline)
         """The jobs of each slot."""
         self.end = [-1] * len(self.values)
         """The last slot that needs each value."""
         self.spans = [_EMPTY] * len(self.values)
         """The range of slots in which each value takes memory that it would not take anyway."""
         self.totals = [0]
-        self.steps = np.zeros(len(trace.floor) + 1)
-        self.floor = np.array(trace.floor, dtype=np.float64)
+        """The total cost. It is a list of one, so that the journal can undo changes to it."""
+        self.deltas = np.zeros(len(trace.baseline) + 1)
+        """For each slot, the change in the bytes of ``spans``."""
+        self.baseline = np.array(trace.baseline, dtype=np.float64)
+        """For each slot, the trace's baseline plus what the slot's jobs allocate while they run."""
         self.effort = 0
         """Grows with the time spent on changes, but is the same on every machine."""
         self.journal: list[tuple[Any, int, Any]] = []
+        """The list, the index and the old item of every assignment."""
         for value in range(len(self.values)):
-            self._settle(value, set())
+            self._update_value(value, set())
         self.journal.clear()
 
     @property
@@ -79,41 +90,44 @@ class Timeline:
         return self.totals[0]
 
     def memory(self) -> np.ndarray:
-        return self.steps[:-1].cumsum() + self.floor
+        """Returns the bytes in use in each slot."""
+        return self.deltas[:-1].cumsum() + self.baseline
 
     def peak(self) -> int:
         return int(self.memory().max())
 
     def choices(self) -> list[Choice]:
-        """Those that have an effect."""
+        """Returns the present choices that have an effect."""
         jobs = range(-len(self.values), len(self.operations))
-        return [(job, self.ways[job]) for job in jobs if self.runs[job]]
+        return [(job, self.actions[job]) for job in jobs if self.runs[job]]
 
     def is_dropped(self, value: int) -> bool:
+        """Whether the value's producer is chosen for recomputation."""
         producer = self.values[value].producer
-        return producer >= 0 and self.ways[producer] > 0
+        return producer >= 0 and self.actions[producer] > 0
 
     def is_kept(self, value: int) -> bool:
-        """Whether it stays on the device for backward."""
-        return self.end[value] >= 0 and not self.is_dropped(value) and not self.ways[~value]
+        """Whether the value stays on the device for backward."""
+        return self.end[value] >= 0 and not self.is_dropped(value) and not self.actions[~value]
 
-    def rollback(self, mark: int) -> None:
-        """Returns to when ``journal`` had this length."""
-        for table, index, old in reversed(self.journal[mark:]):
+    def rollback(self, journal_length: int) -> None:
+        """Undoes all changes since ``journal`` had this length."""
+        for table, index, old in reversed(self.journal[journal_length:]):
             table[index] = old
-        self.effort += _EFFORT_PER_TRIAL + len(self.journal) - mark
-        del self.journal[mark:]
+        self.effort += _EFFORT_PER_TRIAL + len(self.journal) - journal_length
+        del self.journal[journal_length:]
 
     def _set(self, table: Any, index: int, new: Any) -> None:
         self.journal.append((table, index, table[index]))
         table[index] = new
 
     def change(self, choices: Iterable[Choice]) -> None:
+        """Applies ``choices``, and updates all that depends on them."""
         pending: list[int] = []
         touched: set[int] = set()
         slots: set[int] = set()
-        for job, way in choices:
-            self._set(self.ways, job, way)
+        for job, action in choices:
+            self._set(self.actions, job, action)
             if job < 0:
                 touched.add(~job)
             else:
@@ -123,36 +137,42 @@ class Timeline:
         last = None
         while pending:
             number = -heapq.heappop(pending)
-            if number != last and (runs := self._runs(number)) != self.runs[number]:
-                operation = self.operations[number]
-                self._move(number, runs, slots)
-                touched.update(operation.inputs, operation.outputs)
-                for value in operation.inputs:
-                    if self.is_dropped(value):
-                        heapq.heappush(pending, -self.values[value].producer)
+            if number == last:
+                continue
             last = number
+            runs = self._slots_to_run(number)
+            if runs == self.runs[number]:
+                continue
+            operation = self.operations[number]
+            self._reschedule(number, runs, slots)
+            touched.update(operation.inputs, operation.outputs)
+            for value in operation.inputs:
+                if self.is_dropped(value):
+                    heapq.heappush(pending, -self.values[value].producer)
         for value in touched:
-            self._settle(value, slots)
+            self._update_value(value, slots)
         for slot in slots:
-            if slot >= 0 and (self.work[slot] or self.floor[slot] != self.trace.floor[slot]):
-                self._set(self.floor, slot, self.trace.floor[slot] + self._surge(slot))
+            if slot >= 0 and (self.work[slot] or self.baseline[slot] != self.trace.baseline[slot]):
+                self._set(self.baseline, slot, self.trace.baseline[slot] + self._extra_memory(slot))
 
-    def _runs(self, number: int) -> tuple[int, ...]:
-        if not self.ways[number]:
+    def _slots_to_run(self, number: int) -> tuple[int, ...]:
+        """Returns the slots in which an operation must be recomputed under the present choices."""
+        if not self.actions[number]:
             return ()
         needs: list[int] = []
-        settled = NEVER
+        first_use = NEVER
         for value in self.operations[number].outputs:
-            settled = min(settled, self.values[value].first_use)
+            first_use = min(first_use, self.values[value].first_use)
             for reader in self.readers[value]:
                 needs += self.runs[reader]
-        if settled != NEVER:
-            needs.append(settled)
-        if self.ways[number] == Way.ONCE:
+        if first_use != NEVER:
+            needs.append(first_use)
+        if self.actions[number] == Action.ONCE:
             return (min(needs),) if needs else ()
-        return tuple(sorted({slot for slot in needs if slot <= settled})[:_MOST_RUNS])
+        return tuple(sorted({slot for slot in needs if slot <= first_use})[:_MAX_RUNS])
 
-    def _move(self, job: int, runs: tuple[int, ...], slots: set[int]) -> None:
+    def _reschedule(self, job: int, runs: tuple[int, ...], slots: set[int]) -> None:
+        """Sets the slots in which ``job`` runs, and adds the affected ones to ``slots``."""
         old = self.runs[job]
         self._set(self.runs, job, runs)
         slots.update(old, runs)
@@ -161,7 +181,8 @@ class Timeline:
         if len(runs) != len(old):
             self._set(self.totals, 0, self.totals[0] + self.costs[job] * (len(runs) - len(old)))
 
-    def _settle(self, number: int, slots: set[int]) -> None:
+    def _update_value(self, number: int, slots: set[int]) -> None:
+        """Updates when a value is loaded and is in memory, and adds the affected slots to ``slots``."""
         value = self.values[number]
         need, end = value.first_use, value.last_use
         for reader in self.readers[number]:
@@ -170,30 +191,33 @@ class Timeline:
         if end != self.end[number]:
             slots.update((end, self.end[number]))
             self._set(self.end, number, end)
-        start = value.free_until
+        start = value.alive_until
         loads: tuple[int, ...] = ()
         if self.is_dropped(number):
             start = max(self.runs[value.producer], default=NEVER)
-        elif self.ways[~number]:
-            start, loads = need, (() if need == NEVER else (need,))
+        elif self.actions[~number]:
+            start = need
+            if need != NEVER:
+                loads = (need,)
         if loads != self.runs[~number]:
-            self._move(~number, loads, slots)
+            self._reschedule(~number, loads, slots)
         span = (start + 1, end + 1) if start < end else _EMPTY
-        if span != (old := self.spans[number]):
+        old = self.spans[number]
+        if span != old:
             slots.add(end)
             self._set(self.spans, number, span)
             for (first, after), size in ((old, -value.size), (span, value.size)):
                 if after:
-                    self._set(self.steps, first, self.steps[first] + size)
-                    self._set(self.steps, after, self.steps[after] - size)
+                    self._set(self.deltas, first, self.deltas[first] + size)
+                    self._set(self.deltas, after, self.deltas[after] - size)
 
-    def _surge(self, slot: int) -> int:
-        """How far the slot's work rises above the memory that it starts with."""
+    def _extra_memory(self, slot: int) -> int:
+        """Returns how far the slot's jobs raise the memory above what the slot starts with."""
         values, work = self.values, self.work[slot]
         order = sorted(job for job in work if job >= 0)
         loads = {~job for job in work if job < 0}
         last_reader = {value: number for number in order for value in self.operations[number].inputs}
-        fleeting: set[int] = set()
+        temporary: set[int] = set()
         level = top = 0
         self.effort += len(work)
         for number in order:
@@ -206,17 +230,19 @@ class Timeline:
             top = max(top, level + operation.scratch)
             last_run = self.runs[number][-1] == slot
             if not last_run:
-                fleeting.update(operation.outputs)
+                temporary.update(operation.outputs)
             for value in operation.outputs:
-                if self.end[value] < slot if last_run else value not in last_reader:
+                unused = self.end[value] < slot if last_run else value not in last_reader
+                if unused:
                     level -= values[value].size
             for value in operation.inputs:
-                if last_reader[value] == number and (value in fleeting or self._ends_with_work(value, slot)):
+                if last_reader[value] == number and (value in temporary or self._ends_with_work(value, slot)):
                     level -= values[value].size
         return max(top, level + sum(values[value].size for value in loads))
 
     def _ends_with_work(self, number: int, slot: int) -> bool:
+        """Whether the value is freed as soon as the recomputations of ``slot`` have read it."""
         value = self.values[number]
         return self.end[number] == slot > value.last_use and (
-            value.free_until < slot or not self.is_kept(number)
+            value.alive_until < slot or not self.is_kept(number)
         )

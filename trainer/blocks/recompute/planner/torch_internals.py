@@ -1,4 +1,4 @@
-"""Every private torch API that the planner uses."""
+"""The private APIs of torch that the planner uses, in one place to check when torch is upgraded."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -9,38 +9,49 @@ import torch
 import torch._functorch.config
 from torch import Tensor, nn
 from torch._C._profiler import _ExperimentalConfig
+from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["FakeTensor", "FakeTensorMode", "Mode", "tree_leaves", "tree_map_only", "unset_fake_temporarily"]
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "tree_leaves",
+    "tree_map_only",
+    "unset_fake_temporarily",
+]
 
 
-class Mode(TorchDispatchMode):
+class DispatchMode(TorchDispatchMode):
+    """A ``TorchDispatchMode`` that does not load torch's compiler."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         # torch would otherwise import its compiler, and pay for it on every operation.
         return False
 
 
-def schema(func: Any) -> Any:
+def schema(func: OpOverload) -> torch.FunctionSchema:
     return func._schema
 
 
 def version(tensor: Tensor) -> int:
+    """Returns the tensor's count of in-place changes. An inference tensor has none."""
     return 0 if tensor.is_inference() else tensor._version
 
 
-def witness(tensor: Tensor) -> Tensor:
-    """An empty tensor that shares ``tensor``'s count of in-place changes, also inside a dispatch mode."""
+def version_alias(tensor: Tensor) -> Tensor:
+    """Returns an empty tensor that shares ``tensor``'s version counter, also inside a dispatch mode."""
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
         alias = tensor.detach()
     alias.data = alias.new_empty(0)
     return alias
 
 
-def unseen() -> AbstractContextManager[Any]:
-    """Hides operations on real tensors from dispatch modes."""
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    """Returns a context that hides operations on real tensors from dispatch modes."""
     return torch._C._DisableTorchDispatch()
 
 
@@ -62,8 +73,11 @@ def in_compiled_function() -> bool:
 
 
 def start_autograd() -> None:
-    """Call before faking. Without a GPU, a CUDA build then feigns eight, and autograd would start a thread
-    for each, which together reserve over 500 MiB of address space."""
+    """Starts autograd's threads. Call it before creating a ``FakeTensorMode``.
+
+    Under that mode, a CUDA build without a GPU reports eight GPUs. Autograd would start a thread for each,
+    and together they reserve over 500 MiB of address space.
+    """
     torch.ones((), device="cpu", requires_grad=True).backward()
 
 
@@ -75,13 +89,13 @@ def new_fake_mode() -> FakeTensorMode:
 
 
 def fake_tensor(mode: FakeTensorMode, on_meta: Tensor, device: torch.device) -> Tensor:
-    """Many times faster than a factory function under the mode."""
+    """Wraps a meta tensor as a fake one, many times faster than a factory function under the mode would."""
     return FakeTensor(mode, on_meta, device)
 
 
 @contextmanager
 def hooks_muted(tensor: Tensor) -> Iterator[None]:
-    """Keeps a leaf's own gradient hooks from running."""
+    """Keeps a leaf tensor's own gradient hooks from running."""
     hooks = tensor._backward_hooks or {}
     kept = dict(hooks)
     hooks.clear()
@@ -92,13 +106,14 @@ def hooks_muted(tensor: Tensor) -> Iterator[None]:
 
 
 def sparse_parts(tensor: Tensor) -> list[Tensor]:
+    """Returns the indices and values of a sparse COO tensor, and nothing for any other."""
     return [tensor._indices(), tensor._values()] if tensor.layout == torch.sparse_coo else []
 
 
 def scratch_bytes(call: Callable[[], Any], device: torch.device) -> tuple[int, Any]:
-    """The most that ``call`` allocates beyond what it leaves behind, and its result.
+    """Returns the most that ``call`` allocates beyond what it leaves allocated, and its result.
 
-    The older profiler belongs to one thread, so on a thread of its own it never disturbs a user's.
+    The legacy profiler belongs to one thread, so on a thread of its own it never disturbs a user's profiler.
     """
     autograd: Any = torch.autograd
     flags = (False, True, False, False, False)

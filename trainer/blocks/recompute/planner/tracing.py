@@ -1,6 +1,7 @@
-"""Records a forward and backward pass, keeping nothing for backward, to learn what keeping would cost."""
+"""Makes a dry run of forward and backward that keeps no activations, and records it as a ``Trace``."""
 
 import logging
+import math
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,21 +15,25 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from trainer.blocks.recompute.planner import operations, torch_internals
+from trainer.blocks.recompute.planner.executors import FakeExecutor, RealExecutor
 from trainer.blocks.recompute.planner.heap import Heap, trim
 from trainer.blocks.recompute.planner.kernels import Kernels
-from trainer.blocks.recompute.planner.operations import Facts, Places, is_dense, is_plain, tensors_in
+from trainer.blocks.recompute.planner.mode_sensitive import hiding_mode_sensitive
+from trainer.blocks.recompute.planner.model_state import preserved_state
+from trainer.blocks.recompute.planner.operations import Facts, OperationIds, is_dense, is_plain, tensors_in
 from trainer.blocks.recompute.planner.outside_writes import OutsideWrites
-from trainer.blocks.recompute.planner.plain_paths import plain_paths
-from trainer.blocks.recompute.planner.standins import Fake, Real
-from trainer.blocks.recompute.planner.trace import NEVER, Operation, Trace, Value, collector_paused
-from trainer.blocks.recompute.planner.untouched import untouched
+from trainer.blocks.recompute.planner.trace import NEVER, Operation, Trace, Value, gc_paused
 
-COMPILED = "A pass cannot be traced inside torch.compile."
-
-# Two copies of the CPU generator's state exist while a random operation is redone.
+# Two copies of the CPU generator's state exist while a random operation is recomputed.
 _GENERATOR_BYTES = 2 * 5056
+# CUDA's caching allocator rounds every size up to a multiple of this.
 _CUDA_BLOCK = 512
+# In-place operations that overwrite a tensor without reading it.
 _FILLS = ("fill_", "zero_", "copy_", "bernoulli_", "normal_", "uniform_", "random_", "exponential_")
+
+
+class CompiledFunctionError(RuntimeError):
+    """The model calls a function under ``torch.compile``, which cannot be traced."""
 
 
 def trace_pass(
@@ -39,9 +44,16 @@ def trace_pass(
     batch: Any = None,
     scratch: str | None = None,
 ) -> Trace:
-    """Leaves the module, ``batch`` and the random state as they were.
+    """Returns the trace of one pass. The module, ``batch`` and the random state are left as they were.
 
-    ``forward`` returns the loss, or a mapping with a ``loss`` whose other tensors live through backward.
+    Args:
+        module: The model.
+        forward: Returns the loss, or a mapping with a ``loss`` whose other tensors stay alive during
+            backward.
+        device: The device whose memory is counted.
+        real: Whether to run on real tensors, and not on fake ones.
+        batch: What ``forward`` runs on, if the model might change it.
+        scratch: The folder for the activations of a run on real tensors.
     """
     weights = list(module.parameters())
     mode = next(
@@ -50,22 +62,22 @@ def trace_pass(
     with ExitStack() as stack:
         stack.callback(trim)
         stack.enter_context(torch_internals.unset_fake_temporarily())
-        stack.enter_context(untouched(module, batch))
+        stack.enter_context(preserved_state(module, batch))
         stack.enter_context(_quiet())
-        stack.enter_context(collector_paused())
+        stack.enter_context(gc_paused())
         stack.enter_context(torch.enable_grad())
         # A scripted function changes its kernels after a few calls, and this one must not count.
         stack.enter_context(torch.jit.optimized_execution(False))
-        runner = Real(scratch) if real else Fake(weights, mode)
-        stack.callback(runner.undo)
-        kernels = Kernels(device, frugal=mode is not None, is_stale=runner.is_stale)
+        executor = RealExecutor(scratch) if real else FakeExecutor(weights, mode)
+        stack.callback(executor.undo)
+        kernels = Kernels(device, skips_large=mode is not None, is_stale=executor.is_stale)
         stack.callback(kernels.close)
-        # A caller's autocast would otherwise keep the rehearsal's casts of the weights.
+        # A caller's autocast would otherwise keep the dry run's casts of the weights.
         stack.callback(torch.clear_autocast_cache)
         torch.clear_autocast_cache()
-        recorder = _Recorder(module, runner, kernels)
+        recorder = _Recorder(module, executor, kernels)
         with recorder, torch.autograd.graph.saved_tensors_hooks(recorder.pack, recorder.unpack):
-            with recorder.places, plain_paths(module, recorder.hidden_from_tape):
+            with recorder.op_ids, hiding_mode_sensitive(module, recorder.hidden_from_tape):
                 output = forward()
             recorder.run_backward(output.get("loss") if isinstance(output, Mapping) else output)
         return recorder.finish()
@@ -73,7 +85,10 @@ def trace_pass(
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The real pass repeats any warning that matters, and a failure of fake tensors is not the user's."""
+    """Silences logs and warnings.
+
+    The real pass repeats any that matter, and failures on fake tensors do not.
+    """
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -85,47 +100,62 @@ def _quiet() -> Iterator[None]:
 
 @dataclass(slots=True)
 class _Memory:
-    """A storage, through all the writes to it."""
+    """The life of one storage in slots, through all the writes to it."""
 
     size: int
     value: int
-    born: int = -1
-    died: int = NEVER
+    """The index of its present value in ``Trace.values``."""
+    allocated: int = -1
+    """The slot in which it was allocated, or -1 if it is older than the pass."""
+    freed: int = NEVER
     first_use: int = NEVER
     last_use: int = -1
-    blank: bool = False
+    uninitialized: bool = False
     became_gradient: int | None = None
+    """The slot in which a parameter took it over as its gradient."""
 
 
 @dataclass
 class _Saved:
+    """What autograd holds in place of a tensor that it saves for backward."""
+
     load: Callable[[], Tensor]
     memory: _Memory | None = None
 
 
-class _Recorder(torch_internals.Mode):
-    def __init__(self, module: nn.Module, runner: Real, kernels: Kernels) -> None:
+class _Recorder(torch_internals.DispatchMode):
+    """The dispatch mode and the saved-tensor hooks that build a ``Trace``."""
+
+    def __init__(self, module: nn.Module, executor: RealExecutor, kernels: Kernels) -> None:
         super().__init__()
-        self.runner, self.kernels, self.places = runner, kernels, Places(module)
-        self.trace = Trace(real=type(runner) is Real)
-        self.state = {
+        self.executor = executor
+        self.kernels = kernels
+        self.op_ids = OperationIds(module)
+        self.trace = Trace(real=type(executor) is RealExecutor)
+        self.state_storages = {
             id(t.untyped_storage()) for t in (*module.parameters(), *module.buffers()) if is_dense(t)
         }
         self.live: weakref.WeakKeyDictionary[UntypedStorage, _Memory] = weakref.WeakKeyDictionary()
         self.memories: list[_Memory] = []
-        self.watchers: list[Any] = []
-        self.extras: list[int] = [0]
-        """For each slot, the bytes that exist in it alone."""
-        self.outside, self.heap = OutsideWrites(), Heap(0, enabled=self.trace.real)
-        self.forward, self.paused, self.hidden = True, False, False
+        self.watchers: list[weakref.ref[object]] = []
+        self.transient: list[int] = [0]
+        """For each slot so far, the bytes that exist only during that slot."""
+        self.outside = OutsideWrites()
+        self.heap = Heap(0, enabled=self.trace.real)
+        self.in_forward = True
+        self.paused = False
+        self.hidden = False
 
     @property
     def now(self) -> int:
-        return len(self.extras) - 1
+        """The present slot."""
+        return len(self.transient) - 1
 
     @contextmanager
     def _pause(self) -> Iterator[None]:
-        before, self.paused = self.paused, True
+        """Keeps the recorder's own operations out of the trace."""
+        before = self.paused
+        self.paused = True
         try:
             yield
         finally:
@@ -133,40 +163,47 @@ class _Recorder(torch_internals.Mode):
 
     @contextmanager
     def hidden_from_tape(self) -> Iterator[None]:
+        """Marks operations that the tape will not see, so that the plan leaves them alone."""
         self.hidden = True
         try:
             yield
         finally:
             self.hidden = False
 
-    def _at_death(self, thing: Any, memory: _Memory, field: str) -> None:
+    def _record_when_freed(self, thing: object, memory: _Memory, field: str) -> None:
+        """Sets ``field`` of ``memory`` to the slot in which ``thing`` is freed."""
         self.watchers.append(weakref.ref(thing, lambda _: setattr(memory, field, self.now)))
 
     def _size(self, tensor: Tensor) -> int:
         if tensor.device.type != self.kernels.device.type:
             return 0
         size = tensor.untyped_storage().nbytes()
-        return -(-size // _CUDA_BLOCK) * _CUDA_BLOCK if tensor.is_cuda else size
+        return math.ceil(size / _CUDA_BLOCK) * _CUDA_BLOCK if tensor.is_cuda else size
 
     def _memory(self, tensor: Tensor, new: bool = False) -> _Memory:
+        """Returns the record of the tensor's storage. ``new`` says that an unknown one was just allocated."""
         storage = tensor.untyped_storage()
         if storage not in self.live:
             values = self.trace.values
             memory = self.live[storage] = _Memory(self._size(tensor), len(values), self.now if new else -1)
-            values.append(Value(memory.size, is_state=id(storage) in self.state))
+            values.append(Value(memory.size, is_state=id(storage) in self.state_storages))
             self.memories.append(memory)
             if new:
-                self._at_death(storage, memory, "died")
-            elif self.forward:
-                self.outside.written(tensor, values[-1], made=False)
+                self._record_when_freed(storage, memory, "freed")
+            elif self.in_forward:
+                self.outside.record(tensor, values[-1], made=False)
         return self.live[storage]
 
     def _read(self, tensors: list[Tensor], overwritten: Sequence[Tensor] = ()) -> list[_Memory]:
+        """Returns the records of an operation's inputs.
+
+        One that is read while uninitialized cannot be moved.
+        """
         memories = [self._memory(tensor) for tensor in tensors]
-        if self.forward:
+        if self.in_forward:
             self.outside.check([tensor.untyped_storage() for tensor in tensors])
             for tensor, memory in zip(tensors, memories, strict=True):
-                if memory.blank and not any(tensor is other for other in overwritten):
+                if memory.uninitialized and not any(tensor is other for other in overwritten):
                     self.trace.values[memory.value].movable = False
         return memories
 
@@ -176,25 +213,25 @@ class _Recorder(torch_internals.Mode):
         if self.paused or facts.is_view:
             return func(*args, **kwargs)
         if torch_internals.in_compiled_function():
-            raise RuntimeError(COMPILED)
+            raise CompiledFunctionError("A pass cannot be traced inside torch.compile.")
         inputs, written = list(tensors_in((args, kwargs))), facts.writes(args, kwargs)
         if facts.name == "lift_fresh":
-            inputs = []  # Its argument is a constant that was made out of sight a moment ago.
+            inputs = []  # Its argument is a constant that torch has just made outside the dispatcher.
         filled = written if facts.name in _FILLS or not self.trace.real else []
         read = self._read(list(filter(is_dense, inputs)), filled)
-        older = [tensor for tensor in written if self._memory(tensor).born < 0]
-        self.heap.tidy()
-        output = self.runner.run(func, args, kwargs, older)
+        preexisting = [tensor for tensor in written if self._memory(tensor).allocated < 0]
+        self.heap.trim_if_grown()
+        output = self.executor.run(func, args, kwargs, preexisting)
         flops = operations.flops_of(func, args, kwargs, output)
         self.trace.flops += flops
         scratch, output = self.kernels.measure(func, args, kwargs, output, flops)
-        self.extras.append(scratch)
+        self.transient.append(scratch)
         results = operations.results(written, inputs, output)
         for tensor in tensors_in(output):
             for part in torch_internals.sparse_parts(tensor):
                 self._memory(part, new=True)
-        if self.forward:
-            self._note(facts, inputs, [memory.value for memory in read], results, output, flops)
+        if self.in_forward:
+            self._record_operation(facts, inputs, [memory.value for memory in read], results, output, flops)
         for tensor in results:
             self._memory(tensor, new=True)
         for memory in read:
@@ -204,7 +241,7 @@ class _Recorder(torch_internals.Mode):
                 memory.became_gradient = self.now + 1
         return output
 
-    def _note(
+    def _record_operation(
         self,
         facts: Facts,
         inputs: list[Tensor],
@@ -213,26 +250,32 @@ class _Recorder(torch_internals.Mode):
         output: Any,
         flops: int,
     ) -> None:
+        """Adds an operation of the forward pass to the trace, with a new value for each of its results."""
         values, number = self.trace.values, len(self.trace.operations)
         tensors = [*inputs, *tensors_in(output)]
-        outputs, scratch = [], self.extras[-1] + facts.random * _GENERATOR_BYTES
+        outputs = []
+        scratch = self.transient[-1]
+        if facts.random:
+            scratch += _GENERATOR_BYTES
         for position, tensor in enumerate(results):
             overwrites = tensor.untyped_storage() in self.live
             memory = self._memory(tensor, new=True)
             if overwrites:
                 old = values[memory.value]
-                old.free_until, memory.value = self.now - 1, len(values)
-                is_state, old.is_state = old.is_state, False
+                old.alive_until = self.now - 1
+                memory.value = len(values)
                 memory.size = self._size(tensor)
-                values.append(Value(memory.size, is_state=is_state))
-            self.outside.written(tensor, values[memory.value], made=memory.born >= 0)
+                values.append(Value(memory.size, is_state=old.is_state))
+                old.is_state = False
+            self.outside.record(tensor, values[memory.value], made=memory.allocated >= 0)
             # A collective may still be writing when its call returns.
             values[memory.value].movable = not (facts.collective or self.hidden)
-            if memory.born < 0:
+            if memory.allocated < 0:
                 scratch += memory.size
                 continue
-            values[memory.value].producer, values[memory.value].position = number, position
-            memory.blank = facts.uninitialised
+            values[memory.value].producer = number
+            values[memory.value].position = position
+            memory.uninitialized = facts.uninitialized
             outputs.append(memory.value)
         repeatable = (
             facts.repeatable
@@ -246,8 +289,8 @@ class _Recorder(torch_internals.Mode):
         )
         self.trace.operations.append(
             Operation(
-                place="" if self.hidden else self.places.next(facts.name),
-                callers=tuple(call for _, call, _ in self.places.stack[1:]),
+                op_id="" if self.hidden else self.op_ids.next(facts.name),
+                callers=tuple(call for _, call, _ in self.op_ids.stack[1:]),
                 inputs=list(dict.fromkeys(read)),
                 outputs=outputs,
                 flops=flops,
@@ -259,84 +302,93 @@ class _Recorder(torch_internals.Mode):
         )
 
     def pack(self, tensor: Tensor) -> _Saved:
+        """The hook for a tensor that autograd saves. It takes the tensor out of memory where it can."""
         with self._pause():
             memory = self._read([tensor])[0] if is_dense(tensor) else None
-            if memory is not None and memory.born >= 0 and is_plain(tensor) and self.forward:
-                saved = _Saved(self.runner.set_aside(tensor), memory)
+            if memory is not None and memory.allocated >= 0 and is_plain(tensor) and self.in_forward:
+                saved = _Saved(self.executor.stash(tensor), memory)
             else:
                 alias = tensor.detach()
-                saved = _Saved(lambda: alias, memory if self.forward else None)
-                if memory is not None and memory.born >= 0:
+                saved = _Saved(lambda: alias, memory if self.in_forward else None)
+                if memory is not None and memory.allocated >= 0:
                     self.trace.values[memory.value].movable = False
         if saved.memory is not None:
             saved.memory.last_use = NEVER
-            self._at_death(saved, saved.memory, "last_use")
+            self._record_when_freed(saved, saved.memory, "last_use")
         return saved
 
     def unpack(self, saved: _Saved) -> Tensor:
+        """The hook for a saved tensor that backward asks for. The first request gets a slot of its own."""
         with self._pause():
             tensor = saved.load()
-        if (memory := saved.memory) is not None:
+        memory = saved.memory
+        if memory is not None:
             if memory.first_use == NEVER:
-                self.extras.append(0)
+                self.transient.append(0)
                 memory.first_use = self.now
             if tensor.untyped_storage() not in self.live:
                 self.live[tensor.untyped_storage()] = memory
-                self._at_death(tensor.untyped_storage(), memory, "last_use")
+                self._record_when_freed(tensor.untyped_storage(), memory, "last_use")
         return tensor
 
     def run_backward(self, loss: Any) -> None:
+        """Ends the forward pass, and records the backward pass if ``loss`` has one."""
         with self._pause():
             self.outside.check()
-        self.forward = False
+        self.in_forward = False
         if not isinstance(loss, Tensor) or not loss.requires_grad:
             return
-        leaves, self.trace.trains = _leaves(loss), True
+        self.trace.trains = True
+        leaves = _leaves(loss)
         with ExitStack() as stack, torch_internals.without_autocast():
             for leaf in leaves:
                 stack.enter_context(torch_internals.hooks_muted(leaf))
-                stack.enter_context(leaf.register_hook(partial(self._deliver, leaf)))
+                stack.enter_context(leaf.register_hook(partial(self._accumulate_grad, leaf)))
             # Unlike backward(), this reaches neither .grad nor DDP's hooks.
             gradients = torch.autograd.grad(loss, leaves, torch.ones_like(loss), allow_unused=True)
-        self.extras.append(0)
+        self.transient.append(0)
         del gradients
 
-    def _deliver(self, leaf: Tensor, gradient: Tensor | None) -> Tensor | None:
-        """A parameter takes its gradient over if the layouts agree, and gets a copy otherwise."""
+    def _accumulate_grad(self, leaf: Tensor, gradient: Tensor | None) -> Tensor | None:
+        """Imitates autograd: a parameter takes its gradient over if the strides agree, or gets a copy."""
         if gradient is None or not is_dense(gradient):
             return gradient
-        steps = zip(leaf.shape, leaf.stride(), gradient.stride(), strict=True)
+        dims = zip(leaf.shape, leaf.stride(), gradient.stride(), strict=True)
         memory = self._memory(gradient)
         self.trace.gradients.append((self.now, self._size(leaf)))
-        if memory.became_gradient is not None or any(size > 1 and a != b for size, a, b in steps):
+        if memory.became_gradient is not None or any(size > 1 and a != b for size, a, b in dims):
             return torch.empty_like(leaf).copy_(gradient)
         if gradient.nbytes == gradient.untyped_storage().nbytes():
             memory.became_gradient = self.now
         return gradient
 
     def finish(self) -> Trace:
+        """Returns the trace, completed with the lifetimes of the values and the baseline memory."""
         self.watchers.clear()
         trace, end = self.trace, self.now
         changes = [0] * (end + 3)
         for memory in self.memories:
-            if memory.born >= 0:
-                changes[memory.born] += memory.size
-                changes[min(memory.died, end) + 1] -= memory.size
+            if memory.allocated >= 0:
+                changes[memory.allocated] += memory.size
+                changes[min(memory.freed, end) + 1] -= memory.size
             if memory.value >= 0:
                 value = trace.values[memory.value]
-                value.free_until = memory.died
+                value.alive_until = memory.freed
                 if memory.last_use >= 0:
                     value.last_use = min(memory.last_use, end)
                     value.first_use = min(memory.first_use, value.last_use)
         for operation in trace.operations:
             if not all(trace.values[value].movable for value in (*operation.inputs, *operation.outputs)):
                 operation.repeatable = False
-        trace.floor = [level + extra for level, extra in zip(accumulate(changes), self.extras, strict=False)]
-        trace.guessed = self.runner.guessed
+        trace.baseline = [
+            level + extra for level, extra in zip(accumulate(changes), self.transient, strict=False)
+        ]
+        trace.guessed = self.executor.guessed
         return trace
 
 
 def _leaves(loss: Tensor) -> list[Tensor]:
+    """Returns the leaf tensors that ``loss`` has gradients for."""
     pending: list[Any] = [torch.autograd.graph.get_gradient_edge(loss).node]
     seen, leaves = set(pending), []
     while pending:

@@ -1,4 +1,4 @@
-"""Lets a layer's second run see what its first run saw, and leave no trace."""
+"""Restores a checkpointed layer's state for its recomputation, and undoes what the recomputation changes."""
 
 import random
 from collections import deque
@@ -12,73 +12,87 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.blocks.recompute.contents import MOST_ITEMS, Contents
+from trainer.blocks.recompute.contents import MAX_ITEMS, Contents
 from trainer.blocks.recompute.inputs import copy_with_strides, is_plain_object
 from trainer.chain import randomness
 
-_INTERNALS = frozenset(vars(nn.Module()))
-_TABLES = itemgetter("_parameters", "_buffers", "_modules", *(n for n in _INTERNALS if "_forward_" in n))
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+# The dicts in which a module keeps its tensors, its children and its forward hooks.
+_module_dicts = itemgetter(
+    "_parameters", "_buffers", "_modules", *(n for n in _MODULE_ATTRIBUTES if "_forward_" in n)
+)
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 _DEPTH = 4
 # The copy of a smaller buffer is always kept: finding out whether it changed would cost more.
-_LARGE_BUFFER = 1 << 14
+_LARGE_BUFFER_NUMEL = 1 << 14
 
 
 @dataclass
-class Habits:
-    """What is known of a layer across its calls."""
+class LayerProfile:
+    """What earlier calls have shown about a layer, so that later calls can copy less of its state."""
 
     name: str
-    written: frozenset[int] | None = None
-    """Which of its parameters the layer itself writes to, as a codebook does. None until it has run."""
-    hidden_writes: bool = False
+    written_params: frozenset[int] | None = None
+    """The positions of the parameters that its forward writes to, as a codebook's. None until it has run."""
+    writes_through_data: bool = False
     """Whether its first call changed a large buffer through ``.data``, which no version counter shows."""
-    disturbed: bool | None = None
-    """Whether a large buffer that it only reads changes before backward. None until it has run again."""
+    buffers_change: bool | None = None
+    """Whether a large buffer that it only reads changes before backward. None until it is recomputed."""
 
 
 class Snapshot:
     """A layer's attributes, tensors, hooks and random state, taken just before its forward pass.
 
-    torch's checkpoint rewinds torch's global generators, and nothing else.
+    torch's checkpoint restores torch's global generators, and nothing else. Without this, batch normalization
+    would update its statistics twice, and a layer that counts its calls could take another path.
+
+    Args:
+        roots: The layer, and any modules among its arguments.
+        profile: The layer's profile, which the snapshot reads and updates.
     """
 
-    def __init__(self, roots: Iterable[nn.Module], habits: Habits) -> None:
-        self.habits = habits
-        self.in_first_step = habits.disturbed is None
+    def __init__(self, roots: Iterable[nn.Module], profile: LayerProfile) -> None:
+        self.profile = profile
+        self.in_first_step = profile.buffers_change is None
         self.dicts: list[Any] = []
         self.others: list[Any] = []
-        """The lists and sets that the layer holds."""
+        """The lists, deques and sets that the layer holds."""
         self.copies: dict[int, tuple[Tensor, Tensor]] = {}
+        """By id, each tensor that may change, with a copy of its value."""
         self.large_buffers: dict[int, int] = {}
-        """The version counter of each before the forward pass."""
-        self.only_read: list[int] = []
+        """By id, the version counter of each large buffer before the forward pass."""
+        self.read_only: list[int] = []
+        """The ids of the large buffers that the forward pass did not change."""
         self.sums: dict[int, Tensor] = {}
-        """Taken on the layer's first call, to notice writes through ``.data``, which no version counts."""
+        """By id, parameters' sums on the first call.
+
+        They reveal writes through ``.data``, as no version does.
+        """
         self.generators: list[Any] = [random, np.random]
         self.seen: set[int] = set()
         self.modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
         params: dict[int, Tensor] = {}
         for module in self.modules:
             attributes = vars(module)
-            self.dicts += attributes, *_TABLES(attributes)
+            self.dicts += [attributes, *_module_dicts(attributes)]
             params.update((id(param), param) for param in module._parameters.values() if param is not None)
             self.seen.update(map(id, module._parameters.values()))
-            for value in (
-                *module._buffers.values(),
-                *[v for k, v in attributes.items() if k not in _INTERNALS and type(v) not in _SCALARS],
-            ):
-                self._visit(value, _DEPTH)
+            for buffer in module._buffers.values():
+                self._visit(buffer, _DEPTH)
+            for name, value in attributes.items():
+                if name not in _MODULE_ATTRIBUTES and type(value) not in _SCALARS:
+                    self._visit(value, _DEPTH)
         self.contents = Contents(self.dicts, self.others)
         self.params = list(params.values())
         for position, param in enumerate(self.params):
-            if habits.written is None or position in habits.written:
+            if profile.written_params is None or position in profile.written_params:
                 self.copies[id(param)] = param, copy_with_strides(param.detach())
         self.trainable = {id(param): param.requires_grad for param in self.params}
         self.versions = {id(param): (param, _version(param)) for param in self.params}
         self.states = [randomness.get_state(generator) for generator in self.generators]
 
     def _visit(self, value: Any, depth: int) -> None:
+        """Records the tensors, generators and containers that can be reached from an attribute."""
         if type(value) in _SCALARS or id(value) in self.seen:
             return
         self.seen.add(id(value))
@@ -86,18 +100,21 @@ class Snapshot:
         if isinstance(value, Tensor):
             if not value.requires_grad and not isinstance(value, nn.Parameter):
                 self.copies[id(value)] = value, copy_with_strides(value)
-                if value.numel() >= _LARGE_BUFFER and value.layout == torch.strided:
+                if value.numel() >= _LARGE_BUFFER_NUMEL and value.layout == torch.strided:
                     self.large_buffers[id(value)] = _version(value)
         elif randomness.is_generator(value):
             self.generators.append(value)
         elif isinstance(value, tuple):
             members = value
-        elif isinstance(value, dict | list | deque | set):
-            (self.dicts if isinstance(value, dict) else self.others).append(value)
-            members = value.values() if isinstance(value, dict) else value
+        elif isinstance(value, dict):
+            self.dicts.append(value)
+            members = value.values()
+        elif isinstance(value, list | deque | set):
+            self.others.append(value)
+            members = value
         elif hasattr(value, "__dict__") and is_plain_object(value) and not isinstance(value, nn.Module):
             members = (vars(value),)
-        if depth and len(members) <= MOST_ITEMS:
+        if depth and len(members) <= MAX_ITEMS:
             for member in members:
                 self._visit(member, depth - 1)
 
@@ -108,35 +125,36 @@ class Snapshot:
             for key, (tensor, copy) in self.copies.items()
             if key in self.large_buffers and _version(tensor) == self.large_buffers[key]
         }
-        if self.habits.written is None:
+        if self.profile.written_params is None:
             self._learn_written_parameters()
-            self.only_read = [key for key, pair in large.items() if _equal(*pair)]
-            self.habits.hidden_writes = len(self.only_read) < len(large)
-        elif not self.habits.hidden_writes:
-            self.only_read = [key for key, pair in large.items() if self._confirm_equal(*pair)]
-        for key in self.only_read:
+            self.read_only = [key for key, pair in large.items() if _equal(*pair)]
+            self.profile.writes_through_data = len(self.read_only) < len(large)
+        elif not self.profile.writes_through_data:
+            self.read_only = [key for key, pair in large.items() if self._confirm_equal(*pair)]
+        for key in self.read_only:
             self.versions[key] = self.copies[key][0], self.large_buffers[key]
-            if self.habits.disturbed is False:
+            if self.profile.buffers_change is False:
                 del self.copies[key]
 
     def _learn_written_parameters(self) -> None:
-        self.habits.written = frozenset(
+        self.profile.written_params = frozenset(
             position
             for position, param in enumerate(self.params)
             if _version(param) != self.versions[id(param)][1] or not _equal(*self.copies[id(param)])
         )
         for position, param in enumerate(self.params):
-            if position not in self.habits.written:
+            if position not in self.profile.written_params:
                 self.sums[id(param)] = self.copies.pop(id(param))[1].sum()
 
     def _confirm_equal(self, tensor: Tensor, copy: Tensor) -> bool:
-        """Compares on the device, without waiting for it.
+        """Whether a buffer equals its copy. The host does not wait for the device.
 
         A CPU reports a difference at once, so the copy is kept. A GPU reports it later, and stops the run.
         """
         message = (
-            f"recompute: {self.habits.name} changed a buffer through .data, which it did not do on its first "
-            "call. Write to the buffer itself, or leave the module out of strategy.recompute.checkpoints."
+            f"recompute: {self.profile.name} changed a buffer through .data, which it did not do on its "
+            "first call. Write to the buffer itself, or leave the module out of "
+            "strategy.recompute.checkpoints."
         )
         try:
             torch._assert_async(((tensor == copy) | (tensor.isnan() & copy.isnan())).all(), message)
@@ -145,6 +163,7 @@ class Snapshot:
         return tensor.shape == copy.shape
 
     def _lost_a_value(self) -> bool:
+        """Whether a tensor of which there is no copy has changed since the forward pass."""
         return any(
             _version(tensor) != version or (key in self.sums and _sum_differs(tensor, self.sums[key]))
             for key, (tensor, version) in self.versions.items()
@@ -152,28 +171,34 @@ class Snapshot:
         )
 
     @contextmanager
-    def rewound(self) -> Iterator[None]:
+    def restored(self) -> Iterator[None]:
+        """Within it, the layer is as it was before its forward pass. Afterwards it has its present state.
+
+        Raises:
+            RuntimeError: If a tensor that was not copied has been changed in place.
+        """
         if self.in_first_step:
-            changed = any(not _equal(*self.copies[key]) for key in self.only_read if key in self.copies)
-            self.habits.disturbed = self.habits.disturbed or changed
+            changed = any(not _equal(*self.copies[key]) for key in self.read_only if key in self.copies)
+            self.profile.buffers_change = self.profile.buffers_change or changed
         if self._lost_a_value():
             raise RuntimeError(
-                f"recompute: a weight or buffer of {self.habits.name} was changed in place between forward "
+                f"recompute: a weight or buffer of {self.profile.name} was changed in place between forward "
                 "and backward, so its old value is lost. Change it after backward, or leave the module out "
                 "of strategy.recompute.checkpoints."
             )
-        live = self.contents.again()
+        live = self.contents.current()
         # Fresh copies each time, since a retained graph is replayed more than once.
-        scratch = {key: copy_with_strides(copy) for key, (_, copy) in self.copies.items()}
+        substitutes = {key: copy_with_strides(copy) for key, (_, copy) in self.copies.items()}
         for param in self.params:
             # Which parameters train decides which tensors autograd saves.
-            if id(param) in scratch or param.requires_grad != self.trainable[id(param)]:
-                value = scratch.get(id(param), param.detach())
-                scratch[id(param)] = nn.Parameter(value, self.trainable[id(param)])
+            if id(param) in substitutes or param.requires_grad != self.trainable[id(param)]:
+                value = substitutes.get(id(param), param.detach())
+                substitutes[id(param)] = nn.Parameter(value, self.trainable[id(param)])
+        # The first two are the global ones of Python and NumPy, which are always preserved.
         with randomness.preserved(self.generators[2:]):
             for generator, state in zip(self.generators, self.states, strict=True):
                 randomness.set_state(generator, state)
-            self.contents.put_back(scratch)
+            self.contents.put_back(substitutes)
             try:
                 yield
             finally:

@@ -1,4 +1,4 @@
-"""Puts a model's Python state and the random generators back after a rehearsal."""
+"""Restores a model's Python state and the random generators after a dry run."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -17,12 +17,14 @@ from trainer.chain import randomness
 
 _DEPTH = 6
 _SCALARS = frozenset({bool, int, float, str, type(None)})
-# Longer collections are put back, but what they hold is not looked into.
-_MOST_ITEMS = 256
+# A longer collection is restored too, but its items are not searched for further state.
+_MAX_ITEMS = 256
 _MAX_ARRAY_SIZE = 1 << 20
 
 
 class _State:
+    """Collects the containers, arrays, tensors and generators that can be reached from some objects."""
+
     def __init__(self) -> None:
         self.seen: set[int] = set()
         self.dicts: list[dict[Any, Any]] = []
@@ -31,13 +33,13 @@ class _State:
         self.tensors: list[tuple[Tensor, Tensor, bool]] = []
         self.generators: list[Any] = []
 
-    def visit(self, value: Any, depth: int, whole: bool = False) -> None:
+    def visit(self, value: Any, depth: int, any_length: bool = False) -> None:
         if type(value) in _SCALARS or id(value) in self.seen:
             return
         self.seen.add(id(value))
         members: Any = ()
         if isinstance(value, nn.Module):
-            self.visit(vars(value), _DEPTH, whole=True)
+            self.visit(vars(value), _DEPTH, any_length=True)
             for member in (*value.children(), *value.parameters(False), *value.buffers(False)):
                 self.visit(member, _DEPTH)
         elif isinstance(value, Tensor):
@@ -58,11 +60,12 @@ class _State:
                 self.arrays.append((value, value.copy()))
         elif hasattr(value, "__dict__") and is_plain_object(value):
             members = (vars(value),)
-        if depth and (whole or len(members) <= _MOST_ITEMS):
+        if depth and (any_length or len(members) <= _MAX_ITEMS):
             for member in list(members):
                 self.visit(member, depth - 1)
 
     def restore(self) -> None:
+        """Restores the arrays, and each tensor's storage, layout and autograd flags."""
         for array, content in self.arrays:
             array[...] = content
         for tensor, data, requires_grad in self.tensors:
@@ -75,8 +78,11 @@ class _State:
 
 
 @contextmanager
-def untouched(module: nn.Module, *others: Any) -> Iterator[None]:
-    """Restores attributes, collections and generators. The contents of tensors are the caller's concern."""
+def preserved_state(module: nn.Module, *others: Any) -> Iterator[None]:
+    """On exit, restores the attributes, collections and generators of ``module`` and ``others``.
+
+    Values that are written into tensors in place are not restored here: the executor undoes those.
+    """
     state = _State()
     for root in (module, *others):
         state.visit(root, _DEPTH)

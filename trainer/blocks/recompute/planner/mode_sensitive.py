@@ -1,6 +1,6 @@
-"""A few of torch's functions take another path, and so round differently, while a dispatch mode is on.
+"""Handles the few torch functions that take another code path, and round differently, under a dispatch mode.
 
-They are run out of the mode's sight, and what they save for backward is simply kept.
+They run hidden from the planner's mode, and what they save for backward is always kept.
 """
 
 from collections.abc import Callable
@@ -34,7 +34,8 @@ def _always(*_: Any, **__: Any) -> bool:
 
 
 _linalg = torch.linalg
-_DIFFERS: dict[Any, Callable[..., bool]] = {
+# For each function, a test of its arguments that says whether this call is affected.
+_IS_SENSITIVE: dict[Any, Callable[..., bool]] = {
     **dict.fromkeys((torch.matmul, _linalg.matmul, Tensor.matmul, Tensor.__matmul__), _broadcasts_a_constant),
     **dict.fromkeys((_linalg.svdvals, _linalg.eigvalsh, _linalg.eigvals, _linalg.cond), _always),
     _linalg.matrix_norm: _takes_singular_values,
@@ -42,25 +43,27 @@ _DIFFERS: dict[Any, Callable[..., bool]] = {
 }
 
 
-class _PlainPaths(TorchFunctionMode):
+class _HidingMode(TorchFunctionMode):
+    """Runs the affected calls within ``hidden()``, and all others unchanged."""
+
     def __init__(self, hidden: Callable[[], AbstractContextManager[Any]]) -> None:
         super().__init__()
         self.hidden = hidden
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        differs = _DIFFERS.get(func)
-        if differs is None or kwargs.get("out") is not None or not differs(*args, **kwargs):
+        is_sensitive = _IS_SENSITIVE.get(func)
+        if is_sensitive is None or kwargs.get("out") is not None or not is_sensitive(*args, **kwargs):
             return func(*args, **kwargs)
         with self.hidden() if all(map(is_dense, tensors_in((args, kwargs)))) else nullcontext():
             return func(*args, **kwargs)
 
 
-def plain_paths(
+def hiding_mode_sensitive(
     root: nn.Module, hidden: Callable[[], AbstractContextManager[Any]]
 ) -> AbstractContextManager[Any]:
-    """Runs those functions within ``hidden()``."""
+    """Returns a context for a pass of ``root``, in which the affected calls run within ``hidden()``."""
     # A function mode would in turn keep an evaluating attention layer off its fused path.
     if any(isinstance(module, nn.MultiheadAttention) and not module.training for module in root.modules()):
         return nullcontext()
-    return _PlainPaths(hidden)
+    return _HidingMode(hidden)
