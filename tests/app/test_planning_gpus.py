@@ -131,7 +131,9 @@ def test_a_probe_grows_on_a_fast_device_only(monkeypatch, device, bytes_per_seco
         return launch + tensor.nbytes / bytes_per_second
 
     monkeypatch.setattr(machine, "_best_time", seconds)
-    ranks = SimpleNamespace(size=2, sum_=Ranks().all_reduce_, combine=Ranks().all_reduce_numbers)
+    ranks = SimpleNamespace(
+        size=2, all_reduce_=Ranks().all_reduce_, all_reduce_numbers=Ranks().all_reduce_numbers
+    )
     speeds = machine.probe_speeds(torch.device(device), ranks)
     assert messages == sizes
     if device != "cpu":
