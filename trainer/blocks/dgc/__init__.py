@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from trainer.chain import Block, Needs, Phase, Runtime, Site, Trait
 from trainer.chain.block import Integer, Real, one_or_many
-from trainer.chain.costs import Costs
+from trainer.chain.costs import Costs, ring_all_reduce_bytes
 
 _Sparsity = Annotated[Real, Field(ge=0, le=1)]
 _INDEX_BYTES = 4
@@ -21,7 +21,7 @@ def sent_values(numel: int, sparsity: float) -> int:
 def transport_bytes(numel: int, k: int, value_bytes: int, ranks: int) -> tuple[float, float]:
     """Returns the bytes that a rank sends for one tensor: as k indices and values, and in an all-reduce."""
     sparse = k * (_INDEX_BYTES + value_bytes) * (ranks - 1)
-    dense = 2 * numel * value_bytes * (ranks - 1) / ranks
+    dense = ring_all_reduce_bytes(numel * value_bytes, ranks)
     return sparse, dense
 
 
