@@ -182,7 +182,7 @@ def recording(base, hooks, calls):
     return cls
 
 
-def test_the_synchronous_hooks_are_called_under_their_released_names(tmp_path):
+def train_and_resume(tmp_path):
     calls = set()
 
     class Everything(Block):
@@ -198,7 +198,12 @@ def test_the_synchronous_hooks_are_called_under_their_released_names(tmp_path):
     run.fit(tmp_path / "stopped.ckpt", max_steps=4)
     assert stopped.trainer.strategy.chain.plan.names == ["everything"]
     assert stopped.trainer.strategy.chain.metrics() == {}
-    assert calls == set(SYNCHRONOUS_HOOKS)
+    return calls
+
+
+def test_the_synchronous_hooks_are_called_under_their_released_names(tmp_path):
+    # Validation calls after_batches on several ranks only.
+    assert run_on(2, train_and_resume, tmp_path)[0] == set(SYNCHRONOUS_HOOKS)
     assert len(SYNCHRONOUS_HOOKS + ASYNCHRONOUS_HOOKS) == 32
 
 

@@ -105,6 +105,7 @@ def test_the_commands_train_resume_and_export(tmp_path):
         project.write(f"{name}.py", source)
     project.write("book.txt", "The quick brown fox jumps over the lazy dog.\n" * 100)
     small = ["data.path=book.txt", "data.context=8", "data.batch_size=2", "model.width=16"]
+    small += ["model.layers=2", "trainer.limit_val_batches=1"]
     lookahead, train, resume, export = (
         shlex.split(line)[3:] for line in re.findall("^python -m trainer .*", PAGE, re.MULTILINE)
     )
