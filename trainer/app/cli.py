@@ -35,7 +35,7 @@ from trainer.app.console import start_logging
 from trainer.app.help import help_text
 from trainer.app.importing import import_engine
 from trainer.app.launch.outcome import Outcome
-from trainer.app.launch.rendezvous import find_launch_environment, meet
+from trainer.app.launch.rendezvous import find_launch_environment, join_rendezvous
 from trainer.app.run.folder import RunFolder, runs_under, unwritable
 from trainer.app.run.name import new_run_name
 from trainer.app.run.resume import AUTO, Source, primary_config
@@ -159,7 +159,8 @@ class _TaskFunction:
             with suppress(OSError):
                 folder.path.rmdir()
         if launch is not None and launch.index == 0:
-            meet(launch, settings.cluster.timeout).tell("saved", self.saved and asdict(self.saved))
+            rendezvous = join_rendezvous(launch, settings.cluster.timeout)
+            rendezvous.publish("saved", self.saved and asdict(self.saved))
         return run_job(saved_config, settings, folder, isolated=False)
 
 
@@ -250,7 +251,7 @@ class Command:
         )
         launch = find_launch_environment(cluster, nodes=1) if key == "resume" else None
         if launch is not None and launch.index:
-            saved = meet(launch, cluster.timeout).hear("saved")
+            saved = join_rendezvous(launch, cluster.timeout).receive("saved")
             self.saved = saved and SavedRun.from_first_node(saved)
             return None
         source = Source.named(named, key)

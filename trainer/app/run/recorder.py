@@ -48,14 +48,6 @@ class Job:
     """A hash of the task's tensors as they were built."""
 
     @property
-    def recipe(self) -> SavedConfig:
-        return self.saved_config
-
-    @recipe.setter
-    def recipe(self, value: SavedConfig) -> None:
-        self.saved_config = value
-
-    @property
     def changed_keys(self) -> tuple[str, ...]:
         return tuple(line.partition(":")[0] for line in self.changes)
 

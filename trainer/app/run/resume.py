@@ -63,9 +63,6 @@ class Source:
             raise Refused(f"{key}: {text} holds no checkpoint. {fix}")
         return cls(folder, None, key)
 
-    def recipe(self, trust: bool) -> SavedConfig | None:
-        return self.saved_config(trust)
-
     def saved_config(self, trust: bool) -> SavedConfig | None:
         """Returns the saved config, or None for a checkpoint that another program wrote."""
         if self.file is None and self.folder is not None:
