@@ -24,7 +24,7 @@ from trainer.app.launch.ranks import RankContext
 from trainer.app.launch.topology import Topology, bring_to_every_node
 from trainer.app.run.recorder import Job, Recorder
 from trainer.blocks import Auto
-from trainer.blocks._common.trainer_arguments import MIXED_PRECISIONS
+from trainer.blocks._trainer_arguments import MIXED_PRECISIONS
 from trainer.chain import Block, Refused
 from trainer.engine.callbacks.progress import Progress
 from trainer.engine.callbacks.supervisor import Supervisor, strategy_of
