@@ -216,8 +216,8 @@ def test_other_options_of_the_optimizer_are_applied(tmp_path):
     assert told(resumed, "weight_decay 0.01 -> 0.3")
 
 
-def reordered(params):
-    return torch.optim.AdamW(list(params)[::-1], 0.02)
+def without_last(params):
+    return torch.optim.AdamW(list(params)[:-1], 0.02)
 
 
 @pytest.mark.parametrize(
@@ -228,7 +228,7 @@ def reordered(params):
         (Run([Lamb()]), Run(strategy={"exact_resume": False}), r"strategy\.lamb cannot be removed"),
         (Run([Ema()]), Run([Ema(zero_debias=False)]), r"strategy\.ema\.zero_debias cannot change"),
         (Run(), Run(module=lambda: Net(lambda p: torch.optim.SGD(p, 0.1))), "optimizer cannot change"),
-        (Run(), Run(module=lambda: Net(reordered)), "param_groups cannot change.*last.bias"),
+        (Run(), Run(module=lambda: Net(without_last)), "param_groups cannot change.*last.bias"),
     ],
 )
 def test_what_the_saved_state_cannot_follow_is_refused(before, after, key, tmp_path):

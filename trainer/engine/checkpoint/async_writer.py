@@ -1,4 +1,4 @@
-"""Does a save's work on the disk in a thread, in order, while training goes on."""
+"""Writes checkpoints in a background thread, while training continues."""
 
 import logging
 import threading
@@ -21,27 +21,32 @@ _THREAD_BYTES = 1 << 27
 
 
 class AsyncWriter:
-    """One save is under way at a time. Outside ``deferring``, a task runs at once, after that save."""
+    """Runs the tasks of a save in a thread, in order. One save is under way at a time.
+
+    Args:
+        room: Returns how many bytes of host memory a copy of the checkpoint may take.
+    """
 
     def __init__(self, room: Callable[[], int] = lambda: 0) -> None:
-        """``room`` tells how many bytes of host memory a copy may take."""
         self.room = room
         self._tasks: list[Task] | None = None
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
-        self._told = False
+        self._has_warned = False
         self._pinned = snapshot.PinnedBuffer()
         self._pinned_is_free = True
 
     @property
     def defers(self) -> bool:
+        """Whether the caller is inside ``deferring``."""
         return self._tasks is not None
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
-        """Gathers tasks, and starts them at its end. The first that fails cancels the rest."""
+        """Collects the tasks given inside, and then starts them in the thread. A failure cancels the rest."""
         self.finish()
-        self._tasks, self._pinned_is_free = [], True
+        self._tasks = []
+        self._pinned_is_free = True
         try:
             yield
             tasks = self._tasks
@@ -55,6 +60,7 @@ class AsyncWriter:
             self._thread.start()
 
     def run(self, task: Task) -> None:
+        """Queues ``task`` inside ``deferring``. Otherwise waits for the save under way, and runs it."""
         if self._tasks is None:
             self.wait()
             task()
@@ -67,12 +73,15 @@ class AsyncWriter:
         if copied is not None:
             self.run(lambda: write(copied))
             return
-        earlier, self._tasks = self._tasks or [], None
+        earlier = self._tasks or []
+        self._tasks = None
         for task in [*earlier, lambda: write(state)]:
             self.run(task)
 
     def _copy(self, state: T) -> T | None:
-        pinned, self._pinned_is_free = self._pinned if self._pinned_is_free else None, False
+        """Returns a copy of ``state`` on the host, or None if none can be made."""
+        pinned = self._pinned if self._pinned_is_free else None
+        self._pinned_is_free = False
         try:
             # The host counts the pinned buffer as used, although the copy goes into it.
             room = self.room() + (0 if pinned is None else pinned.nbytes)
@@ -82,15 +91,15 @@ class AsyncWriter:
         except Exception as error:
             # Some things that torch saves it cannot copy, such as a tensor inside a graph.
             reason = f"it cannot be copied ({type(error).__name__})"
-        if not self._told:
-            self._told = True
+        if not self._has_warned:
+            self._has_warned = True
             log.info(f"Training waits while a checkpoint is written, because {reason}.")
         return None
 
     def _work(self, tasks: list[Task], gpu: int | None) -> None:
         try:
             if gpu is not None:
-                # A new thread starts on the first GPU, and would take memory there.
+                # A new thread starts on GPU 0, and would take memory there.
                 torch.cuda.set_device(gpu)
             while tasks:
                 tasks.pop(0)()
@@ -98,16 +107,19 @@ class AsyncWriter:
             self._error = error
 
     def wait(self) -> None:
+        """Waits for the save under way, if there is one."""
         if self._thread is not None:
             self._thread.join()
             self._thread = None
 
     def check(self) -> None:
-        """Raises what has made a save fail."""
-        if (error := self._error) is not None:
+        """Raises the error of a save that has failed, once."""
+        error = self._error
+        if error is not None:
             self._error = None
             raise error
 
     def finish(self) -> None:
+        """Waits for the save under way, and raises its error if it failed."""
         self.wait()
         self.check()

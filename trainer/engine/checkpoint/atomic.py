@@ -1,4 +1,4 @@
-"""Writing files and folders so that a kill or a full disk leaves the old one whole."""
+"""Writing files and folders so that a kill or a full disk leaves the old one intact."""
 
 import ctypes
 import os
@@ -9,19 +9,24 @@ from pathlib import Path
 
 PARTIAL = ".partial"
 
+# Linux's constants for renameat2.
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+
 
 def partial_of(path: Path) -> Path:
+    """Returns the hidden name under which ``path`` is written until it is complete."""
     return path.with_name(f".{path.name}{PARTIAL}")
 
 
 def previous_of(path: Path) -> Path:
-    """Where a folder waits while it is replaced, on a file system that cannot swap two names."""
+    """Returns the name that a folder has while it is replaced, where the file system cannot swap names."""
     return path.with_name(f"{path.stem}.previous{path.suffix}")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a name beside ``path`` to write to, then syncs that file and renames it over ``path``."""
+    """Yields a name beside ``path`` to write to, then syncs that file and renames it over ``path``."""
     partial = partial_of(path)
     # A leftover may be a hard link to a good file.
     erase(partial)
@@ -40,21 +45,25 @@ def _replace(new: Path, path: Path) -> None:
         os.replace(new, path)
         return
     previous = previous_of(path)
-    if not (path.exists() and _swap(new, path)):
-        if path.exists():
-            erase(previous)
-            path.rename(previous)
+    if not path.exists():
+        new.rename(path)
+    elif not _swap(new, path):
+        erase(previous)
+        path.rename(previous)
         new.rename(path)
     erase(previous)
 
 
 def _swap(first: Path, second: Path) -> bool:
-    """Exchanges two names in one step, where Linux and the file system can."""
-    rename, here, exchange = getattr(ctypes.CDLL(None), "renameat2", None), -100, 2
-    return rename is not None and rename(here, bytes(first), here, bytes(second), exchange) == 0
+    """Exchanges two names in one step, where Linux and the file system can. Returns whether it did."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    if rename is None:
+        return False
+    return rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
 
 
 def erase(path: Path) -> None:
+    """Deletes a file or a folder, if it exists."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -62,7 +71,7 @@ def erase(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """Like ``erase``, but a kill never leaves half a folder under its name."""
+    """Hides a file or folder and then deletes it, so that a kill never leaves half of it under its name."""
     erase(partial_of(path))
     erase(path.rename(partial_of(path)))
 
@@ -80,11 +89,13 @@ def _sync(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes ``text`` to ``path`` atomically, as UTF-8."""
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8", newline="")
 
 
 def copy(source: Path, target: Path) -> None:
+    """Copies a file or a folder to ``target`` atomically."""
     with replacing(target) as partial:
         if source.is_dir():
             _fill(partial, source, copy)
@@ -99,7 +110,7 @@ def _fill(folder: Path, source: Path, transfer: Callable[[Path, Path], None]) ->
 
 
 def link(source: Path, target: Path) -> None:
-    """A second name for ``source``, or a copy where the file system has no hard links."""
+    """Hard-links a file, or a folder's files, to ``target``. Where the file system cannot, it copies them."""
     with replacing(target) as partial:
         if source.is_dir():
             _fill(partial, source, link)

@@ -19,10 +19,11 @@ from trainer.chain.optimizer_modes import STATE_KEY
 from trainer.chain.runtime import State
 from trainer.chain.trees import map_leaves
 from trainer.engine.checkpoint import block_state, optimizer_state, serialize
-from trainer.engine.checkpoint.io import FORMAT_VERSION
+from trainer.engine.checkpoint.parameter_names import members
 from trainer.engine.checkpoint.rank_states import gather_for_checkpoint
 from trainer.engine.checkpoint.replica_states import ReplicaStates
 from trainer.engine.checkpoint.sharded.load import by_name, for_optimizers, load_weights
+from trainer.engine.checkpoint.versions import FORMAT_VERSION
 
 
 @dataclass
@@ -30,8 +31,8 @@ class _Fit:
     """The latest fit. A checkpoint that is saved after it can still continue it."""
 
     chain: Chain
-    built: State
-    """The optimizers' settings at its start."""
+    settings: State
+    """The optimizers' and schedulers' settings at its start."""
     replicas: ReplicaStates | None
 
 
@@ -44,7 +45,8 @@ class ChainCheckpoints:
     """
 
     def __init__(self, strategy: Strategy, sharded: bool) -> None:
-        self.strategy, self.sharded = strategy, sharded
+        self.strategy = strategy
+        self.sharded = sharded
         self.retained = block_state.RetainedState()
         self.pending: Any = None
         """A checkpoint whose weights are loaded, and whose blocks' state waits for the chain to start."""
@@ -60,13 +62,14 @@ class ChainCheckpoints:
     # Between Trainer calls
 
     def before_start(self) -> None:
-        """Looks at the weights before any block has sharded them."""
+        """Notes whether the last fit's state still applies. Call it before any block shards the weights."""
         self._uses_retained = self.pending is None and self.retained.fits(self._module)
 
     def start(self, chain: Chain, fitting: bool) -> None:
         """Gives a chain that has just started its state, from a checkpoint or from the last fit."""
         self._chain = chain
-        loaded, self.pending, retained = self.pending, None, self.retained.state
+        loaded, self.pending = self.pending, None
+        retained = self.retained.state
         if loaded is not None:
             load_weights(loaded["state_dict"], chain.site)
             # The model has its weights. Freeing the file's makes room for the blocks to copy their state.
@@ -74,18 +77,18 @@ class ChainCheckpoints:
             load_blocks(chain, loaded, fitting)
         elif retained is not None and self._uses_retained:
             block_state.load_shared_state(chain, retained["shared"])
-            if fitting and retained["shares"]:
-                block_state.load_own_state(chain, retained["shares"])
+            if fitting and retained["ranks"]:
+                block_state.load_rank_state(chain, retained["ranks"], chain.site.mesh.shape)
         elif retained is not None and any(retained["shared"]["blocks"].values()):
             chain.site.say("The weights have changed since the last fit, so its blocks' state is not used.")
         elif not fitting:
-            block_state.say_what_evaluation_lacks(chain, None)
+            block_state.warn_of_missing_state(chain, {})
         if fitting:
-            strategy, self.retained.state = self.strategy, None
-            built = optimizer_state.as_built(
-                strategy.optimizers, strategy.lr_scheduler_configs, chain.site.weights
+            self.retained.state = None
+            settings = optimizer_state.initial_settings(
+                self.strategy.optimizers, self.strategy.lr_scheduler_configs, chain.site.weights
             )
-            self.fit = _Fit(chain, built, ReplicaStates(chain) if chain.pace is Pace.APART else None)
+            self.fit = _Fit(chain, settings, ReplicaStates(chain) if chain.pace is Pace.APART else None)
 
     @contextmanager
     def retaining(self, chain: Chain, on_rank_zero: bool) -> Iterator[None]:
@@ -94,11 +97,11 @@ class ChainCheckpoints:
         With ``on_rank_zero``, rank 0 takes every rank's state, because the other processes are about to end.
         """
         world = chain.site.world
-        own = map_leaves(block_state.own_state(chain), lambda _, value: dtensor.local(value))
+        own = map_leaves(block_state.rank_state(chain), lambda _, value: dtensor.local(value))
         own = move_data_to_device(own, torch.device("cpu"))
-        shares = world.gather_object(own) if on_rank_zero else [own] * world.size
+        rank_states = world.gather_object(own) if on_rank_zero else [own] * world.size
         yield
-        self.retained.keep(block_state.shared_state(chain), shares, self._module)
+        self.retained.keep(block_state.shared_state(chain), rank_states, self._module)
 
     # Saving
 
@@ -119,8 +122,9 @@ class ChainCheckpoints:
         training_weights = fit.chain.modes.training_weights() if fit and fit.chain is self._chain else {}
         if fit is not None and own is not None and "optimizer_states" in checkpoint:
             if training_weights:
-                # Replicas that train apart each have their own.
-                (own if fit.replicas else shared["blocks"])[STATE_KEY] = training_weights
+                # Replicas that train apart each have their own train-mode weights.
+                holder = own if fit.replicas else shared["blocks"]
+                holder[STATE_KEY] = training_weights
             self._add_training_state(checkpoint["chain"], fit, path, own, resume)
             if resume is not None:
                 checkpoint["chain"]["seed"] = seed
@@ -128,7 +132,7 @@ class ChainCheckpoints:
             if fit is not None and training_weights:
                 stack.enter_context(fit.chain.in_eval_mode(training_weights))
                 self.retake_weights(checkpoint)
-                self._retake_optimizers(checkpoint)
+                self._refresh_optimizers(checkpoint)
             if fit is not None and fit.replicas is not None:
                 fit.replicas.add_to(checkpoint, path)
             yield
@@ -137,20 +141,21 @@ class ChainCheckpoints:
         self, saved: State, fit: _Fit, path: str, own: State, resume: State | None
     ) -> None:
         site = fit.chain.site
-        saved["built"], saved["mesh"] = fit.built, dict(site.mesh.shape)
-        saved["members"] = optimizer_state.members(self.strategy.optimizers, site.weights)
-        share = {"blocks": own} if resume is None else {"blocks": own, "continuation": resume}
+        saved["built"] = fit.settings
+        saved["mesh"] = dict(site.mesh.shape)
+        saved["members"] = members(self.strategy.optimizers, site.weights)
+        rank_state = {"blocks": own} if resume is None else {"blocks": own, "continuation": resume}
         if self.sharded:
-            saved["ranks"] = [share]
+            saved["ranks"] = [rank_state]
         elif own or resume is not None:
-            saved["ranks"] = gather_for_checkpoint(share, site.world, path)
+            saved["ranks"] = gather_for_checkpoint(rank_state, site.world, path)
 
     def synchronize_workers(self, checkpoint: State) -> None:
         """Under asynchronous training, brings the servers' state into the module and ``checkpoint``."""
         if self.fit is not None and isinstance(self.fit.chain, AsyncChain):
             # The checkpoint's weights share memory with the module's, and so follow them.
             self.fit.chain.synchronize(saving=True)
-            self._retake_optimizers(checkpoint)
+            self._refresh_optimizers(checkpoint)
 
     def retake_weights(self, checkpoint: State) -> None:
         """Replaces the checkpoint's weights by those that the module holds now."""
@@ -158,26 +163,36 @@ class ChainCheckpoints:
         state = checkpoint["current_model_state" if "current_model_state" in checkpoint else "state_dict"]
         state.update({name: value for name, value in self._module.state_dict().items() if name in state})
 
-    def _retake_optimizers(self, checkpoint: State) -> None:
+    def _refresh_optimizers(self, checkpoint: State) -> None:
         if "optimizer_states" in checkpoint:
             checkpoint["optimizer_states"] = [*map(self.strategy.optimizer_state, self.strategy.optimizers)]
 
     def _blocks_state(self) -> tuple[State, State | None]:
-        """What all ranks share, and this rank's own state if there is a fit to continue."""
+        """Returns the blocks' shared state, and this rank's own state if there is a fit to continue."""
         chain, retained = self._chain, self.retained.state
         if self.fit is not None and self.fit.chain is chain:
-            return block_state.shared_state(chain), block_state.own_state(chain)
-        if retained is not None and (self._uses_retained if chain else self.retained.fits(self._module)):
-            own = retained["shares"][self.fit.chain.site.world.rank] if self.fit else None
+            return block_state.shared_state(chain), block_state.rank_state(chain)
+        applies = self._uses_retained if chain else self.retained.fits(self._module)
+        if retained is not None and applies:
+            own = retained["ranks"][self.fit.chain.site.world.rank] if self.fit else None
             return retained["shared"], own
-        return block_state.shared_state(chain) if chain else block_state.no_state([]), None
+        return block_state.shared_state(chain) if chain else block_state.empty_state([]), None
 
     # Loading
 
     def load_optimizers(self, checkpoint: State, stock: bool) -> None:
-        """Loads the optimizers and each rank's own state. With ``stock``, as plain Lightning would."""
+        """Loads the optimizers and each rank's own state.
+
+        Args:
+            checkpoint: Its optimizer and scheduler states are adjusted to this run.
+            stock: Take the learning rate and the other options from the checkpoint, as plain Lightning does.
+
+        Raises:
+            Refused: If the saved state does not fit this run's optimizers or mesh.
+        """
         assert self.fit is not None
-        chain, built, saved = self.fit.chain, self.fit.built, checkpoint.get("chain", {})
+        chain, settings = self.fit.chain, self.fit.settings
+        saved = checkpoint.get("chain", {})
         optimizers, schedulers = self.strategy.optimizers, self.strategy.lr_scheduler_configs
         if not stock and len(checkpoint["optimizer_states"]) < len(optimizers):
             raise Refused(
@@ -189,42 +204,46 @@ class ChainCheckpoints:
         elif saved.get("replicas"):
             chain.site.say("The ranks continue from their saved average, and the optimizer of rank 0.")
         if "built" in saved:
-            optimizer_state.regroup(optimizers, saved, built, chain.site.weights)
-        states = checkpoint["optimizer_states"]
-        checkpoint["optimizer_states"] = for_optimizers(states, optimizers, saved, chain.site)
+            optimizer_state.match_parameters(optimizers, checkpoint, settings, chain.site.weights)
+        checkpoint["optimizer_states"] = for_optimizers(
+            checkpoint["optimizer_states"], optimizers, chain.site
+        )
         if "built" in saved and not stock:
-            if changes := optimizer_state.restore(optimizers, schedulers, checkpoint, built):
-                chain.site.say(f"The optimizer goes on under new settings: {'; '.join(changes)}.")
+            if changes := optimizer_state.restore(optimizers, schedulers, checkpoint, settings):
+                chain.site.say(f"The optimizer continues with new settings: {'; '.join(changes)}.")
         else:
             for optimizer, state in zip(optimizers, checkpoint["optimizer_states"], strict=False):
                 optimizer.load_state_dict(state)
-            if "built" not in saved or not optimizer_state.same_settings(saved["built"], built):
+            if "built" not in saved or not optimizer_state.same_settings(saved["built"], settings):
                 chain.site.say(
                     "As in plain Lightning, the learning rate, schedule and options come from the checkpoint."
                 )
         if "ranks" in saved:
-            block_state.load_own_state(chain, [share["blocks"] for share in saved["ranks"]])
+            rank_states = [entry["blocks"] for entry in saved["ranks"]]
+            block_state.load_rank_state(chain, rank_states, saved.get("mesh", {}))
         if chain.modes.optimizers:
             chain.modes.train(_training_weights(chain, saved))
             chain.weights_changed()
 
 
 def _training_weights(chain: Chain, saved: State) -> dict[str, Tensor] | None:
-    shares, world = saved.get("ranks", ()), chain.site.world
+    """Returns the saved train-mode weights of optimizers that have modes, if there are any for this rank."""
+    rank_states, world = saved.get("ranks", ()), chain.site.world
     weights = saved.get("blocks", {}).get(STATE_KEY)
-    if weights is None and len(shares) == world.size:
-        weights = shares[world.rank]["blocks"].get(STATE_KEY)
+    if weights is None and len(rank_states) == world.size:
+        weights = rank_states[world.rank]["blocks"].get(STATE_KEY)
     return by_name(weights, chain.site)
 
 
 def load_blocks(chain: Chain, checkpoint: Mapping[str, Any], fitting: bool) -> None:
     """Loads the state that the blocks share across ranks. For a fit, it first checks what has changed."""
+    # Plain Lightning counts the steps of all optimizers together.
     steps = [checkpoint.get("global_step", 0) // len(chain.updates) for _ in chain.updates]
-    saved = checkpoint.get("chain") or block_state.no_state(steps)
+    saved = checkpoint.get("chain") or block_state.empty_state(steps)
     if fitting:
         block_state.check_changes(chain, saved)
     else:
-        block_state.say_what_evaluation_lacks(chain, saved)
+        block_state.warn_of_missing_state(chain, saved.get("blocks", {}))
     block_state.load_shared_state(chain, saved)
 
 
@@ -244,7 +263,8 @@ def check_conversions(checkpoint: Mapping[str, Any], module: nn.Module) -> None:
 def make_hyperparameters_plain(checkpoint: State, keep_objects: bool) -> None:
     """Turns configs into plain containers, which ``torch.load`` reads with ``weights_only=True``."""
     for prefix in ("", "datamodule_"):
-        if (key := f"{prefix}hyper_parameters") in checkpoint:
+        key = f"{prefix}hyper_parameters"
+        if key in checkpoint:
             checkpoint[key] = serialize.plain(checkpoint[key], keep_objects)
             if f"{prefix}hparams_type" in checkpoint:
                 # A class cannot be loaded safely. Given any name, Lightning makes an AttributeDict.

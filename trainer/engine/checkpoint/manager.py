@@ -16,38 +16,50 @@ log = logging.getLogger("trainer")
 
 @dataclass(frozen=True)
 class Best:
+    """The best score of the monitored metric so far, and the step that reached it."""
+
     monitor: str
     mode: str
     score: float
     step: int
 
     def beats(self, other: "Best | None") -> bool:
+        """Whether this score is strictly better than ``other``'s."""
         if other is None:
             return True
         return self.score < other.score if self.mode == "min" else self.score > other.score
 
 
 def best_of(checkpoint: dict[str, Any]) -> Best | None:
+    """Returns the best score that ``checkpoint`` records, if any."""
     saved = checkpoint.get("supervisor", {}).get("best")
     return Best(**saved) if saved else None
 
 
 class CheckpointManager:
+    """Keeps the checkpoints in ``folder``, each of which is a file or a sharded folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.last, self.best = folder / "last.ckpt", folder / "best.ckpt"
+        self.last = folder / "last.ckpt"
+        self.best = folder / "best.ckpt"
 
     def numbered(self) -> dict[int, Path]:
-        """The step files, newest first."""
+        """Returns the step-N.ckpt checkpoints by step, newest first."""
         matches = (re.fullmatch(r"step-(\d+)\.ckpt", path.name) for path in self.folder.glob("step-*.ckpt"))
         return dict(sorted(((int(m[1]), self.folder / m[0]) for m in matches if m), reverse=True))
 
     def candidates(self) -> list[Path]:
+        """Returns the checkpoints that exist, in the order in which a resume tries them."""
         paths = self.last, atomic.previous_of(self.last), *self.numbered().values(), self.best
         return [path for path in paths if path.exists()]
 
     def newest_whole(self) -> Path:
-        """The checkpoint to resume from. Names each damaged one that it passes over."""
+        """Returns the newest intact checkpoint, and logs each damaged one that it skips.
+
+        Raises:
+            Refused: If there is none.
+        """
         damaged: list[str] = []
         for path in self.candidates():
             damage = find_damage(path)
@@ -57,18 +69,22 @@ class CheckpointManager:
                 return path
             damaged.append(f"{path} is damaged: {damage}.")
         raise Refused(
-            *damaged, f"resume: {self.folder} holds no whole checkpoint. Restore one, or start anew."
+            *damaged, f"resume: {self.folder} holds no whole checkpoint. Restore one, or start a new run."
         )
 
     def record(self, step: int, is_best: bool, keep: int | None) -> None:
-        """Files the last.ckpt that was just written."""
+        """Keeps the last.ckpt that was just written as step-N.ckpt, and as best.ckpt if it ``is_best``.
+
+        Only the newest ``keep`` numbered checkpoints stay. None keeps all.
+        """
         if is_best:
             # A copy, so that damage to one of the two never takes both.
             atomic.copy(self.last, self.best)
         if keep != 0:
             atomic.link(self.last, self.folder / f"step-{step}.ckpt")
-        for path in [] if keep is None else list(self.numbered().values())[keep:]:
-            atomic.remove(path)
+        if keep is not None:
+            for path in list(self.numbered().values())[keep:]:
+                atomic.remove(path)
 
     def continue_from(self, source: Path, step: int) -> None:
         """Makes ``source`` the newest checkpoint here. Later or damaged ones move aside, and none is lost."""
@@ -81,28 +97,40 @@ class CheckpointManager:
             later.append(self.best)
         later += [path for number, path in self.numbered().items() if number == step and find_damage(path)]
         if later or self.last.exists():
-            aside = next(p for n in itertools.count(1) if not (p := self.folder / f"replaced-{n}").exists())
+            names = (self.folder / f"replaced-{number}" for number in itertools.count(1))
+            aside = next(path for path in names if not path.exists())
             aside.mkdir()
             for path in later:
                 path.rename(aside / path.name)
             for path in (self.last, self.folder.parent / "metrics.csv"):
                 if path.exists():
                     atomic.copy(path, aside / path.name)
-            log.info(f"The run goes on from step {step}. The files that this replaces are in {aside}.")
+            log.info(f"The run continues from step {step}. The files that this replaces are in {aside}.")
         atomic.copy(source, self.last)
 
     def recover_best(
         self, claimed: Best | None, source: Path, step: int, rule: tuple[str, str], trust: bool
     ) -> Best | None:
-        """Makes best.ckpt what ``source``, the checkpoint of ``step``, claims to be the best so far.
+        """Makes best.ckpt the checkpoint that ``source`` records as the best so far.
 
-        A kill can come before best.ckpt is written, and a branch starts without one.
+        A kill can come before best.ckpt is written, and a run that branches from another starts without one.
+
+        Args:
+            claimed: The best score that ``source`` records.
+            source: The checkpoint that the run resumes from.
+            step: The step of ``source``.
+            rule: This run's monitored metric and mode.
+            trust: Whether checkpoints may hold Python objects.
+
+        Returns:
+            ``claimed``, or None if it was chosen by another rule or its checkpoint is gone.
         """
         if claimed is None or (claimed.monitor, claimed.mode) != rule:
             return None
         origin = CheckpointManager(source.parent)
-        numbered = (shelf.numbered().get(claimed.step) for shelf in (self, origin))
-        for path in dict.fromkeys((self.best, self.last if claimed.step == step else origin.best, *numbered)):
+        candidates: list[Path | None] = [self.best, self.last if claimed.step == step else origin.best]
+        candidates += [manager.numbered().get(claimed.step) for manager in (self, origin)]
+        for path in dict.fromkeys(candidates):
             if path is None or not path.exists():
                 continue
             if damage := find_damage(path):
@@ -111,12 +139,12 @@ class CheckpointManager:
                 if path != self.best:
                     atomic.copy(path, self.best)
                 return claimed
-        log.warning(f"The best checkpoint, of step {claimed.step}, is gone. The next one takes its place.")
+        log.warning(f"The best checkpoint, of step {claimed.step}, is gone. The next one replaces it.")
         return None
 
 
 def _step_of(path: Path) -> int:
-    """A file that holds objects is left where it is."""
+    """Returns a checkpoint's step. One that cannot be loaded safely counts as step 0, and so is not moved."""
     try:
         return peek(path).get("global_step", 0)
     except Refused:

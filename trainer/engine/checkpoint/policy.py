@@ -11,7 +11,10 @@ DEFAULT_MONITOR = "val_loss"
 
 
 def monitored(metrics: Mapping[str, Any], monitor: str | None) -> Any:
-    """With several validation loaders Lightning adds their numbers to each name. The first one counts."""
+    """Returns the value of the metric ``monitor``, or None.
+
+    With several validation loaders, Lightning adds each one's index to the name. The first loader counts.
+    """
     return metrics.get(monitor or "", metrics.get(f"{monitor}/dataloader_idx_0"))
 
 
@@ -20,6 +23,8 @@ def _zero_is_never(value: Any) -> Any:
 
 
 class CheckpointPolicy(BaseModel):
+    """When a run saves checkpoints, which of them it keeps, and what it accepts on resume."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     every_n_steps: Annotated[Integer | None, Field(ge=1), BeforeValidator(_zero_is_never)] = None

@@ -1,6 +1,7 @@
 """Brings each rank's own state to rank 0 for a checkpoint, in memory that does not grow with the ranks."""
 
 import mmap
+import pickle
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,17 +17,17 @@ from trainer.chain.distributed.group import Ranks
 from trainer.chain.runtime import State
 from trainer.chain.trees import map_leaves
 from trainer.engine.checkpoint import spool
-from trainer.engine.checkpoint.io import CheckpointNotWritten
 from trainer.engine.checkpoint.storages import Packed, Packing, Unpacking, is_plain
+from trainer.engine.checkpoint.torch_file import CheckpointNotWritten
 
 _CPU = torch.device("cpu")
 _CHUNK_BYTES = 1 << 22
 # A state with less than this in tensors, such as a data position and random generators, is simply pickled.
-_LEAST_SPOOLED_BYTES = 1 << 16
+_MIN_SPOOLED_BYTES = 1 << 16
 
 
 def gather_for_checkpoint(state: State, ranks: Ranks, path: str) -> list[State]:
-    """Every rank's state on rank 0, with its tensors on the CPU, and an empty list on the other ranks.
+    """Returns every rank's state on rank 0, with its tensors on the CPU, and an empty list on other ranks.
 
     The ranks send their tensors in turn, and rank 0 writes them to a temporary file beside ``path`` as they
     arrive. If that fails or a rank is lost, all ranks that are left raise the same error.
@@ -44,60 +45,67 @@ def gather_for_checkpoint(state: State, ranks: Ranks, path: str) -> list[State]:
     return [move_data_to_device(state, _CPU), *others]
 
 
-def _lost(rank: int, path: str, cause: RuntimeError) -> RuntimeError:
-    return RuntimeError(
-        f"Could not write {path}: rank {rank} has stopped or does not answer. Earlier checkpoints are whole: "
-        f"see that rank's log for the cause, then resume. ({cause})"
-    )
+class RankLost(RuntimeError):
+    """A rank stopped while the states were gathered."""
 
 
-def _send_object(value: Any, rank: int, ranks: Ranks) -> None:
-    dist.send_object_list([value], dst=rank, group=ranks.host_group, device=_CPU)
+@contextmanager
+def _communicating(peer: int, path: str) -> Iterator[None]:
+    """Surrounds a send or a receive. gloo reports a lost peer as a plain ``RuntimeError``."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise RankLost(
+            f"Could not write {path}: rank {peer} has stopped or does not answer. Earlier checkpoints are "
+            f"whole: see that rank's log for the cause, then resume. ({error})"
+        ) from error
 
 
-def _receive_object(rank: int, ranks: Ranks) -> Any:
-    box = [None]
-    dist.recv_object_list(box, src=rank, group=ranks.host_group, device=_CPU)
-    return box[0]
+def _send_object(value: Any, peer: int, ranks: Ranks, path: str) -> None:
+    # Pickled first, so that a value which cannot be pickled is not reported as a lost rank.
+    data = pickle.dumps(value)
+    with _communicating(peer, path):
+        dist.send_object_list([data], dst=ranks.members[peer], group=ranks.host_group, device=_CPU)
+
+
+def _receive_object(peer: int, ranks: Ranks, path: str) -> Any:
+    box = [b""]
+    with _communicating(peer, path):
+        dist.recv_object_list(box, src=ranks.members[peer], group=ranks.host_group, device=_CPU)
+    return pickle.loads(box[0])
 
 
 def _send(state: State, ranks: Ranks, path: str) -> None:
+    """Sends rank 0 an outline of ``state`` without the tensors' values, and then those in chunks."""
     packing = Packing()
     outline = map_leaves(
         state, lambda _, value: packing.add(value) if is_plain(value) and value.numel() else value
     )
-    if packing.nbytes < _LEAST_SPOOLED_BYTES:
+    if packing.nbytes < _MIN_SPOOLED_BYTES:
         outline, packing = state, Packing()
-    outline = move_data_to_device(outline, _CPU)
-    try:
-        _send_object((outline, packing.nbytes), 0, ranks)
-        for chunk in _chunks(packing):
-            dist.send(chunk, dst=0, group=ranks.host_group)
-        failure = _receive_object(0, ranks)
-    except RuntimeError as error:
-        if not _is_from_gloo(error):
-            raise
-        raise _lost(0, path, error) from error
+    _send_object((move_data_to_device(outline, _CPU), packing.nbytes), 0, ranks, path)
+    for chunk in _chunks(packing):
+        with _communicating(0, path):
+            dist.send(chunk, dst=ranks.members[0], group=ranks.host_group)
+    failure = _receive_object(0, ranks, path)
     if failure is not None:
         raise failure
 
 
-def _is_from_gloo(error: RuntimeError) -> bool:
-    return isinstance(error, dist.DistError) or "gloo" in str(error) or "pair closure" in str(error)
-
-
 def _chunks(packing: Packing) -> Iterator[Tensor]:
-    """The packed storages' bytes, ``_CHUNK_BYTES`` at a time. One storage at a time leaves the device."""
-    chunk, sent = torch.zeros(min(_CHUNK_BYTES, packing.nbytes), dtype=torch.uint8, device=_CPU), 0
+    """Yields the packed bytes, ``_CHUNK_BYTES`` at a time. One storage at a time leaves the device."""
+    chunk = torch.zeros(min(_CHUNK_BYTES, packing.nbytes), dtype=torch.uint8, device=_CPU)
+    sent = 0
     for position, storage in packing.storages.items():
-        left = torch.empty(0, dtype=torch.uint8, device=_CPU).set_(storage.cpu())
-        while len(left):
+        remaining = torch.empty(0, dtype=torch.uint8, device=_CPU).set_(storage.cpu())
+        while len(remaining):
             if position == sent + _CHUNK_BYTES:
                 yield chunk
                 sent = position
-            room = chunk[position - sent :][: len(left)]
-            room.copy_(left[: len(room)])
-            position, left = position + len(room), left[len(room) :]
+            target = chunk[position - sent :][: len(remaining)]
+            target.copy_(remaining[: len(target)])
+            position += len(target)
+            remaining = remaining[len(target) :]
     if packing.nbytes:
         yield chunk[: packing.nbytes - sent]
 
@@ -106,33 +114,33 @@ class _Receiver:
     """Rank 0's side. After a failure it still takes what the others send, so that it can tell them of it."""
 
     def __init__(self, ranks: Ranks, path: str) -> None:
-        self.ranks, self.path = ranks, path
+        self.ranks = ranks
+        self.path = path
         self.folder = Path(tempfile.gettempdir()) if "://" in path else Path(path).parent
         self.file: IO[bytes] | None = None
         self.failure: Exception | None = None
 
     def receive_all(self) -> list[State]:
+        """Returns the states of ranks 1 and up, or raises the first failure on every rank that is left."""
         outlines: dict[int, tuple[State, int]] = {}
         size = 0
         for rank in range(1, self.ranks.size):
             try:
-                outline, nbytes = _receive_object(rank, self.ranks)
+                outline, nbytes = _receive_object(rank, self.ranks, self.path)
                 self._receive_bytes(rank, size, nbytes)
-            except RuntimeError as error:
-                if not _is_from_gloo(error):
-                    raise
-                self.failure = self.failure or _lost(rank, self.path, error)
+            except RankLost as error:
+                self.failure = self.failure or error
                 continue
             outlines[rank] = outline, size
             size += -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
         states = []
         if self.failure is None:
-            with self._on_disk():
+            with self._recording_disk_errors():
                 states = self._unpacked(list(outlines.values()))
         for rank in outlines:
             # A rank that is lost after it has sent its state fails the next collective.
-            with suppress(RuntimeError):
-                _send_object(self.failure, rank, self.ranks)
+            with suppress(RankLost):
+                _send_object(self.failure, rank, self.ranks, self.path)
         if self.failure is not None:
             raise self.failure
         return states
@@ -141,9 +149,10 @@ class _Receiver:
         buffer = torch.empty(min(_CHUNK_BYTES, nbytes), dtype=torch.uint8, device=_CPU)
         for position in range(0, nbytes, _CHUNK_BYTES):
             chunk = buffer[: nbytes - position]
-            dist.recv(chunk, src=rank, group=self.ranks.host_group)
+            with _communicating(rank, self.path):
+                dist.recv(chunk, src=self.ranks.members[rank], group=self.ranks.host_group)
             if self.failure is None:
-                with self._on_disk():
+                with self._recording_disk_errors():
                     self._write(chunk, base + position)
 
     def _write(self, chunk: Tensor, position: int) -> None:
@@ -158,21 +167,22 @@ class _Receiver:
         if self.file is None:
             return [outline for outline, _ in outlines]
         mapping = spool.map_file(self.file)
-        return [_filled(outline, Unpacking(mapping, base)) for outline, base in outlines]
+        return [_with_tensors(outline, Unpacking(mapping, base)) for outline, base in outlines]
 
     @contextmanager
-    def _on_disk(self) -> Iterator[None]:
+    def _recording_disk_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             self.failure = CheckpointNotWritten(self.folder / Path(self.path).name, error)
 
     def close(self) -> None:
+        """Closes the temporary file. Its mapping keeps the data until the checkpoint is written."""
         if self.file is not None:
             # Closing flushes, which on a full disk fails once more.
             with suppress(OSError):
                 self.file.close()
 
 
-def _filled(outline: State, block: Unpacking) -> State:
+def _with_tensors(outline: State, block: Unpacking) -> State:
     return map_leaves(outline, lambda _, value: block.tensor(value) if isinstance(value, Packed) else value)

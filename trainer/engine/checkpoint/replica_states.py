@@ -1,7 +1,7 @@
-"""Checkpoints and final weights, for chains whose ranks hold different models between meetings.
+"""Checkpoints and final weights for chains whose replicas train apart between synchronizations.
 
-A checkpoint's usual keys hold the one model that the ranks agree on, so that anything can load it. Under
-``Pace.APART`` each rank's own model, optimizer and blocks are saved beside that, for an exact resume.
+A checkpoint's usual keys hold the replicas' averaged model, so that anything can load it. Each rank's own
+model, optimizers and block state are saved beside that, under ``chain.replicas``, for an exact resume.
 """
 
 from typing import Any
@@ -12,9 +12,11 @@ from torch import Tensor
 
 from trainer.chain.chain import Chain
 from trainer.chain.runtime import State
-from trainer.engine.checkpoint.io import read_in
+from trainer.engine.checkpoint.block_state import model_axes
+from trainer.engine.checkpoint.parameter_names import Groups, reorder, same_members
 from trainer.engine.checkpoint.rank_states import gather_for_checkpoint
 from trainer.engine.checkpoint.state_means import mean_of, mean_over_ranks
+from trainer.engine.checkpoint.torch_file import read_in
 from trainer.engine.data.fingerprint import digest
 
 
@@ -22,52 +24,74 @@ class ReplicaStates:
     """The replicas of one fit under ``Pace.APART``. It outlasts the fit, for checkpoints saved afterwards."""
 
     def __init__(self, chain: Chain) -> None:
-        self.chain, self.ranks, self.module = chain, chain.site.world, chain.site.module
-        self.parted: tuple[State, str] | None = None
-        """Once the fit has ended: this rank's own model, and a digest of the one that took its place."""
+        self.chain = chain
+        self.world = chain.site.world
+        self.module = chain.site.module
+        self._final: tuple[State, str] | None = None
+        """Once the fit has ended: this rank's own replica, and a digest of the average that replaced it."""
 
-    def _own(self) -> State:
+    def _replica(self) -> State:
         blocks = {name: runtime.state_dict() for name, runtime in self.chain.runtimes.items()}
-        return _on_host({"weights": dict(self.module.state_dict()), "blocks": blocks})
+        return _cpu_copy({"weights": dict(self.module.state_dict()), "blocks": blocks})
 
     def add_to(self, checkpoint: State, path: str) -> None:
-        """The other ranks' tensors wait in a temporary file beside ``path``."""
-        if self.parted is None:
-            own, state = self._own(), checkpoint["state_dict"]
+        """Puts the averaged model and every replica in the checkpoint of rank 0. All ranks call this.
+
+        The other ranks' tensors wait in a temporary file beside ``path``.
+        """
+        if self._final is None:
+            own, state = self._replica(), checkpoint["state_dict"]
             with self.chain.exchange.averaged_model():
                 for name, live in self.module.state_dict().items():
                     # A callback may have put other weights in the checkpoint.
                     if torch.is_tensor(live) and _shares_memory(state.get(name), live):
-                        state[name] = _on_host(live)
-        elif self.ranks.all_reduce_numbers([self.parted[1] == self._digest()], "min")[0]:
-            own = self.parted[0]
+                        state[name] = _cpu_copy(live)
         else:
-            return
+            own, final_digest = self._final
+            if not self.world.all_reduce_numbers([final_digest == self._digest()], "min")[0]:
+                # The weights have changed since the fit, so its replicas no longer belong to them.
+                return
         resumable = "optimizer_states" in checkpoint
-        optimizers = _on_host(checkpoint["optimizer_states"]) if resumable and self.ranks.rank else []
-        replica = {**own, "optimizers": optimizers} if resumable else {"blocks": own["blocks"]}
-        replicas = gather_for_checkpoint(replica, self.ranks, path)
+        replica = (
+            {**own, "optimizers": self._optimizers(checkpoint)} if resumable else {"blocks": own["blocks"]}
+        )
+        replicas = gather_for_checkpoint(replica, self.world, path)
         if replicas:
             checkpoint["chain"]["blocks"] = mean_of([replica["blocks"] for replica in replicas])
-        if replicas and resumable:
-            checkpoint["chain"]["replicas"] = replicas
+            if resumable:
+                checkpoint["chain"]["replicas"] = replicas
+
+    def _optimizers(self, checkpoint: State) -> list[State]:
+        """This rank's optimizer states, in the parameter order of rank 0, which the checkpoint lists."""
+        own_order: list[Groups] = checkpoint["chain"].get("members", [])
+        saved_order = self.world.broadcast_object(own_order)
+        if self.world.rank == 0:
+            # They are the checkpoint's optimizer_states.
+            return []
+        states = _cpu_copy(checkpoint["optimizer_states"])
+        for number, (own, saved) in enumerate(zip(own_order, saved_order, strict=True)):
+            if own != saved and same_members(own, saved) and "param_groups" in states[number]:
+                states[number] = reorder(states[number], own, saved)
+        return states
 
     def load(self, checkpoint: State) -> None:
-        """Comes before the optimizers are loaded from ``checkpoint``."""
-        replicas = checkpoint.get("chain", {}).get("replicas", ())
-        if len(replicas) != self.ranks.size:
-            if replicas:
-                self.chain.site.say(
-                    "The ranks go on from their saved average, and the first one's optimizer."
-                )
+        """Restores this rank's replica, and puts its optimizer states in ``checkpoint``, to load next."""
+        saved = checkpoint.get("chain", {})
+        replicas = saved.get("replicas")
+        if not replicas:
             return
-        own = read_in(replicas[self.ranks.rank])
+        same_split = model_axes(saved.get("mesh", {})) == model_axes(self.chain.site.mesh.shape)
+        if len(replicas) != self.world.size or not same_split:
+            self.chain.site.say("The ranks continue from their saved average, and the optimizer of rank 0.")
+            return
+        own = read_in(replicas[self.world.rank])
         self.chain.load_weights(own["weights"])
         self._load_blocks(own["blocks"])
         if own["optimizers"]:
+            # An exact resume may have rewound the hyperparameters, in the groups of rank 0.
             checkpoint["optimizer_states"] = [
-                {**mine, "param_groups": first["param_groups"]} if "param_groups" in first else mine
-                for mine, first in zip(own["optimizers"], checkpoint["optimizer_states"], strict=True)
+                {**state, "param_groups": shared["param_groups"]} if "param_groups" in shared else state
+                for state, shared in zip(own["optimizers"], checkpoint["optimizer_states"], strict=True)
             ]
 
     def _load_blocks(self, states: State) -> None:
@@ -76,13 +100,13 @@ class ReplicaStates:
                 runtime.load_state_dict(states[name])
 
     def finish(self) -> None:
-        """Leaves every rank with the averaged model."""
-        own = self._own()
+        """Leaves every rank with the averaged model. All ranks call this at the end of the fit."""
+        own = self._replica()
         with self.chain.exchange.averaged_model():
-            averaged = _on_host(self.module.state_dict())
+            averaged = _cpu_copy(self.module.state_dict())
         self.chain.load_weights(averaged)
-        self._load_blocks(mean_over_ranks(own["blocks"], self.ranks))
-        self.parted = own, self._digest()
+        self._load_blocks(mean_over_ranks(own["blocks"], self.world))
+        self._final = own, self._digest()
 
     def _digest(self) -> str:
         return digest(list(self.chain.site.weights.values()))
@@ -92,5 +116,5 @@ def _shares_memory(value: Any, live: Tensor) -> bool:
     return torch.is_tensor(value) and live.layout == torch.strided and value.data_ptr() == live.data_ptr()
 
 
-def _on_host(value: Any) -> Any:
+def _cpu_copy(value: Any) -> Any:
     return apply_to_collection(value, Tensor, lambda tensor: tensor.detach().to("cpu", copy=True))

@@ -10,40 +10,54 @@ from typing import Any
 import numpy as np
 import torch
 
-_ARRAY, _DEQUE = "__ndarray__", "__deque__"
+from trainer.chain.trees import Keys, map_leaves
+
+_ARRAY = "__ndarray__"
+_DEQUE = "__deque__"
 _BASIC = (str, bytes, bool, int, float, type(None), torch.Tensor, torch.dtype)
 
 
-def encode(value: Any) -> Any:
-    """Reversible. Objects other than NumPy's arrays and numbers, and deques, stay as they are."""
+def encode(tree: Any) -> Any:
+    """Returns ``tree`` with NumPy's arrays and numbers, and deques, as dicts that ``decode`` turns back."""
+    return map_leaves(tree, _encode_leaf, is_leaf=_is_leaf)
+
+
+def decode(tree: Any) -> Any:
+    """Returns what was given to ``encode``."""
+    return map_leaves(tree, _decode_leaf, is_leaf=_is_leaf)
+
+
+def _is_leaf(value: Any) -> bool:
+    if type(value) in (dict, OrderedDict):
+        return _ARRAY in value or _DEQUE in value
+    # Other kinds of dict are users' objects, which stay as they are.
+    return isinstance(value, dict)
+
+
+def _encode_leaf(_: Keys, value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         data = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
         return {_ARRAY: data, "dtype": value.dtype.str, "shape": shape}
     if type(value) is deque:
         return {_DEQUE: encode(list(value)), "maxlen": value.maxlen}
-    return _map(value, encode)
+    return value
 
 
-def decode(value: Any) -> Any:
+def _decode_leaf(_: Keys, value: Any) -> Any:
     if isinstance(value, dict) and _ARRAY in value:
         flat = np.frombuffer(value[_ARRAY].numpy().tobytes(), value["dtype"])
         return flat[0] if value["shape"] is None else flat.reshape(value["shape"]).copy()
     if isinstance(value, dict) and _DEQUE in value:
         return deque(decode(value[_DEQUE]), value["maxlen"])
-    return _map(value, decode)
-
-
-def _map(value: Any, function: Any) -> Any:
-    if type(value) in (dict, OrderedDict):
-        return type(value)((key, function(item)) for key, item in value.items())
-    if type(value) in (list, tuple):
-        return type(value)(map(function, value))
     return value
 
 
 def plain(value: Any, keep_objects: bool = False) -> Any:
-    """Settings as plain containers, for the record. Other objects are named, or else kept as they are."""
+    """Returns settings, such as an OmegaConf config, as plain dicts, lists and values. It cannot be undone.
+
+    Any other object becomes its class's name, or with ``keep_objects`` stays as it is.
+    """
     if type(value) in _BASIC or isinstance(value, torch.Tensor):
         return value
     if isinstance(value, Mapping):

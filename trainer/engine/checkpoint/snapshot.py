@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trainer.chain.distributed import dtensor
-from trainer.chain.trees import map_leaves
+from trainer.chain.trees import flatten
 from trainer.engine.checkpoint.spool import is_spooled
 from trainer.engine.checkpoint.storages import Packing, Unpacking, is_plain
 
@@ -28,33 +28,35 @@ class PinnedBuffer:
         self._unpin: weakref.finalize | None = None
 
     def take(self, nbytes: int) -> mmap.mmap:
-        """At least ``nbytes``. The copy that had them before must no longer be in use."""
+        """Returns at least ``nbytes`` of pinned memory. The previous copy in it must no longer be in use."""
         if self._memory is not None and nbytes <= self.nbytes:
             return self._memory
         if self._unpin is not None:
             self._unpin()
-        self._memory, self.nbytes = None, 0
+        self._memory = None
+        self.nbytes = 0
         # A shared mapping, because forking a loader's workers would make a private one's pages move.
         memory = mmap.mmap(-1, nbytes, mmap.MAP_SHARED)
-        whole = torch.frombuffer(memory, dtype=torch.uint8)
-        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(whole.data_ptr(), nbytes, 0))
-        self._unpin = weakref.finalize(self, _unpin, whole)
+        buffer = torch.frombuffer(memory, dtype=torch.uint8)
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), nbytes, 0))
+        self._unpin = weakref.finalize(self, _unpin, buffer)
         self._unpin.atexit = False
-        self._memory, self.nbytes = memory, nbytes
+        self._memory = memory
+        self.nbytes = nbytes
         return memory
 
 
-def _unpin(whole: Tensor) -> None:
-    torch.cuda.cudart().cudaHostUnregister(whole.data_ptr())
+def _unpin(buffer: Tensor) -> None:
+    torch.cuda.cudart().cudaHostUnregister(buffer.data_ptr())
 
 
 def _tensors(state: Any) -> list[Tensor]:
-    found: dict[int, Any] = {}
-    map_leaves(state, lambda _, value: found.setdefault(id(value), value))
-    return [value for value in found.values() if isinstance(value, Tensor)]
+    """The distinct tensors in ``state``."""
+    return list({id(value): value for value in flatten(state).values() if isinstance(value, Tensor)}.values())
 
 
 def _is_packed(tensor: Tensor) -> bool:
+    """Whether its copy goes into the one block of memory that most tensors share."""
     return is_plain(tensor) and tensor.numel() > 0 and not is_spooled(tensor)
 
 
@@ -63,20 +65,24 @@ def _gpus(tensors: list[Tensor]) -> set[torch.device]:
 
 
 def size_of(state: Any) -> int:
+    """Returns the bytes of host memory that a ``snapshot`` of ``state`` takes."""
     parts = [dtensor.local(tensor) for tensor in _tensors(state)]
     others = (part.numel() * part.element_size() for part in parts if not is_plain(part))
     return Packing(filter(_is_packed, parts)).nbytes + sum(others)
 
 
 def snapshot(state: T, pinned: PinnedBuffer | None = None) -> T:
-    """Tensors that share memory, as tied weights do, share it in the copy too."""
+    """Returns a deep copy of ``state`` on the host. Tensors that share memory, as tied weights do, still do.
+
+    Copies from a GPU go into ``pinned``, if it is given, which is faster.
+    """
     tensors = _tensors(state)
     copies: dict[int, Any] = {}
     for tensor in tensors:
         if dtensor.is_distributed(tensor):
             copies[id(tensor)] = tensor.detach().to("cpu", copy=True)
         elif is_plain(tensor) and is_spooled(tensor):
-            # Nothing writes to it.
+            # Nothing writes to a spooled tensor, so it needs no copy.
             copies[id(tensor)] = tensor
     if packable := list(filter(_is_packed, tensors)):
         copies |= _packed_copies(packable, pinned)

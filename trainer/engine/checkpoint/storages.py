@@ -19,7 +19,7 @@ def is_plain(value: Any) -> bool:
 
 
 class Packed(NamedTuple):
-    """A tensor without its values."""
+    """Where a tensor lies in a block of memory, and how to rebuild it from there."""
 
     start: int
     """Where its storage starts in the block."""
@@ -32,23 +32,25 @@ class Packed(NamedTuple):
 
 
 class Packing:
-    """Assigns each storage a place in the block. Tensors that share memory, as tied weights do, share one."""
+    """Gives each storage an offset in the block. Tensors that share memory, like tied weights, share one."""
 
     def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
         self.storages: dict[int, UntypedStorage] = {}
-        """By where they start in the block."""
+        """The storages, by their offset in the block."""
         self.nbytes = 0
         self._starts: dict[tuple[torch.device, int], int] = {}
         for tensor in tensors:
             self.add(tensor)
 
     def add(self, tensor: Tensor) -> Packed:
-        """``tensor`` is plain and not empty."""
+        """Returns where ``tensor`` lies, and adds its storage if that is new. It is plain and not empty."""
         storage = tensor.untyped_storage()
         key = tensor.device, storage.data_ptr()
         if key not in self._starts:
-            self._starts[key] = start = -(-self.nbytes // _ALIGNMENT) * _ALIGNMENT
-            self.storages[start], self.nbytes = storage, start + storage.nbytes()
+            start = -(-self.nbytes // _ALIGNMENT) * _ALIGNMENT
+            self._starts[key] = start
+            self.storages[start] = storage
+            self.nbytes = start + storage.nbytes()
         layout = int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
         return Packed(self._starts[key], storage.nbytes(), tensor.dtype, *layout, tensor.requires_grad)
 
@@ -57,10 +59,12 @@ class Unpacking:
     """Makes tensors that use the block's memory, from ``base`` on, and keep the block alive."""
 
     def __init__(self, block: mmap.mmap, base: int = 0) -> None:
-        self._block, self._base = block, base
+        self._block = block
+        self._base = base
         self._storages: dict[int, UntypedStorage] = {}
 
     def storage(self, start: int, nbytes: int) -> UntypedStorage:
+        """Returns the storage at offset ``start``."""
         # Slices of one tensor would share its storage, which torch.save writes as a whole.
         if start not in self._storages:
             part = torch.frombuffer(self._block, dtype=torch.uint8, offset=self._base + start, count=nbytes)
@@ -68,6 +72,7 @@ class Unpacking:
         return self._storages[start]
 
     def tensor(self, packed: Packed) -> Tensor:
+        """Returns the tensor that ``packed`` describes."""
         tensor = torch.empty(0, dtype=packed.dtype, device="cpu")
         tensor.set_(self.storage(packed.start, packed.nbytes), packed.offset, packed.shape, packed.stride)
         return tensor.requires_grad_(packed.requires_grad)

@@ -1,4 +1,8 @@
-"""The checkpoint folder: tensors in torch.distributed.checkpoint's format, beside the rest and checksums."""
+"""The files of a checkpoint folder.
+
+Large tensors are in ``torch.distributed.checkpoint``'s format. ``meta.pt`` holds everything else, with a
+reference in place of each of them, ``rank-R.pt`` a rank's own state, and ``manifest.json`` the checksums.
+"""
 
 import json
 import pickle
@@ -15,37 +19,43 @@ from torch import Tensor
 from trainer.chain import Refused
 from trainer.chain.distributed.group import Ranks
 
-REST, MANIFEST, INDEX = "meta.pt", "manifest.json", ".metadata"
-_PIECE_BYTES = 1 << 22
+META_FILE = "meta.pt"
+MANIFEST = "manifest.json"
+INDEX = ".metadata"
+_READ_BYTES = 1 << 22
 
 
 def rank_file(rank: int) -> str:
+    """Returns the name of the file with the own state of global rank ``rank``."""
     return f"rank-{rank}.pt"
 
 
-def mark(path: Path) -> list[int]:
-    """A file's size and checksum."""
+def size_and_checksum(path: Path) -> list[int]:
+    """Returns a file's size in bytes and its CRC-32."""
     size = checksum = 0
     with path.open("rb") as file:
-        while piece := file.read(_PIECE_BYTES):
-            size, checksum = size + len(piece), zlib.crc32(piece, checksum)
+        while chunk := file.read(_READ_BYTES):
+            size += len(chunk)
+            checksum = zlib.crc32(chunk, checksum)
     return [size, checksum]
 
 
-def marks_of(folder: Path, rank: int) -> dict[str, list[int]]:
-    """Of the files that ``rank`` wrote."""
-    patterns = [f"__{rank}_*", rank_file(rank), *([REST, INDEX] if rank == 0 else [])]
-    return {path.name: mark(path) for pattern in patterns for path in folder.glob(pattern)}
+def manifest_entries(folder: Path, rank: int) -> dict[str, list[int]]:
+    """Returns the size and checksum of each file that ``rank`` wrote, by the file's name."""
+    patterns = [f"__{rank}_*", rank_file(rank)]
+    if rank == 0:
+        patterns += [META_FILE, INDEX]
+    return {path.name: size_and_checksum(path) for pattern in patterns for path in folder.glob(pattern)}
 
 
 def find_damage(folder: Path, rank: int = 0, size: int = 1) -> str | None:
-    """Checks every ``size``-th file, so that ranks can share the work."""
+    """Returns what is wrong with the folder, or None. Each of ``size`` ranks verifies some of the files."""
     try:
-        marks = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
-        if not {REST, INDEX} <= marks.keys():
-            raise ValueError
-        for name in sorted(marks)[rank::size]:
-            if mark(folder / name) != marks[name]:
+        manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
+        if not {META_FILE, INDEX} <= manifest.keys():
+            return f"{MANIFEST} is unreadable"
+        for name in sorted(manifest)[rank::size]:
+            if size_and_checksum(folder / name) != manifest[name]:
                 return f"{name} fails its checksum"
     except PermissionError as error:
         raise Refused(f"{error.filename} cannot be read: {error.strerror}. Fix its permissions.") from None
@@ -57,7 +67,7 @@ def find_damage(folder: Path, rank: int = 0, size: int = 1) -> str | None:
 
 
 def write_tensors(tensors: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> None:
-    """Each rank writes its own parts. A whole tensor comes from the first rank that offers it."""
+    """Writes each rank's shards. Where several ranks hold the same values, the lowest one writes them."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")
@@ -73,7 +83,7 @@ def write_tensors(tensors: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> 
 
 
 def read_tensors(targets: Mapping[str, Tensor], folder: Path) -> None:
-    """Fills ``targets``. Of a split tensor, only the stored pieces that overlap this rank's are read."""
+    """Fills ``targets``, by key. For a DTensor, only stored shards that overlap this rank's are read."""
     reader = _Reader(folder)
     try:
         with warnings.catch_warnings():
@@ -86,21 +96,25 @@ def read_tensors(targets: Mapping[str, Tensor], folder: Path) -> None:
         raise Refused(f"{folder} cannot be read: {cause}. Resume from an earlier checkpoint.") from cause
 
 
-def _causes(error: Any) -> list[BaseException]:
+def _causes(error: dcp.CheckpointException) -> list[BaseException]:
     return [failure[0] for failure in error.failures.values()]
 
 
 class _Writer(dcp.FileSystemWriter):
+    """Raises the file system's own error, such as that of a full disk."""
+
     def write_data(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return super().write_data(*args, **kwargs)
         except RuntimeError as error:
             # Closing the archive fails too, and hides the real cause.
-            raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
 
 
 class _Reader(dcp.FileSystemReader):
-    """torch reads the index with plain pickle, which would run whatever the file names."""
+    """Reads the index safely. torch uses plain pickle, which would run whatever the file names."""
 
     failure: Exception | None = None
     """Why the index could not be read, which torch 2.11 does not pass on."""
@@ -131,11 +145,13 @@ _INDEX_CLASSES: Mapping[str, Iterable[str]] = {
 
 
 class _IndexUnpickler(pickle.Unpickler):
+    """Loads only the classes that an index is made of."""
+
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("pathlib") and name == "PosixPath":
             return PurePosixPath
-        is_type = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-        if not is_type and name not in _INDEX_CLASSES.get(module, ()):
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if not is_dtype and name not in _INDEX_CLASSES.get(module, ()):
             raise Refused(
                 f"The checkpoint's {INDEX} names {module}.{name}, and loading that could run code. "
                 "Use a checkpoint that this program wrote."

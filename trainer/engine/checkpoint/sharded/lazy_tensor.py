@@ -1,100 +1,153 @@
-"""Tensors that stay in a checkpoint folder until it is known which part of each this rank needs."""
+"""Tensors that stay in a checkpoint folder until it is known which shard of each this rank needs."""
 
-from collections.abc import Callable, Mapping
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
 
 from trainer.chain.distributed import dtensor
-from trainer.chain.trees import map_leaves
+from trainer.chain.trees import Keys, map_leaves
 
-_MARK = "__stored__"
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor
 
-Keys = tuple[Any, ...]
+_REFERENCE_KEY = "__stored__"
 
 
 @dataclass(frozen=True)
 class LazyTensor:
+    """A tensor that has not been read yet from a checkpoint folder."""
+
     folder: Path
     key: str
+    """Its key in the folder's ``torch.distributed.checkpoint`` files."""
     shape: torch.Size
+    """The unsharded shape."""
     dtype: torch.dtype
-    layout: str
-    """How it was held when it was saved: ``whole``, or as a DTensor of ``rows`` or of ``copies``."""
+    placements: Sequence[tuple[str, int | None]]
+    """Each mesh axis that it was saved on, with the dimension that was sharded there, or None if it was
+    replicated. A plain tensor has none."""
 
 
 def reference(key: str, tensor: Tensor) -> dict[str, Any]:
-    layout = "rows" if dtensor.is_split(tensor) else "copies" if dtensor.is_distributed(tensor) else "whole"
-    return {_MARK: key, "shape": list(tensor.shape), "dtype": tensor.dtype, "layout": layout}
+    """Returns the plain values that take the place of a tensor which is stored under ``key``."""
+    placements = []
+    if dtensor.is_distributed(tensor):
+        distributed, sharded = cast("DTensor", tensor), dtensor.sharded_mesh_dims(tensor)
+        for mesh_dim, axis in enumerate(_axes(distributed.device_mesh)):
+            placement: Any = distributed.placements[mesh_dim]
+            placements.append((axis, placement.dim if mesh_dim in sharded else None))
+    return {_REFERENCE_KEY: key, "shape": list(tensor.shape), "dtype": tensor.dtype, "placements": placements}
 
 
-def resolve_references(value: Any, folder: Path) -> Any:
-    if isinstance(value, dict):
-        if _MARK in value:
-            return LazyTensor(
-                folder, value[_MARK], torch.Size(value["shape"]), value["dtype"], value["layout"]
-            )
-        for key in value:
-            value[key] = resolve_references(value[key], folder)
-    elif type(value) in (list, tuple):
-        return type(value)(resolve_references(item, folder) for item in value)
-    return value
+def _axes(mesh: DeviceMesh) -> tuple[str, ...]:
+    return mesh.mesh_dim_names or tuple(map(str, range(mesh.ndim)))
+
+
+def resolve_references(tree: Any, folder: Path) -> Any:
+    """Returns ``tree`` with a ``LazyTensor`` in place of each ``reference``."""
+
+    def is_reference(value: Any) -> bool:
+        return isinstance(value, dict) and _REFERENCE_KEY in value
+
+    def resolve(_: Keys, value: Any) -> Any:
+        if not is_reference(value):
+            return value
+        shape = torch.Size(value["shape"])
+        return LazyTensor(folder, value[_REFERENCE_KEY], shape, value["dtype"], value["placements"])
+
+    return map_leaves(tree, resolve, is_leaf=is_reference)
 
 
 def read_whole(tree: Any, wanted: Callable[[Keys], bool] = lambda _: True) -> Any:
-    """``tree`` with the ``wanted`` stored tensors in memory."""
-    reading = Reading()
+    """Returns ``tree`` with each ``LazyTensor`` whose keys are ``wanted`` read into an unsharded tensor."""
+    reader = TensorReader()
     result = map_leaves(
         tree,
-        lambda keys, value: reading.place(value) if isinstance(value, LazyTensor) and wanted(keys) else value,
+        lambda keys, value: (
+            reader.allocate(value) if isinstance(value, LazyTensor) and wanted(keys) else value
+        ),
     )
-    reading.finish()
+    reader.finish()
     return result
 
 
 def read_like(tree: Any, weights: Mapping[str, Tensor], name_of: Callable[[Keys], Any]) -> Any:
-    """``tree`` with each tensor laid out as the weight that it belongs to, or else as it was saved."""
-    reading = Reading(next((w.device_mesh for w in weights.values() if dtensor.is_distributed(w)), None))  # type: ignore[attr-defined]
-    result = map_leaves(tree, lambda keys, value: reading.place(value, weights.get(name_of(keys))))
-    reading.finish()
+    """Returns ``tree`` with its tensors in memory, and sharded to suit this run's weights.
+
+    Args:
+        tree: Holds ``LazyTensor``s from a folder, or unsharded tensors from a single file.
+        weights: The module's parameters, by name.
+        name_of: Gives the name of the weight that the tensor at these keys belongs to, or None.
+    """
+    meshes = [cast("DTensor", w).device_mesh for w in weights.values() if dtensor.is_distributed(w)]
+    reader = TensorReader(list(dict.fromkeys(meshes)))
+    result = map_leaves(tree, lambda keys, value: reader.allocate(value, weights.get(name_of(keys))))
+    reader.finish()
     return result
 
 
-class Reading:
-    """Allocates each tensor at once, and fills them all in one pass over the files."""
+class TensorReader:
+    """Allocates each tensor at once, and fills them all later, in one pass over the files.
 
-    def __init__(self, mesh: Any = None) -> None:
-        self.mesh = mesh
+    Args:
+        meshes: The device meshes of the model's weights. Without any, every tensor is read unsharded.
+    """
+
+    def __init__(self, meshes: Sequence[DeviceMesh] = ()) -> None:
+        self.meshes = meshes
         self.targets: dict[Path, dict[str, Tensor]] = {}
 
-    def place(self, value: Any, weight: Tensor | None = None) -> Any:
+    def allocate(self, value: Any, weight: Tensor | None = None) -> Any:
+        """Returns the tensor for a saved ``value``. Anything that is no tensor is returned as it is.
+
+        A tensor with the shape of its ``weight`` gets that weight's placements, however it was saved. Any
+        other that was a DTensor is sharded as it was along the axes that remain, and replicated along new
+        ones. The state of a plain weight is always plain.
+        """
         if not isinstance(value, LazyTensor | Tensor) or dtensor.is_distributed(value):
             return value
         if weight is not None and dtensor.is_distributed(weight) and weight.shape == value.shape:
-            part = torch.empty_like(dtensor.local(weight), dtype=value.dtype)
+            shard = torch.empty_like(dtensor.local(weight), dtype=value.dtype)
             if isinstance(value, Tensor):
-                return dtensor.from_local(part.copy_(dtensor.own_shard(value, weight)), weight)
-            return self.fill(dtensor.from_local(part, weight), value)
+                return dtensor.from_local(shard.copy_(dtensor.own_shard(value, weight)), weight)
+            return self.fill(dtensor.from_local(shard, weight), value)
         if isinstance(value, Tensor):
             return value
-        if self.mesh is None or value.layout == "whole":
+        mesh = self._mesh_for(value, weight)
+        if mesh is None:
             return self.fill(torch.empty(value.shape, dtype=value.dtype), value)
         from torch.distributed.tensor import Replicate, Shard, empty
 
-        placement = Shard(0) if value.layout == "rows" else Replicate()
+        dims = map(dict(value.placements).get, _axes(mesh))
+        placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
         return self.fill(
-            empty(value.shape, dtype=value.dtype, device_mesh=self.mesh, placements=[placement]), value
+            empty(value.shape, dtype=value.dtype, device_mesh=mesh, placements=placements), value
         )
 
+    def _mesh_for(self, value: LazyTensor, weight: Tensor | None) -> DeviceMesh | None:
+        if not value.placements or not self.meshes:
+            return None
+        if weight is not None:
+            return cast("DTensor", weight).device_mesh if dtensor.is_distributed(weight) else None
+        axes = tuple(axis for axis, _ in value.placements)
+        return next((mesh for mesh in self.meshes if _axes(mesh) == axes), self.meshes[0])
+
     def fill(self, target: Tensor, source: LazyTensor) -> Tensor:
+        """Returns ``target``, into which ``finish`` will read ``source``."""
         self.targets.setdefault(source.folder, {})[source.key] = target
         return target
 
     def finish(self) -> None:
+        """Reads the values of all tensors."""
         for folder, targets in self.targets.items():
+            # It imports torch.distributed.checkpoint, which is slow.
             from trainer.engine.checkpoint.sharded.folder_format import read_tensors
 
             read_tensors(targets, folder)

@@ -1,7 +1,8 @@
-"""Setting up and loading a run whose blocks split weights or state, so that a rank takes only its part."""
+"""Loading a checkpoint into a run that shards weights or state, so that a rank takes only its shards."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,92 +12,123 @@ from torch.optim import Optimizer
 from trainer.chain import Refused, Site
 from trainer.chain.distributed.group import Ranks
 from trainer.chain.runtime import State
-from trainer.chain.trees import map_leaves
-from trainer.engine.checkpoint import optimizer_state
-from trainer.engine.checkpoint.io import peek
-from trainer.engine.checkpoint.sharded.lazy_tensor import Keys, LazyTensor, Reading, read_like, read_whole
+from trainer.chain.trees import Keys, map_leaves
+from trainer.engine.checkpoint import torch_file
+from trainer.engine.checkpoint.parameter_names import members, names_by_index
+from trainer.engine.checkpoint.sharded.lazy_tensor import (
+    LazyTensor,
+    TensorReader,
+    read_like,
+    read_whole,
+    resolve_references,
+)
 
 
 @contextmanager
 def parameters_hidden(module: nn.Module) -> Iterator[None]:
-    """Lets everything else move to a device on which the whole weights might not fit."""
-    tables = {part: vars(part)["_parameters"] for part in module.modules()}
-    for part in tables:
-        vars(part)["_parameters"] = {}
+    """Hides the parameters, so that the rest can move to a device where they would not fit unsharded."""
+    hidden = {submodule: submodule._parameters for submodule in module.modules()}
+    for submodule in hidden:
+        submodule._parameters = {}
     try:
         yield
     finally:
-        for part, table in tables.items():
-            vars(part)["_parameters"] = table
+        for submodule, parameters in hidden.items():
+            submodule._parameters = parameters
+
+
+def peek_folder(folder: Path, weights_only: bool) -> State:
+    """Returns the checkpoint in ``folder``, with a ``LazyTensor`` for each of its large tensors."""
+    # It imports torch.distributed.checkpoint, which is slow.
+    from trainer.engine.checkpoint.sharded.folder_format import META_FILE, rank_file
+
+    meta = torch_file.read_in(torch_file.peek(folder / META_FILE, weights_only))
+    checkpoint = resolve_references(meta, folder)
+    if count := checkpoint["chain"].pop("rank_files"):
+        paths = [folder / rank_file(rank) for rank in range(count)]
+        checkpoint["chain"]["ranks"] = [torch_file.peek(path, weights_only) for path in paths]
+    return checkpoint
 
 
 def open_folder(
     folder: Path, ranks: Ranks, weights_only: bool, module: nn.Module, splits_weights: bool
 ) -> State:
-    """The checkpoint, without the tensors whose layout is only known once the chain has started."""
+    """Verifies and reads a checkpoint folder. All ranks call this.
+
+    Args:
+        folder: The checkpoint.
+        ranks: All ranks. They share the verifying.
+        weights_only: As for ``torch.load``.
+        module: The LightningModule, before any block has sharded it.
+        splits_weights: Whether a block will shard its parameters.
+
+    Returns:
+        The checkpoint. Tensors whose placements are only known once the chain has started stay lazy.
+    """
     from trainer.engine.checkpoint.sharded.folder_format import find_damage
 
-    for damage in filter(None, ranks.all_gather_object(find_damage(folder, ranks.rank, ranks.size))):
+    found = ranks.all_gather_object(find_damage(folder, ranks.rank, ranks.size))
+    if damage := next(filter(None, found), None):
         raise Refused(f"{folder} is damaged: {damage}. Resume from an earlier checkpoint.")
-    later = {name for name, _ in module.named_parameters(remove_duplicate=False) if splits_weights}
+    parameters = dict(module.named_parameters(remove_duplicate=False))
 
     def is_needed_now(keys: Keys) -> bool:
         if keys[0] == "state_dict":
-            return keys[1] not in later
+            return not (splits_weights and keys[1] in parameters)
         return keys[0] != "optimizer_states" and keys[:2] != ("chain", "blocks")
 
-    return read_whole(peek(folder, weights_only), is_needed_now)
+    return read_whole(peek_folder(folder, weights_only), is_needed_now)
 
 
 def with_stand_ins(checkpoint: Mapping[str, Any], module: nn.Module) -> Mapping[str, Any]:
-    """Offers the module its own weights for those that are read later, so that it still checks the names."""
+    """Returns ``checkpoint`` with the module's own parameters in place of those that are read later.
+
+    ``load_state_dict`` then still checks every name and shape.
+    """
     state = checkpoint["state_dict"]
     if not any(isinstance(value, LazyTensor) for value in state.values()):
         return checkpoint
     params = dict(module.named_parameters(remove_duplicate=False))
 
-    def stand_in(keys: Keys, value: Any) -> Any:
+    def placeholder(keys: Keys, value: Any) -> Any:
         fits = isinstance(value, LazyTensor) and keys[0] in params and params[keys[0]].shape == value.shape
         return params[keys[0]].detach() if fits else value
 
-    return {**checkpoint, "state_dict": read_whole(map_leaves(state, stand_in))}
+    return {**checkpoint, "state_dict": read_whole(map_leaves(state, placeholder))}
 
 
 def load_weights(state: Mapping[str, Any], site: Site) -> None:
     """Reads the weights that ``with_stand_ins`` left out, straight into their shards."""
-    reading = Reading()
+    reader = TensorReader()
     for name, weight in site.weights.items():
-        if isinstance(source := state.get(name), LazyTensor):
-            reading.fill(weight.detach(), source)
-    reading.finish()
+        source = state.get(name)
+        if isinstance(source, LazyTensor):
+            reader.fill(weight.detach(), source)
+    reader.finish()
 
 
 def by_name(state: Any, site: Site) -> Any:
-    """A tensor that is kept under a weight's name is laid out as that weight."""
-    return read_like(
-        state, site.weights, lambda keys: next((k for k in keys[::-1] if k in site.weights), None)
-    )
+    """Returns ``state`` in memory. A tensor that lies under a weight's name is sharded as that weight is."""
+
+    def name_of(keys: Keys) -> str | None:
+        return next((key for key in reversed(keys) if key in site.weights), None)
+
+    return read_like(state, site.weights, name_of)
 
 
-def for_optimizers(
-    states: list[State], optimizers: Sequence[Optimizer], saved: State, site: Site
-) -> list[State]:
-    """This rank's part of the optimizers' saved state."""
-    members = saved.get("members") or optimizer_state.members(optimizers, site.weights)
-    elsewhere = {name for name, owner in site.layout.owners.items() if owner != site.ranks.rank}
+def for_optimizers(states: list[State], optimizers: Sequence[Optimizer], site: Site) -> list[State]:
+    """Returns this rank's shards of the saved ``states``, which are in the order of the parameters."""
+    on_other_ranks = {name for name, owner in site.layout.owners.items() if owner != site.ranks.rank}
     result = []
-    for state, groups in zip(states, members, strict=False):
-        places = [place for group in state.get("param_groups", ()) for place in group["params"]]
-        names = dict(zip(places, (name for group in groups for name in group), strict=False))
-        if elsewhere and "state" in state:
-            own = {
-                place: value for place, value in state["state"].items() if names.get(place) not in elsewhere
-            }
-            state = {**state, "state": own}
-
-        def name_of(keys: Keys, names: dict[Any, str] = names) -> str | None:
-            # The step count has the shape of a scalar weight, and is still a plain tensor.
-            return names.get(keys[1]) if keys[0] == "state" and keys[-1] != "step" else None
-
-        result.append(read_like(state, site.weights, name_of))
+    for state, groups in zip(states, members(optimizers, site.weights), strict=False):
+        names = names_by_index(state, groups)
+        if on_other_ranks and "state" in state:
+            kept = [index for index in state["state"] if names.get(index) not in on_other_ranks]
+            state = {**state, "state": {index: state["state"][index] for index in kept}}
+        result.append(read_like(state, site.weights, partial(_weight_of_state, names)))
     return result + states[len(result) :]
+
+
+def _weight_of_state(names: Mapping[Any, str], keys: Keys) -> str | None:
+    # The step count has the shape of a scalar weight, but is a plain tensor even if that is a DTensor.
+    return names.get(keys[1]) if keys[0] == "state" and keys[-1] != "step" else None
