@@ -20,7 +20,7 @@ import psutil
 import torch
 
 from trainer.engine.checkpoint.io import find_damage, peek
-from trainer.engine.checkpoint.sharded.lazy_tensor import read_whole
+from trainer.engine.checkpoint.sharded.lazy_tensor import read_unsharded
 
 CHAINS = [
     ["+strategy=[recompute,lamb,dgc,ema,amp]", "strategy.amp.dtype=fp16", "strategy.dgc.min_numel=1024"],
@@ -98,7 +98,7 @@ def same(first: Any, second: Any) -> bool:
 
 
 def final_state(folder: Path) -> list[Any]:
-    last, best = (read_whole(peek(folder / "checkpoints" / f"{name}.ckpt")) for name in ("last", "best"))
+    last, best = (read_unsharded(peek(folder / "checkpoints" / f"{name}.ckpt")) for name in ("last", "best"))
     blocks = [last["chain"]["blocks"], [rank["blocks"] for rank in last["chain"]["ranks"]]]
     history = (folder / "metrics.csv").read_text()
     return [last["state_dict"], last["optimizer_states"], blocks, best["state_dict"], history]

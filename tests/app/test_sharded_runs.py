@@ -143,7 +143,7 @@ def test_without_an_atomic_swap_a_kill_between_the_renames_loses_nothing(runs, t
     with mock.patch.object(atomic, "_swap", return_value=False):
         with mock.patch.object(Path, "rename", die_at_second), pytest.raises(KeyboardInterrupt):
             atomic.copy(source / "step-6.ckpt", shelf.last)
-        assert SafeCheckpointIO().load_checkpoint(shelf.newest_whole())["global_step"] == 4
+        assert SafeCheckpointIO().load_checkpoint(shelf.newest_intact())["global_step"] == 4
         atomic.copy(source / "step-6.ckpt", shelf.last)
     assert os.listdir(tmp_path) == ["last.ckpt"]
     assert SafeCheckpointIO().load_checkpoint(shelf.last)["global_step"] == 6

@@ -172,7 +172,7 @@ def test_a_received_folder_cannot_claim_its_place_read_the_environment_or_write_
         assert not folder.is_in_place()
     folder.config.write_text("task: {key: '${oc.env:HOME}'}")
     with pytest.raises(Refused, match=r"task\.key calls a resolver"):
-        folder.read_recipe()
+        folder.read_saved_config()
     folder.log.symlink_to(tmp_path / "profile")
     with pytest.raises(Refused, match="is a link"), folder.claimed():
         pass

@@ -7,17 +7,21 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from tests.engine.kit import assert_same, rank, run_on
+from tests.engine.test_mesh import SplitMlp, fit
+from tests.engine.test_parameter_names import SaveAtStep
 from trainer import Refused
-from trainer.chain import Runtime
+from trainer.chain import Phase, Runtime
 from trainer.chain.distributed.group import Ranks
 from trainer.chain.distributed.mesh import Mesh
 from trainer.engine.checkpoint import block_state
 from trainer.engine.checkpoint.io import FORMAT_VERSION, SafeCheckpointIO, peek
 from trainer.engine.checkpoint.sharded.lazy_tensor import read_like
-from trainer.engine.checkpoint.sharded.save import own_part, write_folder
+from trainer.engine.checkpoint.sharded.save import prepare_rank_files, write_folder
 
 LAYOUTS = list(itertools.product([Replicate(), Shard(0), Shard(1)], repeat=2))
 # Neither dimension divides evenly.
@@ -28,7 +32,7 @@ def save_and_load_every_layout(folder):
     world = Ranks(rank(), 4, dist.new_group(backend="gloo"))
     mesh = Mesh(world, {"tp": 2}).device_mesh("cpu", "dp", "tp")
     saved = {str(n): distribute_tensor(VALUES + n, mesh, layout) for n, layout in enumerate(LAYOUTS)}
-    part = own_part({"state_dict": saved, "chain": {}}, folder / "a.ckpt", world)
+    part = prepare_rank_files({"state_dict": saved, "chain": {}}, folder / "a.ckpt", world)
     for name, tensor in saved.items():
         assert part["tensors"][f"state_dict.{name}"].to_local().is_set_to(tensor.to_local())
     write_folder(part, world)
@@ -51,13 +55,47 @@ def save_and_load_every_layout(folder):
     assert_same(read_like(lazy, weights, lambda _: "plain"), {name: VALUES + int(name) for name in saved})
 
     partial = DTensor.from_local(torch.full((2,), 1.0 + rank()), mesh, [Partial(), Shard(0)])
-    write_folder(own_part({"state_dict": {"sum": partial}, "chain": {}}, folder / "b.ckpt", world), world)
+    write_folder(
+        prepare_rank_files({"state_dict": {"sum": partial}, "chain": {}}, folder / "b.ckpt", world), world
+    )
     loaded = SafeCheckpointIO().load_checkpoint(folder / "b.ckpt")["state_dict"]["sum"]
     assert loaded.tolist() == [1 + 3, 1 + 3, 2 + 4, 2 + 4]
 
 
 def test_any_placements_are_saved_without_gathering_and_load_into_any_other(tmp_path):
     run_on(4, save_and_load_every_layout, tmp_path)
+
+
+class SplitTwice(SplitMlp):
+    """Tensor parallelism inside FSDP."""
+
+    claims = (Phase.MODULE, Phase.EXCHANGE)
+
+    def start(self, site):
+        mesh, module = site.mesh.device_mesh(site.device.type, "dp", "tp"), site.module
+        parallelize_module(module, mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
+        for layer in (module.first, module.up, module.down):
+            fully_shard(layer, mesh=mesh["dp"], reshard_after_forward=True)
+        return Runtime()
+
+
+def resume_on_other_meshes(folder):
+    return {
+        "whole": fit([SplitTwice()], 2, callbacks=[SaveAtStep(2, folder / "2.ckpt")]),
+        "resumed": fit([SplitTwice()], 2, ckpt_path=folder / "2.ckpt"),
+        "tp": fit([SplitMlp()], 2, ckpt_path=folder / "2.ckpt"),
+    }
+
+
+def test_a_run_on_a_two_dimensional_mesh_resumes_exactly_and_on_other_meshes(tmp_path):
+    plain = fit([], 1)
+    results = run_on(4, resume_on_other_meshes, tmp_path)[0]
+    results["one process"] = fit([], 1, ckpt_path=tmp_path / "2.ckpt")
+    # val_loss comes from the averaged weights, so this checks the state of ema too.
+    torch.testing.assert_close(results, dict.fromkeys(results, plain), rtol=0, atol=1e-5)
+    assert_same(results["resumed"], results["whole"])
+    average = peek(tmp_path / "2.ckpt")["chain"]["blocks"]["ema"]["averages"]["down.weight"]
+    assert average.placements == [("dp", 0), ("tp", 1)]
 
 
 def load_rank_state(states, saved_mesh, mesh, rank):

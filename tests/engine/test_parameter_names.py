@@ -9,9 +9,10 @@ import torch
 from pytorch_lightning.callbacks import BaseFinetuning
 from torch import nn
 
-from tests.engine.kit import Net, Run, assert_same, make_trainer, run_on, shuffled
+from tests.engine.kit import Net, Run, assert_same, make_trainer, rank, run_on, shuffled
 from trainer import ChainStrategy, Refused
 from trainer.blocks import LocalSgd, Sharding
+from trainer.chain import Block, Pace, Phase, Runtime
 from trainer.chain.distributed import dtensor
 from trainer.engine.boundary import BoundaryCallback
 from trainer.engine.checkpoint.io import peek
@@ -31,6 +32,14 @@ class SaveAtStep(BoundaryCallback):
     def on_boundary(self, trainer):
         if trainer.global_step == self.step:
             trainer.save_checkpoint(self.path)
+
+
+class NeverSynchronized(Block):
+    claims = (Phase.EXCHANGE,)
+    pace = Pace.APART
+
+    def start(self, site):
+        return Runtime()
 
 
 def net_in_order(seed):
@@ -58,17 +67,22 @@ def assert_resumes_in_another_order(run, module_in_order, path):
 
 
 def resume_each_chain(folder):
-    chains = {"owners": Sharding(stage=1), "localsgd": LocalSgd(k_steps=2)}
+    chains = {"owners": Sharding(stage=1), "shards": Sharding(stage=3), "localsgd": LocalSgd(k_steps=2)}
     for name, block in chains.items():
         assert_resumes_in_another_order(Run([block]), net_in_order, folder / name / "5.ckpt")
+    # Each rank has its own order, as it would if the parameters came from a set.
+    assert_resumes_in_another_order(
+        Run([NeverSynchronized()]), lambda seed: net_in_order(seed + rank()), folder / "5.ckpt"
+    )
 
 
 def test_replicas_and_sharded_folders_follow_names(tmp_path):
     run_on(2, resume_each_chain, tmp_path)
-    saved = peek(tmp_path / "owners/5.ckpt")
-    names = [name for group in saved["chain"]["members"][0] for name in group]
-    keys = {index: state["exp_avg"].key for index, state in saved["optimizer_states"][0]["state"].items()}
-    assert keys == {index: f"optimizer_states.0.state.{name}.exp_avg" for index, name in enumerate(names)}
+    for name in ("owners", "shards"):
+        saved = peek(tmp_path / name / "5.ckpt")
+        names = [name for group in saved["chain"]["members"][0] for name in group]
+        keys = {index: state["exp_avg"].key for index, state in saved["optimizer_states"][0]["state"].items()}
+        assert keys == {index: f"optimizer_states.0.state.{name}.exp_avg" for index, name in enumerate(names)}
 
 
 def test_a_file_follows_names_and_still_loads_in_plain_torch_and_lightning(tmp_path):

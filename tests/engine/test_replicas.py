@@ -94,3 +94,17 @@ def test_lightnings_requeue_and_sigterm_wait_for_the_end_of_the_update(tmp_path,
     run_on(2, requeued_and_resumed, tmp_path, exact)
     assert torch.load(tmp_path / "hpc_ckpt_1.ckpt")["global_step"] == 2
     assert (tmp_path / "requeued").read_text() == "requeue 7\n"
+
+
+def in_each_ranks_own_order():
+    def optimizer(params):
+        return torch.optim.SGD(list(params)[:: -1 if rank() else 1], lr=0.1)
+
+    for block in (Dgc(min_numel=1), Sharding(stage=1)):
+        differing = Run([block], lambda: Net(optimizer)).fit(max_steps=2)
+        same = Run([block], lambda: Net(lambda params: torch.optim.SGD(params, lr=0.1))).fit(max_steps=2)
+        assert_same(list(differing.module.parameters()), list(same.module.parameters()))
+
+
+def test_ranks_whose_optimizers_list_the_parameters_in_other_orders_train_one_model():
+    run_on(2, in_each_ranks_own_order)

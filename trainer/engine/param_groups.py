@@ -31,7 +31,7 @@ class ParamGroup(BaseModel):
 def build_groups(module: nn.Module, rules: Sequence[ParamGroup]) -> list[Group]:
     """Returns a group of the unmatched parameters, then one for each rule. Freezes what the rules freeze.
 
-    A group carries its ``lr_scale``, which ``apply_rate_scales`` turns into a learning rate.
+    A group carries its ``lr_scale``, which ``apply_lr_scales`` turns into a learning rate.
     """
     free = dict(module.named_parameters())
     groups: list[Group] = []
@@ -66,7 +66,7 @@ def _options(rule: ParamGroup) -> Group:
     return options
 
 
-def apply_rate_scales(groups: Sequence[Group]) -> list[float]:
+def apply_lr_scales(groups: Sequence[Group]) -> list[float]:
     """Multiplies each group's learning rate by its ``lr_scale``, and returns the scales."""
     scales = [group.pop("lr_scale", 1.0) for group in groups]
     for group, scale in zip(groups, scales, strict=True):

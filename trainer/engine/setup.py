@@ -17,7 +17,7 @@ from trainer.chain.chain import Chain
 from trainer.chain.errors import Problems
 from trainer.chain.optimizers import facts_of, move_state_to_parameters, rule_of
 from trainer.engine.boundary import BoundaryCallback
-from trainer.engine.checkpoint import optimizer_state
+from trainer.engine.checkpoint.scheduler_handover import retarget_schedulers
 from trainer.engine.distributed.process_strategy import ProcessStrategy
 from trainer.engine.lightning.internals import clips_itself
 from trainer.engine.precision import ChainPrecision
@@ -96,11 +96,24 @@ def _build_optimizers(
     optimizers = []
     for old in strategy.optimizers:
         move_state_to_parameters(old)
+        if chain.plan.blocks:
+            _use_rank_zero_order(old, chain.site)
         optimizers.append(new := chain.holder(Phase.UPDATE).replace_optimizer(old))
         if new is not old:
-            optimizer_state.hand_over(old, new, strategy.lr_scheduler_configs)
+            retarget_schedulers(old, new, strategy.lr_scheduler_configs)
     strategy.optimizers = optimizers
     return optimizers
+
+
+def _use_rank_zero_order(optimizer: Optimizer, site: Site) -> None:
+    """Blocks send tensors in the optimizer's order, which differs between ranks if it came from a set."""
+    names = {weight: name for name, weight in site.weights.items()}
+    own = [[names.get(param, "") for param in group["params"]] for group in optimizer.param_groups]
+    for group, mine, first in zip(
+        optimizer.param_groups, own, site.world.broadcast_object(own), strict=False
+    ):
+        if mine != first and sorted(mine) == sorted(first) and "" not in mine:
+            group["params"][:] = [site.weights[name] for name in first]
 
 
 def requested_blocks(

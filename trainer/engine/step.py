@@ -169,7 +169,7 @@ class Stepper:
 
     def _show_gradients(self, optimizer: Optimizer) -> None:
         self._mark_unscaled(True)
-        internals.show_gradients(self.module.trainer, optimizer)
+        internals.call_before_optimizer_step_hooks(self.module.trainer, optimizer)
 
     def _mark_unscaled(self, unscaled: bool) -> None:
         if isinstance(plugin := self.strategy.precision_plugin, ChainPrecision):

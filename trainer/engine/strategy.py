@@ -20,7 +20,7 @@ from trainer.chain.chain import Chain
 from trainer.chain.optimizer_modes import OptimizerModes
 from trainer.chain.seeds import SharedGenerators
 from trainer.engine.checkpoint import contents
-from trainer.engine.checkpoint.sharded.load import by_name, with_stand_ins
+from trainer.engine.checkpoint.sharded.load import by_name, with_placeholders
 from trainer.engine.data import loaders
 from trainer.engine.data.base import LoaderContext
 from trainer.engine.data.evaluation import shard_for_evaluation, without_lasting_randomness
@@ -272,7 +272,7 @@ class ChainStrategy(ProcessStrategy):
         self._check_replicas()
         if chain.pace is Pace.TOGETHER and not chain.modes.optimizers:
             return
-        with self.resume_state.settling() if self.resume_state else nullcontext():
+        with self.resume_state.finalizing_weights() if self.resume_state else nullcontext():
             if chain.modes.optimizers:
                 chain.modes.eval()
                 chain.weights_changed()
@@ -350,7 +350,7 @@ class ChainStrategy(ProcessStrategy):
                 self.end_evaluation()
                 stack.callback(self.begin_evaluation)
                 if not self.is_stock:
-                    self.checkpoints.retake_weights(checkpoint)
+                    self.checkpoints.refresh_weights(checkpoint)
             self.checkpoints.synchronize_workers(checkpoint)
             self._check_replicas()
             resume = self.resume_state.state_dict(str(filepath)) if self.resume_state and resumable else None
@@ -368,7 +368,7 @@ class ChainStrategy(ProcessStrategy):
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         contents.check_conversions(checkpoint, self._module)
         if self._stepper is None:
-            super().load_model_state_dict(with_stand_ins(checkpoint, self._module), strict)
+            super().load_model_state_dict(with_placeholders(checkpoint, self._module), strict)
             self.checkpoints.pending = checkpoint
         else:
             # The learning rate finder goes back to a checkpoint inside a fit.

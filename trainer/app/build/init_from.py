@@ -16,7 +16,7 @@ from trainer.app.run.resume import Source
 from trainer.chain import Block, Refused, resolve
 from trainer.chain.conversion import convert
 from trainer.engine.checkpoint.io import find_damage, peek
-from trainer.engine.checkpoint.sharded.lazy_tensor import read_whole
+from trainer.engine.checkpoint.sharded.lazy_tensor import read_unsharded
 
 log = logging.getLogger("trainer")
 
@@ -181,7 +181,7 @@ def _read_checkpoint(path: Path) -> _Weights:
     if not isinstance(contents, dict):
         return _Weights({})
     if path.is_dir():
-        contents = read_whole(contents, lambda keys: keys[0] == "state_dict")
+        contents = read_unsharded(contents, lambda keys: keys[0] == "state_dict")
     state, chain = contents.get("state_dict", contents), contents.get("chain")
     return _Weights(
         {str(key): value for key, value in state.items() if torch.is_tensor(value)},

@@ -16,7 +16,7 @@ from trainer.app.config.schema import Config, Settings
 from trainer.chain import Refused
 from trainer.chain.optimizers import Group
 from trainer.engine.callbacks.progress import total_steps
-from trainer.engine.param_groups import apply_rate_scales, build_groups
+from trainer.engine.param_groups import apply_lr_scales, build_groups
 from trainer.engine.schedules import Constant
 
 # Keys under ``scheduler`` that tell Lightning when to step it, and are not its arguments.
@@ -95,7 +95,7 @@ def build_optimizer(task: pl.LightningModule, settings: Settings) -> tuple[Optim
         raise Refused(
             f"param_groups: {type(optimizer).__name__} has no weight_decay. Remove it from the groups."
         )
-    return optimizer, apply_rate_scales(optimizer.param_groups)
+    return optimizer, apply_lr_scales(optimizer.param_groups)
 
 
 def _fusable(groups: list[Group]) -> bool:

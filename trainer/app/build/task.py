@@ -136,7 +136,7 @@ def initial_state_digest(task: pl.LightningModule) -> str:
     return digest([value for value in state if id(value) not in skipped and not nn.parameter.is_lazy(value)])
 
 
-def builds_late(task: pl.LightningModule) -> bool:
+def builds_layers_in_hooks(task: pl.LightningModule) -> bool:
     """Whether the task may make layers in a hook that Lightning calls."""
     return is_overridden("setup", task) or is_overridden("configure_model", task)
 
@@ -157,7 +157,7 @@ def evaluation_arguments(settings: Settings) -> Config:
     }
 
 
-def blame_input(error: Exception, data: pl.LightningDataModule) -> None:
+def refuse_if_caused_by_input(error: Exception, data: pl.LightningDataModule) -> None:
     """Raises ``Refused`` if ``error``, from before the first step, is caused by the config or the data."""
     if any(frame.f_locals.get("self") is data for frame, _ in traceback.walk_tb(error.__traceback__)):
         with targets.refusing("data"):

@@ -26,7 +26,7 @@ from trainer.app.launch.rendezvous import (
 from trainer.app.launch.topology import Topology, plan_topology
 from trainer.app.run.folder import RunFolder, read_json
 from trainer.app.run.recorder import Job
-from trainer.app.run.resume import AUTO, Source, differences, judge_changes, read_record
+from trainer.app.run.resume import AUTO, Source, check_config_changes, differences, read_record
 from trainer.chain import Refused
 from trainer.engine.callbacks import signals
 from trainer.engine.callbacks.progress import format_metrics
@@ -222,8 +222,8 @@ def _prepare(saved_config: SavedConfig, settings: Settings, folder: RunFolder) -
     if "recipe" in saved:
         before = SavedConfig(**saved["recipe"])
         saved_config = saved_config.following(before)
-        changes = judge_changes(
-            before.placed_in(folder.path), saved_config.placed_in(folder.path), saved["step"]
+        changes = check_config_changes(
+            before.with_run_folder(folder.path), saved_config.with_run_folder(folder.path), saved["step"]
         )
     if saved["epoch"] > (settings.trainer.max_epochs or saved["epoch"]):
         raise Refused(f"trainer.max_epochs={settings.trainer.max_epochs}: the run is past that. Raise it.")
@@ -272,7 +272,7 @@ def record_failure(saved_config: SavedConfig, folder: RunFolder, outcome: Outcom
     """Writes the config, summary and log of a job that failed before its first step."""
     with suppress(OSError):
         if not folder.has_checkpoint:
-            folder.write_recipe(saved_config)
+            folder.write_saved_config(saved_config)
         folder.update_summary(status="failed", error=outcome.error)
     log_to(folder.log)
     log_to(None)

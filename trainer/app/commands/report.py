@@ -33,7 +33,7 @@ class Run:
 
     @classmethod
     def read(cls, folder: RunFolder, name: str) -> "Run":
-        saved_config = folder.read_recipe()
+        saved_config = folder.read_saved_config()
         config = {**saved_config.config, "resume": None} if saved_config else {}
         curves: dict[str, list[tuple[int, float]]] = {}
         for row in MetricsCsv(folder.path / "metrics.csv").read():

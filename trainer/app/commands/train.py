@@ -15,7 +15,7 @@ from trainer.app.build.init_from import load_initial_weights
 from trainer.app.build.loggers import build_loggers
 from trainer.app.build.optimizer import PlateauStepper, install_optimizers
 from trainer.app.build.run_length import Trainer
-from trainer.app.build.task import blame_input, build_task, check_targets, initial_state_digest
+from trainer.app.build.task import build_task, check_targets, initial_state_digest, refuse_if_caused_by_input
 from trainer.app.commands.plan.command import explain_out_of_memory, resolve_auto
 from trainer.app.commands.plan.machine import room_for_a_copy
 from trainer.app.config import targets
@@ -51,10 +51,10 @@ class _Strategy(ChainStrategy):
 def train(job: Job, context: RankContext, callbacks: Sequence[pl.Callback] = ()) -> None:
     """Trains rank 0's ``job`` on this rank, with ``callbacks`` before those of the config."""
     job = context.ranks.broadcast_object(job)
-    settings = Settings(**job.saved_config.placed_in(job.folder.path))
+    settings = Settings(**job.saved_config.with_run_folder(job.folder.path))
     if Auto.name in settings.strategy:
         job.saved_config = resolve_auto(job.saved_config, settings, context)
-        settings = Settings(**job.saved_config.placed_in(job.folder.path))
+        settings = Settings(**job.saved_config.with_run_folder(job.folder.path))
     try:
         _fit(job, settings, context, callbacks)
     except (MemoryError, RuntimeError) as error:
@@ -92,7 +92,7 @@ def _fit(job: Job, settings: Settings, context: RankContext, callbacks: Sequence
         trainer.fit(task, datamodule=data, ckpt_path=checkpoint, weights_only=not settings.checkpoint.trust)
     except Exception as error:
         if not supervisor.started:
-            blame_input(error, data)
+            refuse_if_caused_by_input(error, data)
         raise
     if not supervisor.started:
         _finish_without_training(trainer, recorder, job)

@@ -9,7 +9,7 @@ import pytorch_lightning as pl
 
 from trainer.app.build.blocks import build_blocks
 from trainer.app.build.data import setup_of
-from trainer.app.build.task import build_task, builds_late, evaluation_arguments
+from trainer.app.build.task import build_task, builds_layers_in_hooks, evaluation_arguments
 from trainer.app.config.schema import Settings
 from trainer.app.launch.ranks import RankContext
 from trainer.app.launch.topology import JoinedEnvironment
@@ -55,7 +55,7 @@ class TrainedRun:
 
     def skip_data_setup(self) -> None:
         """Lets the command work without the training files, unless the task may build layers from them."""
-        if builds_late(self.task):
+        if builds_layers_in_hooks(self.task):
             setup_of(self.data).now()
         setup_of(self.data).idle = True
 

@@ -4,7 +4,7 @@ import logging
 from functools import partial
 from pathlib import Path
 
-from trainer.app.build.task import blame_input
+from trainer.app.build.task import refuse_if_caused_by_input
 from trainer.app.commands.evaluate import evaluate
 from trainer.app.commands.export import export
 from trainer.app.commands.predict import predict
@@ -42,7 +42,7 @@ def use_run(saved_config: SavedConfig, settings: Settings) -> Outcome:
     topology = plan_topology(settings, None)
     if settings.command != "eval" and topology.world_size > 1:
         raise Refused(f"trainer.devices: command={settings.command} runs in one process. Leave it out.")
-    work = partial(_run_command, Settings(**saved_config.placed_in(folder.path)), checkpoint, folder)
+    work = partial(_run_command, Settings(**saved_config.with_run_folder(folder.path)), checkpoint, folder)
     outcome = run_ranks(work, topology)
     if outcome.error:
         log.error(outcome.message)
@@ -54,5 +54,5 @@ def _run_command(settings: Settings, checkpoint: Path, folder: RunFolder, contex
     try:
         _COMMANDS[settings.command](run)
     except Exception as error:
-        blame_input(error, run.data)
+        refuse_if_caused_by_input(error, run.data)
         raise

@@ -87,7 +87,7 @@ class SavedConfig:
             overrides,
         )
 
-    def placed_in(self, folder: object) -> Config:
+    def with_run_folder(self, folder: object) -> Config:
         """Returns the config with ``folder`` in place of ``RUN_FOLDER``."""
         return map_strings(self.config, lambda _, text: text.replace(RUN_FOLDER, str(folder)))
 

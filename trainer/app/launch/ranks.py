@@ -33,11 +33,6 @@ class RankContext:
     scratch: Path
     """A temporary folder that lasts until this command ends."""
 
-    @property
-    def layout(self) -> Topology:
-        """The name that ``topology`` had in release 0.1."""
-        return self.topology
-
 
 Work = Callable[[RankContext], None]
 

@@ -295,14 +295,8 @@ class Rendezvous:
                 for index in range(count):
                     self.receive(f"left/{index}")
 
-    # The names of release 0.1.
-    tell, hear, part = publish, receive, leave
-
 
 @cache
 def join_rendezvous(environment: LaunchEnvironment, timeout: float) -> Rendezvous:
     """Returns this process's rendezvous, which is created on the first call."""
     return Rendezvous(environment, timeout)
-
-
-meet = join_rendezvous

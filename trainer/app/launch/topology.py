@@ -50,11 +50,6 @@ class Topology:
     visible_gpus: int = 0
 
     @property
-    def place(self) -> LaunchEnvironment | None:
-        """The name that ``environment`` had in release 0.1."""
-        return self.environment
-
-    @property
     def per_node(self) -> int:
         """The number of ranks on this node."""
         return self.devices if isinstance(self.devices, int) else len(self.devices)

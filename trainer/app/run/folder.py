@@ -138,14 +138,14 @@ class RunFolder:
                 with suppress(OSError):
                     remove()
 
-    def write_recipe(self, saved_config: SavedConfig) -> None:
+    def write_saved_config(self, saved_config: SavedConfig) -> None:
         """Writes config.yaml, and beside it the other fields of ``saved_config``."""
-        config = OmegaConf.create(escaped(saved_config.placed_in(self.path)))
+        config = OmegaConf.create(escaped(saved_config.with_run_folder(self.path)))
         origin = {key: value for key, value in asdict(saved_config).items() if key != "config"}
         atomic.write_text(self.config, OmegaConf.to_yaml(config))
         write_json(self.origin, {**origin, "folder": str(self.path)})
 
-    def read_recipe(self) -> SavedConfig | None:
+    def read_saved_config(self) -> SavedConfig | None:
         """Returns the saved config, or None if config.yaml is unreadable. Checkpoints hold a copy."""
         try:
             text = read_text(self.config, _MAX_RECORD_BYTES)

@@ -116,7 +116,7 @@ class Recorder(pl.Callback):
         self._created = [path for path in (*others, *records) if not path.exists()]
         if self.job.checkpoint is None:
             folder.summary.unlink(missing_ok=True)
-        folder.write_recipe(self.job.saved_config)
+        folder.write_saved_config(self.job.saved_config)
         record_environment(folder.environment, resumed=self.job.checkpoint is not None)
         for name in _HISTORY_FILES:
             if parent is not None and (parent.path / name).exists():

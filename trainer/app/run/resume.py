@@ -66,7 +66,7 @@ class Source:
     def saved_config(self, trust: bool) -> SavedConfig | None:
         """Returns the saved config, or None for a checkpoint that another program wrote."""
         if self.file is None and self.folder is not None:
-            saved_config = self.folder.read_recipe()
+            saved_config = self.folder.read_saved_config()
             if saved_config is not None:
                 return saved_config
         saved = read_record(self.checkpoint(), trust).get("recipe")
@@ -79,10 +79,10 @@ class Source:
 
         if self.file is None:
             assert self.folder is not None
-            return CheckpointManager(self.folder.checkpoints).newest_whole()
+            return CheckpointManager(self.folder.checkpoints).newest_intact()
         if damage := find_damage(self.file):
             if self.folder is not None and self.file == CheckpointManager(self.folder.checkpoints).last:
-                return CheckpointManager(self.folder.checkpoints).newest_whole()
+                return CheckpointManager(self.folder.checkpoints).newest_intact()
             raise Refused(
                 f"{self.key}: {self.file} is damaged: {damage}. Name another checkpoint, or a run's folder."
             )
@@ -153,7 +153,7 @@ def differences(before: Config, now: Config) -> dict[str, tuple[Any, Any]]:
     return found
 
 
-def judge_changes(before: Config, now: Config, step: int) -> list[str]:
+def check_config_changes(before: Config, now: Config, step: int) -> list[str]:
     """Returns a line for each config change on resuming at ``step``.
 
     Raises:

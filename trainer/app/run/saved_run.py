@@ -39,7 +39,7 @@ class SavedRun:
         paths_from = saved_config.working_folder if _can_enter(saved_config.working_folder) else here
         if folder is not None and folder.is_in_place():
             # A forked run holds copies of its parent's checkpoints, so only the folder's own config counts.
-            own = (source.file and folder.read_recipe()) or saved_config
+            own = (source.file and folder.read_saved_config()) or saved_config
             calls = [call.name for call in calls_in(own.config)]
             return cls(saved_config, _unless_here(paths_from), True, own.imports_from, None, calls)
         moved_to = folder.moved_working_folder(saved_config.working_folder) if folder else None

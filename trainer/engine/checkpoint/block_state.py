@@ -17,7 +17,7 @@ from trainer.chain.errors import Problems
 from trainer.chain.runtime import State, overrides
 from trainer.chain.trees import flatten
 from trainer.engine.checkpoint.sharded.load import by_name
-from trainer.engine.checkpoint.torch_file import read_in
+from trainer.engine.checkpoint.torch_file import copy_to_memory
 from trainer.engine.data.fingerprint import digest
 
 
@@ -94,7 +94,7 @@ def load_rank_state(chain: Chain, states: Sequence[State], saved_mesh: Mapping[s
                     f"rank's part of the model. Keep the split, or resume without {name} to drop that state."
                 )
         elif len(saved) == world.size:
-            runtime.load_rank_state_dict(read_in(saved[world.rank]))
+            runtime.load_rank_state_dict(copy_to_memory(saved[world.rank]))
         else:
             runtime.load_rank_state_dict(_mean(saved[world.rank % stride :: stride]))
 
@@ -112,9 +112,9 @@ def _mean(values: list[Any]) -> Any:
     if isinstance(first, Tensor) and first.is_floating_point():
         total = torch.zeros_like(first)
         for value in values:
-            total += read_in(value)
+            total += copy_to_memory(value)
         return total.div_(len(values))
-    return read_in(first)
+    return copy_to_memory(first)
 
 
 def check_changes(chain: Chain, saved: State) -> None:

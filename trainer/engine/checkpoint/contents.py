@@ -131,7 +131,7 @@ class ChainCheckpoints:
         with ExitStack() as stack:
             if fit is not None and training_weights:
                 stack.enter_context(fit.chain.in_eval_mode(training_weights))
-                self.retake_weights(checkpoint)
+                self.refresh_weights(checkpoint)
                 self._refresh_optimizers(checkpoint)
             if fit is not None and fit.replicas is not None:
                 fit.replicas.add_to(checkpoint, path)
@@ -157,7 +157,7 @@ class ChainCheckpoints:
             self.fit.chain.synchronize(saving=True)
             self._refresh_optimizers(checkpoint)
 
-    def retake_weights(self, checkpoint: State) -> None:
+    def refresh_weights(self, checkpoint: State) -> None:
         """Replaces the checkpoint's weights by those that the module holds now."""
         # Lightning's WeightAveraging keeps its average in state_dict, and the live weights beside it.
         state = checkpoint["current_model_state" if "current_model_state" in checkpoint else "state_dict"]

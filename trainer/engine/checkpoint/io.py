@@ -8,12 +8,19 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from trainer.chain import Refused
 from trainer.engine.checkpoint import atomic, torch_file
-from trainer.engine.checkpoint.sharded.lazy_tensor import read_whole
+from trainer.engine.checkpoint.sharded.lazy_tensor import read_unsharded
 from trainer.engine.checkpoint.sharded.load import peek_folder
-from trainer.engine.checkpoint.torch_file import CheckpointNotWritten, read_in, save_with_checksums
+from trainer.engine.checkpoint.torch_file import CheckpointNotWritten, copy_to_memory, save_with_checksums
 from trainer.engine.checkpoint.versions import FORMAT_VERSION
 
-__all__ = ["FORMAT_VERSION", "CheckpointNotWritten", "SafeCheckpointIO", "find_damage", "peek", "read_in"]
+__all__ = [
+    "FORMAT_VERSION",
+    "CheckpointNotWritten",
+    "SafeCheckpointIO",
+    "copy_to_memory",
+    "find_damage",
+    "peek",
+]
 
 # How torch.save began a file before it wrote zip archives.
 _LEGACY_MAGIC = b"\x80\x02\x8a\x0a"
@@ -51,11 +58,11 @@ class SafeCheckpointIO(TorchCheckpointIO):
             raise Refused(f"{path} is damaged: {damage}. Resume from an earlier checkpoint.")
         checkpoint = peek(Path(path), weights_only is not False)
         if Path(path).is_dir():
-            return read_whole(checkpoint)
+            return read_unsharded(checkpoint)
         # Each rank needs only its own entry of these, so they stay on disk until it asks for that.
         chain = checkpoint.get("chain", {})
         per_rank = {key: chain.pop(key) for key in ("ranks", "replicas") if key in chain}
-        checkpoint = read_in(checkpoint)
+        checkpoint = copy_to_memory(checkpoint)
         if per_rank:
             checkpoint["chain"].update(per_rank)
         return checkpoint

@@ -54,7 +54,7 @@ class CheckpointManager:
         paths = self.last, atomic.previous_of(self.last), *self.numbered().values(), self.best
         return [path for path in paths if path.exists()]
 
-    def newest_whole(self) -> Path:
+    def newest_intact(self) -> Path:
         """Returns the newest intact checkpoint, and logs each damaged one that it skips.
 
         Raises:

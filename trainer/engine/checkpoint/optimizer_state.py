@@ -14,7 +14,7 @@ from trainer.chain.optimizers import rule_of
 from trainer.chain.runtime import State
 from trainer.engine.checkpoint import scheduler_state
 from trainer.engine.checkpoint.parameter_names import Groups, depends_on_order, members, reorder, same_members
-from trainer.engine.checkpoint.scheduler_handover import hand_over as hand_over
+from trainer.engine.checkpoint.scheduler_handover import retarget_schedulers as retarget_schedulers
 from trainer.engine.checkpoint.serialize import plain
 from trainer.engine.data.fingerprint import digest
 

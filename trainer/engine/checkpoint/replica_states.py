@@ -16,7 +16,7 @@ from trainer.engine.checkpoint.block_state import model_axes
 from trainer.engine.checkpoint.parameter_names import Groups, reorder, same_members
 from trainer.engine.checkpoint.rank_states import gather_for_checkpoint
 from trainer.engine.checkpoint.state_means import mean_of, mean_over_ranks
-from trainer.engine.checkpoint.torch_file import read_in
+from trainer.engine.checkpoint.torch_file import copy_to_memory
 from trainer.engine.data.fingerprint import digest
 
 
@@ -84,7 +84,7 @@ class ReplicaStates:
         if len(replicas) != self.world.size or not same_split:
             self.chain.site.say("The ranks continue from their saved average, and the optimizer of rank 0.")
             return
-        own = read_in(replicas[self.world.rank])
+        own = copy_to_memory(replicas[self.world.rank])
         self.chain.load_weights(own["weights"])
         self._load_blocks(own["blocks"])
         if own["optimizers"]:

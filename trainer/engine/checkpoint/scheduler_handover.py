@@ -8,7 +8,7 @@ from pytorch_lightning.utilities.types import LRSchedulerConfig
 from torch.optim import Optimizer
 
 
-def hand_over(old: Optimizer, new: Optimizer, schedulers: Sequence[LRSchedulerConfig]) -> None:
+def retarget_schedulers(old: Optimizer, new: Optimizer, schedulers: Sequence[LRSchedulerConfig]) -> None:
     """Points the schedulers of ``old``, and those nested in them, at ``new``."""
     pending: list[Any] = [config.scheduler for config in schedulers]
     while pending:

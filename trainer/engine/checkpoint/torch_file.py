@@ -131,7 +131,7 @@ def _check_nesting(checkpoint: Any, path: Path) -> None:
     size_of(checkpoint, 0)
 
 
-def read_in(tree: Any) -> Any:
+def copy_to_memory(tree: Any) -> Any:
     """Returns ``tree`` with its memory-mapped tensors copied into ordinary memory.
 
     Tensors that share a storage still do. Only one storage at a time is in memory twice.

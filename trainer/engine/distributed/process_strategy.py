@@ -283,9 +283,9 @@ class ProcessStrategy(DDPStrategy):
             writer.write(partial(self.checkpoint_io.save_checkpoint, path=filepath), checkpoint)
 
     def _save_folder(self, checkpoint: dict[str, Any], filepath: Any, writer: AsyncWriter | None) -> None:
-        from trainer.engine.checkpoint.sharded.save import own_part, write_folder
+        from trainer.engine.checkpoint.sharded.save import prepare_rank_files, write_folder
 
-        part = own_part(checkpoint, filepath, self.world)
+        part = prepare_rank_files(checkpoint, filepath, self.world)
         if writer is None:
             write_folder(part, self.world)
             return

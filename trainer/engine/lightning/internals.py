@@ -62,7 +62,7 @@ def requested_precision() -> str | int | None:
     return None if frame is None else frame.f_locals["precision"]
 
 
-def show_gradients(trainer: pl.Trainer, optimizer: Optimizer) -> None:
+def call_before_optimizer_step_hooks(trainer: pl.Trainer, optimizer: Optimizer) -> None:
     """Calls the user's hooks that precede an optimizer step. Lightning's own clipping is left to a block."""
     module = trainer.lightning_module
     call._call_callback_hooks(trainer, "on_before_optimizer_step", optimizer)

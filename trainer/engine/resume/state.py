@@ -14,7 +14,7 @@ from trainer.chain import Phase, Refused
 from trainer.chain.chain import Chain
 from trainer.chain.runtime import State
 from trainer.engine.checkpoint import serialize
-from trainer.engine.checkpoint.io import read_in
+from trainer.engine.checkpoint.io import copy_to_memory
 from trainer.engine.lightning import results
 from trainer.engine.lightning.host import host_of
 from trainer.engine.lightning.resume_fit_loop import ExactFitLoop
@@ -139,7 +139,7 @@ class ResumeState:
             yield
 
     @contextmanager
-    def settling(self) -> Iterator[None]:
+    def finalizing_weights(self) -> Iterator[None]:
         """Surrounds the ranks' move to common final weights. A longer run continues from before it."""
         if not self.run_end.has_stopped:
             self.note_stop()
@@ -169,13 +169,13 @@ class ResumeState:
         # Older checkpoints have no mesh, and only data-parallel ranks.
         saved_shape = checkpoint["chain"].get("mesh", {"dp_replicate": len(states)})
         self._source = find_saved_rank(saved_shape, self.chain.site.mesh.shape, self.world.rank)
-        self._saved = saved = serialize.decode(read_in(states[self._source.rank]))
+        self._saved = saved = serialize.decode(copy_to_memory(states[self._source.rank]))
         if saved["window"]["count"]:
             self._check_accumulation(saved["batches_per_update"], len(states))
         if saved["inexact"]:
             self.chain.site.say(f"{_INEXACT[saved['inexact']]}, so this resume is not exact.")
         if saved.get("before_end") is not None and self._source.rank != 0:
-            saved["before_end"] = serialize.decode(read_in(states[0]["before_end"]))
+            saved["before_end"] = serialize.decode(copy_to_memory(states[0]["before_end"]))
         self.run_end.finished_state = None
         if saved.get("ended"):
             self.run_end.finished_state = {**saved, "rewind": copy.deepcopy(saved["rewind"])}

@@ -30,7 +30,7 @@ def plan(config: SavedConfig, folder: RunFolder) -> Outcome:
     """Runs ``command=plan``: prints the forecast for ``config``, and writes it to ``plan.json`` in
     ``folder``.
     """
-    settings = Settings(**config.placed_in(folder.path))
+    settings = Settings(**config.with_run_folder(folder.path))
     wanted, gpus = settings.trainer, count_gpus()
     devices = max(gpus, 1) if wanted.devices in ("auto", -1) else wanted.devices
     per_node = len(devices) if isinstance(devices, list) else devices
@@ -113,7 +113,7 @@ def _announce(choice: Choice) -> None:
 
 
 def _device(context: RankContext) -> torch.device:
-    if context.layout.accelerator == "cuda":
+    if context.topology.accelerator == "cuda":
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
 
@@ -128,7 +128,7 @@ def resolve_auto(config: SavedConfig, settings: Settings, context: RankContext) 
     )
     speeds = probe_speeds(device, ranks, low_precision) if ranks.size > 1 and auto.allow else (None, None)
     forecaster = Forecaster(settings, ranks.size, device.type == "cuda") if ranks.rank == 0 else None
-    memory = int(ranks.all_reduce_numbers([free_memory(device, context.layout.per_node)], "min")[0])
+    memory = int(ranks.all_reduce_numbers([free_memory(device, context.topology.per_node)], "min")[0])
     result: dict[str, Any] | Refused = {}
     if forecaster is not None:
         try:
@@ -152,7 +152,7 @@ def explain_out_of_memory(error: BaseException, settings: Settings, context: Ran
     with suppress(Exception):
         device = _device(context)
         forecaster = Forecaster(settings, context.ranks.size, device.type == "cuda")
-        machine = Machine(device, free_memory(device, context.layout.per_node))
+        machine = Machine(device, free_memory(device, context.topology.per_node))
         choice = Chooser(forecaster, machine, Auto()).choose()
         if choice.values:
             advice = f"These settings would fit: {choice.overrides()} Or let +strategy=auto choose them."

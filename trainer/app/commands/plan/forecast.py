@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 
 from trainer.app.build.data import setup_of
 from trainer.app.build.optimizer import build_optimizer
-from trainer.app.build.task import blame_input, build_blocks, build_task, check_targets
+from trainer.app.build.task import build_blocks, build_task, check_targets, refuse_if_caused_by_input
 from trainer.app.commands.plan.gpu_kernels import gpu_kernels
 from trainer.app.config.schema import Settings
 from trainer.blocks import Auto
@@ -89,7 +89,7 @@ class Forecaster:
         try:
             self.batch = _largest_batch(self.data)
         except Exception as error:
-            blame_input(error, self.data)
+            refuse_if_caused_by_input(error, self.data)
             raise
 
     def _build_fake(self) -> bool:

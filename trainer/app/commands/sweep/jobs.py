@@ -162,10 +162,14 @@ class Sweep:
     def _older_folder(self, saved_config: SavedConfig, offered: Path, taken: set[Path]) -> RunFolder | None:
         """Returns the folder of an earlier job with the same config, unless another job has taken it."""
         if not self._earlier_configs:
-            self._earlier_configs = {folder.path: folder.read_recipe() for folder in runs_under(self.root)}
+            self._earlier_configs = {
+                folder.path: folder.read_saved_config() for folder in runs_under(self.root)
+            }
         for path in sorted(self._earlier_configs.keys() - taken, key=lambda path: (path != offered, path)):
             saved = self._earlier_configs[path]
-            if saved and _same_job(saved.placed_in(path), saved_config.following(saved).placed_in(path)):
+            if saved and _same_job(
+                saved.with_run_folder(path), saved_config.following(saved).with_run_folder(path)
+            ):
                 return RunFolder(path)
         return None
 

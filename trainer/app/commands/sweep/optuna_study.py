@@ -47,7 +47,7 @@ def storage_with_trials(root: str, direction: Any) -> Any:
         storage=storage, study_name=_STUDY, direction=getattr(direction, "name", direction)
     )
     for folder in runs_under(Path(root)):
-        if saved_config := folder.read_recipe():
+        if saved_config := folder.read_saved_config():
             study.enqueue_trial({line.partition("=")[0]: _value(line) for line in saved_config.overrides})
     return storage
 

@@ -65,7 +65,7 @@ def resolve_references(tree: Any, folder: Path) -> Any:
     return map_leaves(tree, resolve, is_leaf=is_reference)
 
 
-def read_whole(tree: Any, wanted: Callable[[Keys], bool] = lambda _: True) -> Any:
+def read_unsharded(tree: Any, wanted: Callable[[Keys], bool] = lambda _: True) -> Any:
     """Returns ``tree`` with each ``LazyTensor`` whose keys are ``wanted`` read into an unsharded tensor."""
     reader = TensorReader()
     result = map_leaves(

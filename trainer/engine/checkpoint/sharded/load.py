@@ -19,7 +19,7 @@ from trainer.engine.checkpoint.sharded.lazy_tensor import (
     LazyTensor,
     TensorReader,
     read_like,
-    read_whole,
+    read_unsharded,
     resolve_references,
 )
 
@@ -42,7 +42,7 @@ def peek_folder(folder: Path, weights_only: bool) -> State:
     # It imports torch.distributed.checkpoint, which is slow.
     from trainer.engine.checkpoint.sharded.folder_format import META_FILE, rank_file
 
-    meta = torch_file.read_in(torch_file.peek(folder / META_FILE, weights_only))
+    meta = torch_file.copy_to_memory(torch_file.peek(folder / META_FILE, weights_only))
     checkpoint = resolve_references(meta, folder)
     if count := checkpoint["chain"].pop("rank_files"):
         paths = [folder / rank_file(rank) for rank in range(count)]
@@ -77,10 +77,10 @@ def open_folder(
             return not (splits_weights and keys[1] in parameters)
         return keys[0] != "optimizer_states" and keys[:2] != ("chain", "blocks")
 
-    return read_whole(peek_folder(folder, weights_only), is_needed_now)
+    return read_unsharded(peek_folder(folder, weights_only), is_needed_now)
 
 
-def with_stand_ins(checkpoint: Mapping[str, Any], module: nn.Module) -> Mapping[str, Any]:
+def with_placeholders(checkpoint: Mapping[str, Any], module: nn.Module) -> Mapping[str, Any]:
     """Returns ``checkpoint`` with the module's own parameters in place of those that are read later.
 
     ``load_state_dict`` then still checks every name and shape.
@@ -94,11 +94,11 @@ def with_stand_ins(checkpoint: Mapping[str, Any], module: nn.Module) -> Mapping[
         fits = isinstance(value, LazyTensor) and keys[0] in params and params[keys[0]].shape == value.shape
         return params[keys[0]].detach() if fits else value
 
-    return {**checkpoint, "state_dict": read_whole(map_leaves(state, placeholder))}
+    return {**checkpoint, "state_dict": read_unsharded(map_leaves(state, placeholder))}
 
 
 def load_weights(state: Mapping[str, Any], site: Site) -> None:
-    """Reads the weights that ``with_stand_ins`` left out, straight into their shards."""
+    """Reads the weights that ``with_placeholders`` left out, straight into their shards."""
     reader = TensorReader()
     for name, weight in site.weights.items():
         source = state.get(name)

@@ -28,7 +28,7 @@ T = TypeVar("T")
 _NOT_SHARED = "Not every node sees {}. A sharded run needs a disk that they share."
 
 
-def own_part(checkpoint: State, path: str | Path, ranks: Ranks) -> State:
+def prepare_rank_files(checkpoint: State, path: str | Path, ranks: Ranks) -> State:
     """Returns what this rank writes, for ``write_folder``. All ranks call this. No tensor is gathered.
 
     Args:
@@ -116,7 +116,7 @@ def _merge_optimizer_states(meta: State, names: list[dict[Any, str]], ranks: Ran
 
 
 def write_folder(part: State, ranks: Ranks) -> None:
-    """Writes the folder under a hidden name, and then renames it. Each rank calls this with its ``own_part``.
+    """Writes the folder under a hidden name, and then renames it. All ranks call this, each with its part.
 
     Raises:
         CheckpointNotWritten: On all ranks, if any of them cannot write.
