@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import runpy
 from collections import Counter
 from pydoc_data.topics import topics
@@ -40,6 +41,14 @@ def test_the_default_task_learns_and_leaves_a_whole_folder(project):
     assert "recompute" in (folder / "train.log").read_text()
     assert f"resume=outputs/{folder.name}" in result.text
     assert "model.blocks.0.mlp.0.weight" in project.checkpoint(folder, "best")["state_dict"]
+
+
+def test_a_progress_line_shows_the_loss_of_its_own_step(project):
+    steps = ["trainer.max_steps=6", "trainer.val_check_interval=2", "trainer.log_every_n_steps=1"]
+    text = project.toy("run", *steps, "checkpoint.every_n_steps=100").text
+    shown = dict(re.findall(r"step (\d+)/6  loss (\S+)", text))
+    logged = {row["step"]: row["train_loss_step"] for row in project.history("run") if row["train_loss_step"]}
+    assert shown == {step: f"{float(logged[step]):.4f}" for step in ("2", "4", "6")}
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])

@@ -72,7 +72,8 @@ def events_of_a_step(devices, on_each_wait, folder):
     trainer = trainer_on(
         devices,
         Case(README_CHAIN, len(devices), {"amp": {"dtype": "bf16"}}).blocks(),
-        callbacks=[supervisor, Meter(supervisor), Progress(supervisor, show=True)],
+        # A progress line reads its step's loss, and a clock decides which steps get one.
+        callbacks=[supervisor, Meter(supervisor), Progress(supervisor, show=False)],
         logger=supervisor.logger,
         log_every_n_steps=10,
         limit_val_batches=0,

@@ -73,7 +73,8 @@ class Progress(pl.Callback):
             return
         step = trainer.global_step
         if self.bar is not None:
-            self.bar.set_postfix_str(self._loss_and_lr(trainer), refresh=False)
+            # The bar changes at every step, so it shows a loss that is already on the host.
+            self.bar.set_postfix_str(self._loss_and_lr(trainer, self.supervisor.loss), refresh=False)
             self.bar.update(step - self.bar.n)
         due = step == self.total or time.monotonic() - self._last_line_time >= _SECONDS_BETWEEN_LINES
         if self.supervisor.validated_step == step:
@@ -81,10 +82,10 @@ class Progress(pl.Callback):
         elif due and self.show and self.bar is None:
             log.info(self._line(trainer))
 
-    def _loss_and_lr(self, trainer: pl.Trainer) -> str:
+    def _loss_and_lr(self, trainer: pl.Trainer, loss: float | None) -> str:
         parts = []
-        if self.supervisor.loss is not None:
-            parts.append(f"loss {self.supervisor.loss:.4f}")
+        if loss is not None:
+            parts.append(f"loss {loss:.4f}")
         lr = trainer.optimizers[0].param_groups[0].get("lr") if trainer.optimizers else None
         if lr:
             parts.append(f"lr {lr:.2e}")
@@ -95,7 +96,8 @@ class Progress(pl.Callback):
         step = trainer.global_step
         speed = (step - self._first_step) / max(self._last_line_time - self._start_time, 1e-9)
         position = f"{step}/{self.total}" if self.total else step
-        line = f"step {position}  {self._loss_and_lr(trainer)}  {speed:.3g} step/s"
+        figures = self._loss_and_lr(trainer, self.supervisor.current_loss())
+        line = f"step {position}  {figures}  {speed:.3g} step/s"
         if self.total and speed:
             line += f"  {tqdm.format_interval(max(0, self.total - step) / speed)} left"
         return line

@@ -80,6 +80,11 @@ class Supervisor(BoundaryCallback):
         self._final_save: tuple[int, str] | None = None
         self._last_save_time = time.monotonic()
 
+    def current_loss(self) -> float | None:
+        """Returns this rank's loss in the step that has just ended. This waits for the device."""
+        loss = self._pending_loss.read() if self._pending_loss is not None else None
+        return self.loss if loss is None else loss
+
     def on_save_checkpoint(self, trainer: pl.Trainer, module: pl.LightningModule, checkpoint: dict) -> None:
         checkpoint["supervisor"] = {
             "best": self.best and asdict(self.best),
