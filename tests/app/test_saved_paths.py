@@ -46,7 +46,12 @@ def test_paths_keep_their_meaning_from_another_folder_and_after_a_move(project, 
 
     words, text = seen(other, "resume=../project/run", "trainer.max_steps=2", "hydra.run.dir=branch")
     assert words == "old old old old" and "data." not in text and "resume=branch" in text
-    assert seen(other, "command=eval", "run=branch", "data.corpus=corpus")[0] == "new old old old"
+    assert "which comes first" not in text
+    other.write("reader.py", READER + "# Another version.\n")
+    words, text = seen(other, "command=eval", "run=branch", "data.corpus=corpus")
+    assert words == "new old old old"
+    assert f"a different {other.path / 'reader.py'}, which comes first" in text
+    (other.path / "reader.py").unlink()
 
     moved = Project(project.path.rename(tmp_path / "moved"))
     fill(moved, "moved")

@@ -1,5 +1,6 @@
 """A saved run as a command finds it: its config, where its paths start, and how far it is trusted."""
 
+import logging
 import os
 import sys
 from dataclasses import dataclass, field
@@ -10,6 +11,8 @@ from trainer.app.config.saved import SavedConfig
 from trainer.app.config.saved_paths import first_with_files
 from trainer.app.config.trust import Origin, calls_in
 from trainer.app.run.resume import Source
+
+log = logging.getLogger("trainer")
 
 
 @dataclass
@@ -70,12 +73,39 @@ class SavedRun:
             return here
         if self.code_folder not in sys.path:
             sys.path.insert(sys.path.index(here) + 1, self.code_folder)
+        self._warn_of_other_code(here)
         return self.code_folder
+
+    def _warn_of_other_code(self, here: str) -> None:
+        """Warns of modules that differ in the current folder, which Python searches before the run's."""
+        files = {
+            (_file_of(call.name, here), _file_of(call.name, self.code_folder))
+            for call in calls_in(self.saved_config.config)
+        }
+        for used, original in files:
+            if used and original and used.read_bytes() != original.read_bytes():
+                log.warning(
+                    f"The run was started with {original}, but the current folder has a different {used}, "
+                    f"which comes first. To use the run's own code, start the command in {self.code_folder}."
+                )
 
     def origin(self) -> Origin:
         return Origin(
             self.saved_config.config, frozenset(self.local_calls), self.code_folder, self.foreign_folder
         )
+
+
+def _file_of(target: str, folder: str) -> Path | None:
+    """Returns the source file in ``folder`` that a dotted name leads to, if there is one."""
+    parts = target.split(".")
+    if not all(part.isidentifier() for part in parts):
+        return None
+    for length in range(len(parts) - 1, 0, -1):
+        module = Path(folder, *parts[:length])
+        for file in (module / "__init__.py", module.with_suffix(".py")):
+            if file.is_file():
+                return file
+    return None
 
 
 def _can_enter(folder: str) -> bool:
