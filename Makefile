@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: install train test lint gpu wheels slurm
+.PHONY: install train test test-long lint gpu wheels slurm
 
 install: $(VENV)/.installed
 
@@ -16,8 +16,14 @@ train: install
 	$(BIN)/python -m trainer $(ARGS)
 
 # `make gpu` runs tests/gpu.
+PYTEST := $(BIN)/python -m pytest --quiet --numprocesses auto --dist worksteal --ignore tests/gpu
+
 test: install
-	$(BIN)/python -m pytest --quiet --numprocesses auto --dist worksteal --ignore tests/gpu $(ARGS)
+	$(PYTEST) -m 'not long' $(ARGS)
+
+# The slowest tests, which would take CI past its time.
+test-long: install
+	$(PYTEST) -m long $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -41,6 +41,7 @@ def test_the_wheel_holds_every_file_and_trains_in_a_users_folder(source, tmp_pat
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+@pytest.mark.long
 def test_an_install_from_git_trains_in_a_users_folder(source, tmp_path):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "All"]):

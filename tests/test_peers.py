@@ -12,6 +12,7 @@ from benchmarks.peers.figures import Figure, in_turn
 from benchmarks.peers.plot import draw
 
 
+@pytest.mark.long
 def test_every_row_gives_figures_and_a_missing_peer_gives_none(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "pytorch_optimizer", None)
     command.main(["--toy", "--json", str(tmp_path / "figures.json")])

@@ -17,6 +17,7 @@ RUN = ["trainer.max_steps=6", "trainer.val_check_interval=6", "checkpoint.every_
     ],
     ids=lambda options: options[0],
 )
+@pytest.mark.long
 def test_a_stalled_disk_holds_up_no_step_and_changes_no_bit(project, options):
     project.toy("blocking", *RUN, *options, "checkpoint.background=false")
     project.toy("run", *RUN, *options, "+callbacks.disk._target_=tasks.toy.StalledDisk")

@@ -31,6 +31,7 @@ def test_loggers_go_on_with_their_own_runs(project):
     assert [event.step for event in scalars] == steps == list(range(6))
 
 
+@pytest.mark.long
 def test_an_optuna_sweep_on_two_ranks_resumes_to_its_total(project):
     pytest.importorskip("optuna")
     study = [
@@ -60,6 +61,7 @@ def test_a_failed_trial_does_not_end_the_study(project):
 
 
 @pytest.mark.parametrize(("launcher", "package"), [("joblib", "joblib"), ("submitit_local", "submitit")])
+@pytest.mark.long
 def test_other_launchers_run_the_jobs(project, launcher, package):
     pytest.importorskip(package)
     command = [*SWEEP, f"hydra/launcher={launcher}", "trainer.devices=2", "task.fail_on_rank=1,null"]

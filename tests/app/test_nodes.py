@@ -93,6 +93,7 @@ def test_slurms_node_lists():
     assert {text: first_host(text) for text in lists} == lists
 
 
+@pytest.mark.long
 def test_torchrun_restarts_a_killed_worker_and_the_run_ends_exactly(project):
     project.toy("whole", *RUN, "trainer.devices=2")
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]

@@ -46,6 +46,7 @@ def test_a_plan_shows_what_recompute_trades(project):
 
 
 @pytest.mark.parametrize("chain", ["[]", "[dgc]", "[fp16_allreduce]", "[localsgd]", "[sharding]"])
+@pytest.mark.long
 def test_planned_traffic_is_what_a_run_sends(project, chain):
     config = [*TOY, f"+strategy={chain}", "model.width=256", "trainer.devices=2", "trainer.max_steps=40"]
     plan, _ = planned(project, *config)
@@ -95,6 +96,7 @@ def test_auto_shards_when_the_state_does_not_fit(project):
     assert plan["chain"] == ["sharding"] and plan["total_bytes"] <= plain["total_bytes"] * 0.7
 
 
+@pytest.mark.long
 def test_under_a_memory_cap_the_error_names_what_fits_and_auto_trains(project):
     config = ["data.size=16384", "data.batch_size=16384", "model.width=1024", "trainer.max_steps=1"]
     cap = {"TOY_MEMORY_CAP": str(400 << 20)}

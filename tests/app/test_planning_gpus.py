@@ -106,6 +106,7 @@ def test_the_matrix_is_kept_only_where_cuda_has_no_fused_kernel(case, fused):
 
 
 @pytest.mark.parametrize("chain", ["[recompute,lamb,dgc,ema,amp]", "[localsgd]", "[sharding]"])
+@pytest.mark.long
 def test_the_planned_checkpoint_is_the_size_of_the_real_one(project, chain):
     config = [*TOY, f"+strategy={chain}", "model.width=512", "trainer.devices=2", "trainer.max_steps=1"]
     plan, text = planned(project, *config)

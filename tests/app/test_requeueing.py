@@ -33,6 +33,7 @@ def signal_at_step_3(project, name):
     return [f"+callbacks.signal={{_target_:signalling.Signal,number:{number}}}"]
 
 
+@pytest.mark.long
 def test_torchrun_passes_the_signal_on_and_the_job_saves_and_requeues(project):
     project.write("bin/scontrol", '#!/bin/sh\necho "$@" > requeued\n')
     (project.path / "bin/scontrol").chmod(0o755)
@@ -57,6 +58,7 @@ def test_torchrun_under_slurm_without_that_option_gets_a_warning(monkeypatch, ca
     assert "--signals-to-handle" in caplog.text
 
 
+@pytest.mark.long
 def test_submitit_requeues_a_signalled_job_which_ends_like_an_unbroken_one(project):
     pytest.importorskip("submitit")
     sweep = ["-m", "hydra/launcher=submitit_local", "hydra.sweep.dir=sweep"]

@@ -16,6 +16,7 @@ RUN = ["trainer.max_steps=8", "trainer.val_check_interval=3", "checkpoint.every_
 
 
 @pytest.mark.parametrize("devices", [1, 3])
+@pytest.mark.long
 def test_a_resume_from_every_step_gives_the_same_run(project, devices):
     project.toy("whole", *CHAIN, *RUN, f"trainer.devices={devices}", "checkpoint.keep=null", "data.size=34")
     for step in range(1, 9):

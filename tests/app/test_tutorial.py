@@ -2,11 +2,14 @@ import re
 import shlex
 from pathlib import Path
 
+import pytest
+
 from tests.app.running import Project
 
 PAGE = Path(__file__).parents[2] / "docs/tutorial.md"
 
 
+@pytest.mark.long
 def test_the_tutorial_runs_as_written(tmp_path):
     project = Project(tmp_path)
     for language, block in re.findall(r"```(\w+)\n(.*?)```", PAGE.read_text(), re.DOTALL):

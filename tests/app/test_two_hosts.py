@@ -52,6 +52,7 @@ def pair():
         yield made
 
 
+@pytest.mark.long
 def test_dgc_sends_what_it_logs_and_400_times_less_than_dense(project, pair):
     project.write("counter.py", COUNTER)
     width = 2048

@@ -67,7 +67,9 @@ def train_all():
     return {case: (train(*case, sparse=False), train(*case, sparse=True)) for case in CASES}
 
 
-@pytest.fixture(scope="module", params=[1, 2], ids=["one rank", "two ranks"])
+@pytest.fixture(
+    scope="module", params=[1, pytest.param(2, marks=pytest.mark.long)], ids=["one rank", "two ranks"]
+)
 def results(request):
     return on_ranks(request.param, train_all)
 

@@ -50,7 +50,8 @@ def larger_sets():
         yield tuple(sorted(grown))
 
 
-SETS = list(dict.fromkeys([*combinations(sorted(BLOCKS), 2), *larger_sets()]))
+PAIRS = tuple(combinations(sorted(BLOCKS), 2))
+LARGER_SETS = tuple(dict.fromkeys(names for names in larger_sets() if len(names) > 2))
 
 
 class Layer(nn.Module):
@@ -130,17 +131,32 @@ def examine(names):
     return result
 
 
-def examine_all():
-    return {names: examine(names) for names in SETS}
+def examine_all(sets):
+    return {names: examine(names) for names in sets}
 
 
 @pytest.fixture(scope="module")
-def results():
-    return on_ranks(2, examine_all)
+def pairs():
+    return on_ranks(2, examine_all, PAIRS)
 
 
-@pytest.mark.parametrize("names", SETS, ids="+".join)
-def test_a_set_trains_with_every_block_acting_or_is_refused_by_name(results, names):
+@pytest.fixture(scope="module")
+def larger():
+    return on_ranks(2, examine_all, LARGER_SETS)
+
+
+@pytest.mark.parametrize("names", PAIRS, ids="+".join)
+def test_a_pair_trains_with_both_blocks_acting_or_is_refused_by_name(pairs, names):
+    assert_trained_or_refused(pairs, names)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("names", LARGER_SETS, ids="+".join)
+def test_a_larger_set_trains_with_every_block_acting_or_is_refused_by_name(larger, names):
+    assert_trained_or_refused(larger, names)
+
+
+def assert_trained_or_refused(results, names):
     first, second = (of_rank[names] for of_rank in results)
     clashes = [pair for pair in combinations(names, 2) if not allowed(pair)]
     if clashes:

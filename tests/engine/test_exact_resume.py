@@ -462,6 +462,7 @@ def resume_module(name, folder):
     [(name, 1) for name in MODULES if name != "own buffers"]
     + [("manual", 2), ("added group", 2), ("own buffers", 2)],
 )
+@pytest.mark.long
 def test_modules_and_callbacks_of_many_kinds(name, ranks, tmp_path):
     assert min(run_on(ranks, resume_module, name, tmp_path)) >= 2
 

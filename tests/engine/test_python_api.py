@@ -445,6 +445,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.long
 def test_lightnings_launchers_give_the_same_run(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "MASTER_ADDR": "127.0.0.1"}
