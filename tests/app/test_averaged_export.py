@@ -22,6 +22,7 @@ RUN += ["+strategy=[dgc,ema]", "strategy.dgc.min_numel=100"]
 RUN += ["trainer.max_steps=6", "trainer.val_check_interval=3", "checkpoint.every_n_steps=3"]
 
 
+@pytest.mark.long
 def test_the_export_is_normalized_and_the_run_resumes_exactly(project):
     project.write("tasks/normalized.py", MODEL)
     project.toy("run", *RUN)

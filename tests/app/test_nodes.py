@@ -50,6 +50,7 @@ def by_hand(nodes, *arguments, code=0, second=(), **options):
 
 
 @pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.long
 def test_nodes_without_a_shared_disk_train_and_resume_exactly(nodes, devices):
     first, second = nodes
     first.toy("whole", *RUN, f"trainer.devices={2 * devices}")

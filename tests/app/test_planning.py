@@ -36,6 +36,7 @@ def test_a_plan_for_seven_billion_parameters_and_absent_devices_allocates_none(p
     assert [path.name for path in (project.path / "plan").iterdir()] == ["plan.json"]
 
 
+@pytest.mark.long
 def test_a_plan_shows_what_recompute_trades(project):
     plain, _ = planned(project)
     plan, text = planned(project, "+strategy=recompute")

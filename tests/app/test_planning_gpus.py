@@ -27,6 +27,7 @@ def planned(project, *arguments):
     return json.loads((project.path / "plan/plan.json").read_text()), result.text
 
 
+@pytest.mark.long
 def test_a_plan_for_absent_gpus_counts_fused_attention(project):
     model = ["model.layers=2", "model.width=64", "model.heads=8", "data.context=512", "data.batch_size=1"]
     gpu = ["trainer.accelerator=cuda", "model.dropout=0.1"]

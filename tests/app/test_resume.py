@@ -64,6 +64,7 @@ def test_references_follow_an_override_on_resume(project):
     assert float(project.history("run")[3]["lr"]) == pytest.approx(5e-3)
 
 
+@pytest.mark.long
 def test_what_cannot_change_is_refused_by_key_and_touches_nothing(project):
     project.toy("run", "trainer.max_steps=3")
     before = project.files("run")

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 TWO = ["trainer.devices=2", "trainer.val_check_interval=10"]
 
 
+@pytest.mark.long
 def test_localsgd_resumes_exactly_and_exports_what_it_validated(project):
     run = [*TWO, "+strategy=localsgd", "strategy.localsgd.adaptive=true", "scheduler=constant"]
     project.toy("whole", *run, "trainer.max_steps=14")

@@ -56,6 +56,7 @@ def test_slurms_signal_requeues_a_job_that_will_resume(project):
 
 
 @pytest.mark.parametrize(("action", "words"), [("SIGKILL", "rank 1 died"), ("SIGSTOP", "rank 1 froze")])
+@pytest.mark.long
 def test_a_dead_or_frozen_rank_ends_the_job_and_is_named(project, action, words):
     options = ["trainer.devices=3", "cluster.timeout=6", "checkpoint.every_n_steps=1"]
     assert words in project.toy("run", *RUN, *options, event=f"3 1 self {action}", code=1).text

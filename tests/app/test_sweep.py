@@ -1,5 +1,6 @@
 """Sweeps: one folder a job, isolation, and going on."""
 
+import pytest
 import yaml
 
 from tests.app.running import TOY
@@ -53,6 +54,7 @@ def test_a_typo_is_refused_before_the_first_job(project):
     assert not list(project.path.glob("sweep/*/"))
 
 
+@pytest.mark.long
 def test_a_stopped_sweep_goes_on_with_a_larger_grid(project):
     project.run(*SWEEP, "trainer.max_steps=2,5,6", event="4 0 launcher SIGTERM", code=143)
     assert [project.summary(f"sweep/{job}")["status"] for job in jobs(project)] == ["finished", "interrupted"]

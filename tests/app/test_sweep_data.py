@@ -21,6 +21,7 @@ SWEEP = ["-m", *TOY, "data._target_=from_files.FromFiles", "hydra.sweep.dir=swee
 
 
 @pytest.mark.parametrize(("name", "kind", "devices"), [("train", "training", 2), ("val", "validation", 1)])
+@pytest.mark.long
 def test_finished_and_stopped_jobs_notice_changed_data(project, name, kind, devices):
     project.write("from_files.py", DATA)
     project.write("train", "1")

@@ -85,6 +85,7 @@ def test_dgc_sends_what_it_logs_and_400_times_less_than_dense(project, pair):
     assert counted < 4 * 2 * width**2 / 400
 
 
+@pytest.mark.long
 def test_a_host_group_forms_where_the_first_nodes_name_leads_to_loopback(pair, tmp_path):
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
     environment["GLOO_SOCKET_IFNAME"] = hosts.INTERFACE

@@ -40,6 +40,7 @@ def check(model, forward, plan, plain_results):
 
 @pytest.mark.parametrize("budget", [0.7, 0.5, 0.3])
 @pytest.mark.parametrize("name", ["gpt", "resnet", "bert"])
+@pytest.mark.long
 def test_the_measured_peak_is_within_the_budget_and_the_bits_are_the_same(name, budget):
     model, forward, planner, (plain_peak, results) = prepared(name)
     assert not planner.trace.real

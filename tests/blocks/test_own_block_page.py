@@ -91,6 +91,7 @@ def on_two_ranks():
     return noisy(0.0), noisy(1.0), noisy(1.0, Sharding()), on_mesh
 
 
+@pytest.mark.long
 def test_noise_is_the_same_under_sharding_and_the_mesh_examples_equal_one_process():
     plain = test_mesh.fit([], 1)
     for quiet, noisy, sharded, on_mesh in run_on(2, on_two_ranks):

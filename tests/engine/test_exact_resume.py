@@ -251,6 +251,7 @@ def extend(name, folder):
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("restless", 1), ("plateau", 1), ("everything", 2)])
+@pytest.mark.long
 def test_a_run_that_ended_at_max_steps_is_extended(name, ranks, tmp_path):
     run_on(ranks, extend, name, tmp_path)
 

@@ -88,6 +88,7 @@ def test_a_checkpoint_of_a_converted_model_is_refused_without_its_block(tmp_path
         trainer.export(Net(), [], tmp_path / "last.ckpt")
 
 
+@pytest.mark.long
 def test_runs_of_two_ranks_are_evaluated_and_exported_in_one_process(tmp_path):
     project = Project(shutil.copytree(Path(__file__).parents[1] / "app/project", tmp_path / "project"))
     common = [f"+strategy.adapt._target_={__name__}.Adapt", "trainer.devices=2", "trainer.max_steps=3"]

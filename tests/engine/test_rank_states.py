@@ -92,6 +92,7 @@ def runs(tmp_path_factory):
 
 @pytest.mark.parametrize("stage", ["fit", "blocking", "background", "resume"])
 @pytest.mark.parametrize("chain", CHAINS)
+@pytest.mark.long
 def test_rank_0_needs_no_more_memory_at_four_ranks_than_at_two(runs, chain, stage):
     two, four = (runs[size][0][chain, stage] for size in (2, 4))
     print(chain, stage, two >> 20, four >> 20)
@@ -100,6 +101,7 @@ def test_rank_0_needs_no_more_memory_at_four_ranks_than_at_two(runs, chain, stag
 
 
 @pytest.mark.parametrize(("chain", "key"), [("dgc", "ranks"), ("localsgd", "replicas")])
+@pytest.mark.long
 def test_it_is_one_file_that_plain_torch_opens(runs, chain, key):
     folder = runs[4][1]
     assert all(path.suffix == ".ckpt" for path in folder.iterdir())

@@ -11,6 +11,7 @@ from tests.app.running import Project
 
 
 @pytest.mark.parametrize("name", ["shakespeare", "shakespeare_quick", "large_batch"])
+@pytest.mark.long
 def test_a_text_recipe_learns(tmp_path, name):
     (tmp_path / "a.txt").write_text("to be or not to be\n" * 200)
     project = Project(tmp_path)
