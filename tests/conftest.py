@@ -16,3 +16,9 @@ def _clean_process_state():
     yield
     os.environ.clear()
     os.environ.update(environment)
+
+
+def pytest_collection_modifyitems(items):
+    # The pairs of blocks share one fixture that takes minutes. At the end of the queue they would be split
+    # between the workers, each of which would compute it.
+    items.sort(key=lambda item: item.path.name != "test_combinations.py")
