@@ -29,7 +29,7 @@ def run(*arguments):
 def checks(scratch):
     results = scratch / "checks.xml"
     # The checks are small, and most of their time goes to starting CUDA, so several can share a GPU.
-    workers = min(4, len(os.sched_getaffinity(0)) // 2)
+    workers = min(8, len(os.sched_getaffinity(0)) // 2)
     parallel = [f"--numprocesses={workers}"] if workers > 1 else []
     junit = [f"--junitxml={results}", "--override-ini=junit_family=xunit1"]
     code = run("pytest", "--quiet", *junit, *parallel, *TESTS)
