@@ -10,6 +10,8 @@ _EXTRAS = {
     "transformers": ("huggingface", "transformers"),
     "PIL": ("images", "pillow"),
     "timm": ("timm", "timm"),
+    "pyarrow": ("datasets", "pyarrow"),
+    "datasets": ("datasets", "datasets"),
 }
 
 

@@ -15,7 +15,7 @@ _SEPARATORS = "\t,;|"
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
 # The separator of a table with one column. It occurs in no text, because zero bytes are refused.
 _NO_SEPARATOR = "\0"
-_LINES_SEARCHED = 50
+LINES_SEARCHED = 50
 
 
 class Header(NamedTuple):
@@ -36,10 +36,10 @@ def check_separator(separator: str | None) -> str | None:
     return separator
 
 
-def _candidates(lines: list[str], separator: str | None) -> Iterator[Header]:
+def possible_headers(lines: list[str], separator: str | None) -> Iterator[Header]:
     """Each of the first lines, split by each separator. The split with the most columns comes first."""
     not_blank = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-    for number, line in islice(not_blank, _LINES_SEARCHED):
+    for number, line in islice(not_blank, LINES_SEARCHED):
         splits = [
             (each, next(csv.reader([line], delimiter=each, skipinitialspace=True)))
             for each in separator or _SEPARATORS
@@ -50,7 +50,7 @@ def _candidates(lines: list[str], separator: str | None) -> Iterator[Header]:
 
 def find_header(lines: list[str], columns: Columns, separator: str | None) -> Header | None:
     """Returns the first of ``lines`` that names all ``columns``. Without a ``separator``, each is tried."""
-    for header in _candidates(lines, separator):
+    for header in possible_headers(lines, separator):
         if None not in columns.find_in(header.names, header.line):
             return header
     return None
@@ -62,7 +62,7 @@ def missing_column_error(lines: list[str], columns: Columns, separator: str | No
     def likelihood(header: Header) -> tuple[int, bool]:
         return -columns.find_in(header.names, header.line).count(None), sum(map(bool, header.names)) > 1
 
-    line, _, names = max(_candidates(lines, separator), key=likelihood)
+    line, _, names = max(possible_headers(lines, separator), key=likelihood)
     key = list(columns.wanted)[columns.find_in(names, line).index(None)]
     return ValueError(
         f"{key}: {columns.path} has no column {columns.wanted[key]}. Line {line} has "
@@ -77,7 +77,7 @@ def shape_without_header(lines: list[str], columns: Columns, separator: str | No
     shapes = {}
     for each in separator or _SEPARATORS:
         reader = csv.reader(lines, delimiter=each, skipinitialspace=True)
-        widths = [len(cells) for cells in islice(filter(any, reader), _LINES_SEARCHED)] or [0]
+        widths = [len(cells) for cells in islice(filter(any, reader), LINES_SEARCHED)] or [0]
         width = max(widths, key=widths.count)
         if width >= max(2, needed) and (separator or widths.count(width) >= 0.9 * len(widths)):
             shapes[each] = width
