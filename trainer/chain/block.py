@@ -76,6 +76,9 @@ class Trait(StrEnum):
     """It keeps tensors that differ between ranks, such as the residuals of gradient compression."""
     DISPATCH_MODE = "runs under a dispatch mode"
     """It records and replays single operations, by a plan that the ranks agree on at every batch."""
+    SYNCHRONIZES_SHARDS = "synchronizes shards"
+    """Its exchange works on whatever part of the weights a rank holds. Beside a block that shards within
+    ``dp_shard`` groups, it runs across those groups, and its ``site.ranks`` is ``dp_replicate``."""
 
 
 class Order(IntEnum):

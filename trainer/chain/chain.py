@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from trainer.chain.accumulation import AccumulationWindow
-from trainer.chain.block import Block, Pace, Phase, Split
+from trainer.chain.block import Block, Pace, Phase, Split, Trait
 from trainer.chain.distributed import dtensor
-from trainer.chain.distributed.mesh import DATA_AXES, named_axes
+from trainer.chain.distributed.mesh import DATA_AXES
 from trainer.chain.distributed.timer import DeviceTimer
 from trainer.chain.errors import Problems, Refused
 from trainer.chain.optimizer_modes import OptimizerModes
@@ -68,7 +68,7 @@ class Chain:
         outermost = plan.data_exchanges[-1].name if plan.data_exchanges else ""
         self.exchange_name, self.exchange = outermost, self.runtimes.get(outermost, Runtime())
         """The outermost of them along the data-parallel axes, which sets the pace."""
-        taken = {axis for block in plan.data_exchanges for axis in named_axes(block.exchange_axis())}
+        taken = {axis for block in plan.data_exchanges for axis in plan.exchange_axes(block)}
         self.ddp_ranks = site.mesh[tuple(axis for axis in DATA_AXES if axis not in taken)]
         """The data-parallel ranks whose gradients no block synchronizes, so that the engine must."""
         self.replaces_ddp = bool(taken) and self.ddp_ranks.size == 1
@@ -78,7 +78,8 @@ class Chain:
         reduces_in_backward = any(block.splits() == Split.WEIGHTS for block in plan.blocks)
         self.lets_ranks_skip = self.replaces_ddp and not reduces_in_backward
         """Whether a rank may go without a backward pass while the others make one."""
-        self.partners = site.ranks if self.pace is Pace.TOGETHER else self.ddp_ranks
+        apart = () if self.pace is Pace.TOGETHER else plan.exchange_axes(plan.data_exchanges[-1])
+        self.partners = site.mesh[tuple(axis for axis in DATA_AXES if axis not in apart)]
         """The data-parallel ranks that make each update together with this one."""
         self.window = AccumulationWindow(self.partners, average, reduces_in_backward, self.lets_ranks_skip)
 
@@ -93,7 +94,10 @@ class Chain:
 
     def _start(self, block: Block) -> None:
         site = self.site
-        runtime = block.start(replace(site, block_name=block.name))
+        ranks = site.ranks
+        if Trait.SYNCHRONIZES_SHARDS in block.traits():
+            ranks = site.mesh[self.plan.exchange_axes(block)]
+        runtime = block.start(replace(site, ranks=ranks, block_name=block.name))
         if not isinstance(runtime, Runtime):
             raise Refused(f"{type(block).__name__}.start must return a Runtime, but it returned {runtime!r}.")
         self.runtimes[block.name] = runtime

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-from trainer.chain.block import Block, Pace, Phase, Split
+from trainer.chain.block import Block, Pace, Phase, Split, Trait
 from trainer.chain.distributed.mesh import DATA_AXES, DATA_PARALLEL, named_axes
 
 _PHASES = list(Phase)
@@ -65,6 +65,12 @@ class Plan:
         """The blocks that synchronize gradients between data-parallel ranks, innermost first."""
         return [block for block in self.holders(Phase.EXCHANGE) if _exchange_axes(block) & set(DATA_AXES)]
 
+    def exchange_axes(self, block: Block) -> tuple[str, ...]:
+        """The mesh axes along which ``block``, a holder of the exchange phase, synchronizes in this chain."""
+        if any(_runs_across_groups(block, other) for other in self.blocks):
+            return ("dp_replicate",)
+        return named_axes(block.exchange_axis())
+
     def holders(self, phase: Phase) -> list[Block]:
         """The blocks that claim ``phase``, in the order in which they act."""
         claimants = [block for block in self.blocks if phase in block.phases()]
@@ -95,19 +101,31 @@ def _exchange_axes(block: Block) -> set[str]:
     return set(named_axes(block.exchange_axis()))
 
 
+def _runs_across_groups(block: Block, other: Block) -> bool:
+    """Whether ``other`` shards within groups, and leaves only the exchange between them to ``block``."""
+    if Trait.SYNCHRONIZES_SHARDS not in block.traits() or other.splits() == Split.NOTHING:
+        return False
+    synchronizes_groups = Phase.EXCHANGE in other.phases() and _exchange_axes(other) == {"dp_shard"}
+    # A group that shards one optimizer's state must make its updates together.
+    return "dp_shard" in other.mesh_axes() and (synchronizes_groups or block.pace is Pace.APART)
+
+
 def _clashes(first: Block, second: Block) -> Iterator[str]:
     if first.name == second.name:
         yield f"{first.name} is listed twice. Keep one."
         return
-    reason = first.conflict(second) or second.conflict(first)
-    reason = reason or _pace_conflict(first, second) or _pace_conflict(second, first)
+    declared = first.conflict(second) or second.conflict(first)
+    reason = declared or _pace_conflict(first, second) or _pace_conflict(second, first)
     for axis, size in first.mesh_axes().items():
         if second.mesh_axes().get(axis, size) != size:
             reason = f"they give the mesh axis {axis} the sizes {size} and {second.mesh_axes()[axis]}"
+    pair = Plan((first, second), ())
+    other_axes = set(pair.exchange_axes(first)).isdisjoint(pair.exchange_axes(second))
     for phase in first.phases():
-        other_axis = phase is Phase.EXCHANGE and _exchange_axes(first).isdisjoint(_exchange_axes(second))
-        if phase.has_one_holder and phase in second.phases() and not other_axis:
+        if phase.has_one_holder and phase in second.phases() and not (phase is Phase.EXCHANGE and other_axes):
             reason = f"both claim the {phase.value} phase, which has one holder"
+            if declared:
+                reason += f", and {declared}"
     if reason:
         yield f"{first.name} and {second.name} cannot run together: {reason}. Remove one of them."
 
@@ -115,7 +133,9 @@ def _clashes(first: Block, second: Block) -> Iterator[str]:
 def _pace_conflict(block: Block, other: Block) -> str | None:
     if block.pace is Pace.FREE and other.mesh_axes():
         return f"the workers of {block.name} never wait for each other, as the ranks of a mesh axis must"
-    if block.pace is not Pace.TOGETHER and other.splits() != Split.NOTHING:
+    # A block that declares axes splits along those alone, and so leaves whole replicas.
+    keeps_replicas = bool(other.mesh_axes()) and Trait.SYNCHRONIZES_SHARDS in block.traits()
+    if block.pace is not Pace.TOGETHER and other.splits() != Split.NOTHING and not keeps_replicas:
         return f"under {block.name} each rank has a model of its own, and {other.name} shards a single one"
     if block.pace is Pace.FREE and Phase.AFTER_UPDATE in other.phases() and len(other.phases()) > 1:
         return f"{other.name} would act after updates on the servers, and in its other phases on the workers"
