@@ -48,6 +48,11 @@ class Costs:
     """What blocks put in a checkpoint for each rank, through ``rank_state_dict``."""
     on_gpu: bool = False
     """Whether the run uses GPUs."""
+    sent_by_axis: dict[str, float] = field(default_factory=dict)
+    """The parts of ``sent_per_step`` that come from splitting the model or its state, by mesh axis. The rest
+    is the synchronization of the replicas."""
+    shards: int = 1
+    """How many data-parallel ranks divide one replica's gradients among themselves."""
 
     def __post_init__(self) -> None:
         self.gradients = sum(numel * size for numel, size in self.trainable)
@@ -56,8 +61,27 @@ class Costs:
         self.sent_per_step = self.all_reduce(self.gradients)
 
     def all_reduce(self, size: float) -> float:
-        """Returns what a rank sends in a ring all-reduce of ``size`` bytes over the data-parallel ranks."""
-        return ring_all_reduce_bytes(size, self.world_size)
+        """Returns what a rank sends in a ring all-reduce of ``size`` bytes over the replicas."""
+        return ring_all_reduce_bytes(size, self.replicas)
+
+    @property
+    def replicas(self) -> int:
+        """The number of ranks that hold the same gradients, or the same shard of them."""
+        return self.world_size // self.shards
+
+    @property
+    def sent_between_replicas(self) -> float:
+        """What a rank sends for one update to synchronize the replicas. Exchange blocks set it."""
+        return self.sent_per_step - sum(self.sent_by_axis.values())
+
+    @sent_between_replicas.setter
+    def sent_between_replicas(self, size: float) -> None:
+        self.sent_per_step = size + sum(self.sent_by_axis.values())
+
+    def send_along(self, axis: str, size: float) -> None:
+        """Adds ``size`` bytes for each update to the traffic along a mesh axis that splits something."""
+        self.sent_by_axis[axis] = self.sent_by_axis.get(axis, 0.0) + size
+        self.sent_per_step += size
 
     @property
     def resident(self) -> float:
