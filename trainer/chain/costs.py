@@ -53,6 +53,8 @@ class Costs:
     is the synchronization of the replicas."""
     shards: int = 1
     """How many data-parallel ranks divide one replica's gradients among themselves."""
+    passes_per_batch: int = 1
+    """The number of forward and backward passes that a batch is cut into, as by a pipeline."""
 
     def __post_init__(self) -> None:
         self.gradients = sum(numel * size for numel, size in self.trainable)
