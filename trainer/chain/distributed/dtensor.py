@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
@@ -57,21 +58,37 @@ def _any_distributed(tensors: Sequence[Any]) -> bool:
     return any(map(is_distributed, one_of_each_type))
 
 
-def own_shard(whole: Tensor, like: Any) -> Tensor:
-    """The part of ``whole`` that this rank holds of ``like``. Under plain ``Shard`` it is a view."""
-    if not is_split(like):
-        return whole
-    from torch.distributed.tensor import Shard, distribute_tensor
+def shard_slices(like: Any, coordinate: Sequence[int] | None = None) -> tuple[slice, ...]:
+    """Where a rank's shard of ``like`` lies in the whole tensor, as one slice for each dimension.
 
-    mesh, dims = like.device_mesh, sharded_mesh_dims(like)
-    if any(type(like.placements[dim]) is not Shard for dim in dims):
-        return local(distribute_tensor(whole, mesh, like.placements, src_data_rank=None))
-    for mesh_dim in dims:
-        dim = like.placements[mesh_dim].dim
-        size = -(-whole.size(dim) // mesh.size(mesh_dim))
-        start = min(size * mesh.get_local_rank(mesh_dim), whole.size(dim))
-        whole = whole.narrow(dim, start, min(size, whole.size(dim) - start))
-    return whole
+    Args:
+        like: A DTensor or a plain tensor.
+        coordinate: The rank's position in the tensor's device mesh. By default this rank's.
+    """
+    return _slices(like, like.shape, coordinate)
+
+
+def _slices(like: Any, shape: Sequence[int], coordinate: Sequence[int] | None = None) -> tuple[slice, ...]:
+    from torch.distributed.tensor import Shard
+
+    spans = [range(size) for size in shape]
+    # fully_shard divides what tensor parallelism has left a rank. It marks its outer axis as strided.
+    for mesh_dim in sorted(sharded_mesh_dims(like), key=lambda dim: type(like.placements[dim]) is not Shard):
+        mesh, dim = like.device_mesh, like.placements[mesh_dim].dim
+        index = mesh.get_local_rank(mesh_dim) if coordinate is None else coordinate[mesh_dim]
+        spans[dim] = chunk(spans[dim], mesh.size(mesh_dim), index)
+    return tuple(slice(span.start, span.stop) for span in spans)
+
+
+def chunk(span: range, count: int, index: int) -> range:
+    """One of the ``count`` parts into which DTensor divides ``span``. The last may be short or empty."""
+    size = -(-len(span) // count)
+    return span[size * index : size * (index + 1)]
+
+
+def own_shard(whole: Tensor, like: Any) -> Tensor:
+    """The part of ``whole`` that this rank holds of ``like``, as a view."""
+    return whole[_slices(like, whole.shape)] if is_split(like) else whole
 
 
 def from_local(part: Tensor, like: Any) -> Tensor:
@@ -129,13 +146,19 @@ def gathered(tree: Any) -> Any:
 
 def unsharded(tensor: Any) -> Tensor:
     """All-gathers a DTensor into a plain tensor. All ranks of its mesh must call this."""
-    mesh = tensor.device_mesh
-    if mesh.ndim > 1 or not tensor.placements[0].is_shard(0):
+    if not is_split(tensor) or any(placement.is_partial() for placement in tensor.placements):
         return tensor.full_tensor()
     # full_tensor() uses a coalesced all-gather, which crashes under gloo when the tensor is on a GPU.
-    part = local(tensor)
-    pieces = part.new_zeros((mesh.size(), -(-len(tensor) // mesh.size()), *part.shape[1:]))
-    own = torch.zeros_like(pieces[0])
-    own[: len(part)] = part
-    torch.distributed.all_gather(list(pieces.unbind()), own, group=mesh.get_group())
-    return pieces.flatten(0, 1)[: len(tensor)].clone()
+    mesh, dims, part = tensor.device_mesh, sharded_mesh_dims(tensor), local(tensor)
+    largest = [span.stop - span.start for span in shard_slices(tensor, [0] * mesh.ndim)]
+    pieces = part.new_zeros(largest)
+    pieces[tuple(map(slice, part.shape))] = part
+    for dim in reversed(dims):
+        own, pieces = pieces, pieces.new_empty((mesh.size(dim), *pieces.shape))
+        torch.distributed.all_gather(list(pieces.unbind()), own, group=mesh.get_group(dim))
+    whole = part.new_empty(tensor.shape)
+    for indices in itertools.product(*(range(mesh.size(dim)) for dim in dims)):
+        position = dict(zip(dims, indices, strict=True))
+        target = whole[shard_slices(tensor, [position.get(dim, 0) for dim in range(mesh.ndim)])]
+        target.copy_(pieces[indices][tuple(map(slice, target.shape))])
+    return whole

@@ -18,6 +18,8 @@ DATA_AXES = ("dp_replicate", "dp_shard")
 """Ranks along these axes see different batches. Along any other they split the model, and see the same."""
 DATA_PARALLEL = "dp"
 """Stands for both data axes together."""
+TENSOR_PARALLEL = "tp"
+"""The axis with the most traffic, which is therefore always the innermost."""
 
 
 def named_axes(*names: str) -> tuple[str, ...]:
@@ -38,7 +40,8 @@ class Mesh:
 
     def __init__(self, world: Ranks, axes: Mapping[str, int] | None = None) -> None:
         self.world = world
-        declared = {"dp_shard": 1, **(axes or {})}
+        sizes = {"dp_shard": 1, **(axes or {})}
+        declared = {axis: sizes[axis] for axis in sorted(sizes, key=lambda axis: axis == TENSOR_PARALLEL)}
         self.shape = {"dp_replicate": world.size // math.prod(declared.values()), **declared}
         """The size of each axis, outermost first."""
         self._groups: dict[tuple[str, ...], Ranks] = {}
@@ -79,16 +82,22 @@ class Mesh:
             device_type: ``site.device.type``.
             names: Axes of more than one rank, outermost first. ``dp`` counts as one axis.
         """
+        if any(self[name].size == 1 for name in names):
+            raise ValueError(f"A DeviceMesh needs axes of several ranks, but the mesh is {self.shape}.")
+        if (key := (device_type, *names)) not in self._device_meshes:
+            self._device_meshes[key] = self._root_mesh(device_type, names)[names]
+        return self._device_meshes[key]
+
+    def _root_mesh(self, device_type: str, names: tuple[str, ...]) -> DeviceMesh:
+        """The mesh of all ranks. ``fully_shard`` can combine two meshes only if both are slices of it."""
         from torch.distributed.device_mesh import DeviceMesh
 
-        if (key := (device_type, *names)) not in self._device_meshes:
-            groups = [self[name] for name in names]
-            if any(group.size == 1 for group in groups):
-                raise ValueError(f"A DeviceMesh needs axes of several ranks, but the mesh is {self.shape}.")
-            self._device_meshes[key] = DeviceMesh.from_group(
-                [group.process_group for group in groups],
-                device_type,
-                mesh=torch.tensor(self[names].members).view([group.size for group in groups]),
-                mesh_dim_names=names,
-            )
-        return self._device_meshes[key]
+        data_axes = (DATA_PARALLEL,) if set(names).isdisjoint(DATA_AXES) else DATA_AXES
+        model_axes = [axis for axis in self.shape if axis not in DATA_AXES]
+        axes = tuple(axis for axis in (*data_axes, *model_axes) if self[axis].size > 1)
+        return DeviceMesh.from_group(
+            [self[axis].process_group for axis in axes],
+            device_type,
+            mesh=torch.arange(self.world.size).view([self[axis].size for axis in axes]),
+            mesh_dim_names=axes,
+        )
