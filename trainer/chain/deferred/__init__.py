@@ -1,0 +1,111 @@
+"""Weights without memory, so that a model can be built and split before any rank holds its part.
+
+A ``Deferred`` tensor behaves as an ordinary one, and holds only how to get its values: a range of a file, or
+the operations and random numbers that initialise it. Every function here takes ordinary tensors too.
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from trainer.chain.deferred.recipes import Recipe, Stored, View, evaluate
+from trainer.chain.deferred.tensor import Deferred, NotDeferrable
+from trainer.chain.distributed import dtensor
+
+__all__ = [
+    "Deferred",
+    "NotDeferrable",
+    "applies_to",
+    "building",
+    "is_deferred",
+    "load",
+    "loaded_copy",
+    "mark",
+    "read",
+    "stored",
+]
+
+Module = TypeVar("Module", bound=nn.Module)
+
+_MARK = "_chain_built_without_memory"
+
+
+def is_deferred(tensor: Any) -> bool:
+    """Whether ``tensor``, or this rank's shard of a DTensor, has no memory yet."""
+    return isinstance(dtensor.local(tensor), Deferred)
+
+
+def read(tensor: Tensor) -> Tensor:
+    """Returns a deferred tensor's values in new memory, and leaves it deferred. Others are returned as is."""
+    return evaluate(tensor.snapshot()) if isinstance(tensor, Deferred) else tensor
+
+
+def load(tensors: Iterable[Tensor], device: torch.device | None = None) -> None:
+    """Gives the deferred ones among ``tensors`` their memory and values, in place and one at a time.
+
+    Args:
+        tensors: Parameters or buffers. They stay the same objects. Of a DTensor, only the shard is read.
+        device: Where they go. By default each stays on its own.
+    """
+    for tensor in map(dtensor.local, tensors):
+        if isinstance(tensor, Deferred):
+            tensor.materialize(read(tensor).to(device or tensor.device))
+
+
+def loaded_copy(module: Module) -> Module:
+    """Returns a deep copy of ``module``, such as one layer, in which every weight has its values."""
+    duplicate = copy.deepcopy(module)
+    load([*duplicate.parameters(), *duplicate.buffers()])
+    return duplicate
+
+
+def stored(shape: Sequence[int], dtype: torch.dtype, read_range: Callable[[int, int], Tensor]) -> Deferred:
+    """Returns a contiguous CPU tensor whose values stay in a file.
+
+    Args:
+        shape: Its shape.
+        dtype: Its type.
+        read_range: Given a start and a stop, returns those elements of the flattened tensor, in new memory.
+    """
+    meta = torch.empty(tuple(shape), device="meta")
+    recipe = Stored(meta.numel(), dtype, torch.device("cpu"), read_range)
+    return Deferred(View(recipe, tuple(shape), meta.stride()))
+
+
+def building() -> AbstractContextManager[Any]:
+    """Returns a context in which new layers get deferred weights.
+
+    Their values, and the state that the random generator is left in, are those of an ordinary build.
+    """
+    return _DeferAllocations()
+
+
+class _DeferAllocations(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            # An ordinary tensor cannot take the memory of one that has none.
+            args = (args[0], read(args[1]))
+        result = func(*args, **kwargs or {})
+        if func not in (torch.empty, torch.empty_like) or type(result) is not Tensor:
+            return result
+        if not (result.is_cpu and result.layout == torch.strided and result.is_floating_point()):
+            return result
+        # Nothing has touched the memory of the result, so it never became resident.
+        recipe = Recipe(result.numel(), result.dtype, result.device)
+        blank = Deferred(View(recipe, tuple(result.shape), result.stride()))
+        return blank.requires_grad_(result.requires_grad)
+
+
+def mark(module: nn.Module) -> None:
+    """Declares that no process may hold all of ``module``, the LightningModule, also after a run."""
+    setattr(module, _MARK, True)
+
+
+def applies_to(module: nn.Module) -> bool:
+    """Whether ``module`` is marked. A block then does not gather its weights when it closes."""
+    return getattr(module, _MARK, False)
