@@ -9,6 +9,7 @@ from tests.processes import on_ranks
 from trainer import Refused
 from trainer.blocks import BLOCKS, Amp, Clip, Dgc, GradientMerge, Lamb, Recompute
 from trainer.chain import Context, Pace, resolve
+from trainer.chain.conversion import convert
 from trainer.chain.resolve import OptimizerFacts
 
 SPARSE = Dgc(min_numel=64, sparsity=0.5, rampup_begin_step=1)
@@ -50,6 +51,7 @@ class Awkward(nn.Module):
 def train(name, rule, sparse):
     torch.manual_seed(0)
     task = Task(Awkward(sparse), OPTIMIZERS[rule])
+    convert(task, CHAINS[name] if any(block.converts() for block in CHAINS[name]) else [])
     start, generator = snapshot(task.model), torch.Generator().manual_seed(rank())
     batches = [
         ((torch.randint(16, (12,), generator=generator), index), torch.randn(12, 8, generator=generator))
@@ -87,7 +89,7 @@ def test_frozen_tied_and_idle_parameters(results, case):
     start, halfway, end, evaluated = results[0][case][0]
     assert_same(results[-1][case][0][2:], (end, evaluated))
     for name in start:
-        still = "frozen" in name or "never" in name
+        still = "frozen" in name or "never" in name or (case[0] == "lora" and ".lora_" not in name)
         assert torch.equal(end[name], start[name]) == still, name
         assert torch.equal(evaluated[name], start[name]) == still, name
         assert torch.equal(end[name], halfway[name]) == (still or "early" in name), name

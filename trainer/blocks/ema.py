@@ -86,7 +86,8 @@ class _MovingAverage(Runtime):
         self.site = site
         excluded = select_tensors(site.module, settings.exclude, settings.key("exclude"), buffers=True)
         self.excluded = excluded
-        self.weights = {n: w for n, w in site.weights.items() if n not in excluded and is_inexact(w)}
+        held = {name: weight for name, weight in site.weights.items() if not weight.is_meta}
+        self.weights = {n: w for n, w in held.items() if n not in excluded and is_inexact(w)}
         self.statistics = Statistics(settings.name, site.module)
         self.derived = Derived(site, self.statistics)
         self.buffers = [name for name in self.statistics.locations if name not in excluded]

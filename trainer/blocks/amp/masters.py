@@ -37,7 +37,7 @@ class MasterWeights:
         self.pairs = [
             _Pair(name, param, dtype)
             for name, param in low_precision_weights(site.module, kept).items()
-            if not is_distributed(param)
+            if not is_distributed(param) and not param.is_meta
         ]
         self.halves: dict[Tensor, Tensor] = {pair.master: pair.half for pair in self.pairs}
         self.masters: dict[Tensor, Tensor] = {pair.half: pair.master for pair in self.pairs}
