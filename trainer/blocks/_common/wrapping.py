@@ -12,6 +12,8 @@ class ForwardWrapper:
 
     runs_in_backward: ClassVar[bool] = False
     """Whether it calls the module a second time, during the backward pass."""
+    hides_from_compiler: bool = False
+    """Whether it breaks a compiler's graph by itself, so that the modules around it can still be compiled."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module

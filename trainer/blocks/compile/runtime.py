@@ -85,7 +85,8 @@ class CompileRuntime(Runtime):
             yield from self._regions(f"{name}.{child_name}".lstrip("."), child)
 
     def _stays_eager(self, module: nn.Module) -> bool:
-        return module in self.site.layout.eager or any(wrappers_of(module))
+        is_wrapped = any(not wrapper.hides_from_compiler for wrapper in wrappers_of(module))
+        return is_wrapped or module in self.site.layout.eager
 
     def _compile_graph(self, graph: Any, inputs: Any) -> Callable[..., Any]:
         compiled = self.backend(graph, inputs)

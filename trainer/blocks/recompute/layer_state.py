@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainer.blocks._common.arguments import is_plain_object
 from trainer.blocks.recompute.contents import MAX_ITEMS, Contents
-from trainer.blocks.recompute.inputs import copy_with_strides, is_plain_object
+from trainer.blocks.recompute.inputs import copy_with_strides
 from trainer.chain import randomness
 
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
+from trainer.blocks._common.arguments import rebuild
 from trainer.blocks._common.repeated_layers import is_composite, repeated_layers
 from trainer.blocks._common.tensors import refuse_lazy
 from trainer.blocks._common.wrapping import ForwardWrapper, callable_layers
 from trainer.blocks.recompute import Recompute, cudnn, rrelu
-from trainer.blocks.recompute.inputs import KeptTensor, rebuild
+from trainer.blocks.recompute.inputs import KeptTensor
 from trainer.blocks.recompute.layer_state import LayerProfile, Snapshot
 from trainer.chain import Refused, Runtime, Site, Step
 from trainer.chain.patterns import select_modules

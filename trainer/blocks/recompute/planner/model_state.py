@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainer.blocks._common.arguments import is_plain_object
 from trainer.blocks.recompute.contents import Contents
-from trainer.blocks.recompute.inputs import is_plain_object
 from trainer.blocks.recompute.planner import torch_internals
 from trainer.blocks.recompute.planner.operations import View, is_dense
 from trainer.chain import randomness

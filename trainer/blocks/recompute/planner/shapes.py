@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.blocks.recompute.inputs import is_plain_object
+from trainer.blocks._common.arguments import is_plain_object
 from trainer.chain.randomness import derive
 
 _DEPTH = 6
