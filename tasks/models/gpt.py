@@ -19,20 +19,42 @@ def _init_std(width: int) -> float:
     return 0.7 / math.sqrt(width)
 
 
-def rotate(x: Tensor) -> Tensor:
+def rotate(x: Tensor, start: int = 0) -> Tensor:
     """Applies rotary position embeddings (RoFormer, Su et al., 2021).
 
     Args:
         x: Queries or keys, of shape (..., tokens, head size).
+        start: The position of the first token.
 
     Returns:
         ``x`` with each pair of features rotated by an angle that is proportional to the token's position.
     """
     length, size = x.shape[-2:]
     pairs = torch.arange(size // 2, device=x.device)
-    angles = torch.arange(length, device=x.device)[:, None] * _ROTARY_BASE ** (-2 * pairs / size)
+    positions = torch.arange(start, start + length, device=x.device)
+    angles = positions[:, None] * _ROTARY_BASE ** (-2 * pairs / size)
     cos, sin = angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], 1)
     return x * cos.to(x.dtype) + x.roll(size // 2, -1) * sin.to(x.dtype)
+
+
+class KeyValueCache:
+    """The keys and values of the tokens so far, so that generation computes each token once.
+
+    Attributes:
+        length: The number of tokens that have passed through the whole model.
+    """
+
+    def __init__(self) -> None:
+        self.length = 0
+        self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+    def extend(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Appends new tokens' keys and values to those of ``layer``, and returns all of them."""
+        if layer in self._layers:
+            keys, values = self._layers[layer]
+            key, value = torch.cat([keys, key], -2), torch.cat([values, value], -2)
+        self._layers[layer] = key, value
+        return key, value
 
 
 class Attention(nn.Module):
@@ -44,12 +66,18 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(width, 3 * width)
         self.out = nn.Linear(width, width)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cache: KeyValueCache | None = None) -> Tensor:
         query, key, value = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        start, mask = 0 if cache is None else cache.length, None
         if self.rotary:
-            query, key = rotate(query), rotate(key)
+            query, key = rotate(query, start), rotate(key, start)
+        if cache is not None:
+            key, value = cache.extend(self, key, value)
+        if start:
+            # is_causal would line the first new token up with the first cached one.
+            mask = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril(start)
         dropout = self.dropout if self.training else 0.0
-        mixed = functional.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
+        mixed = functional.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=not start)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
@@ -71,8 +99,9 @@ class Layer(nn.Module):
             nn.init.normal_(linear.weight, std=output_std if is_output else _init_std(width))
             nn.init.zeros_(linear.bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x)))
+    def forward(self, x: Tensor, cache: KeyValueCache | None = None) -> Tensor:
+        normed = self.attention_norm(x)
+        x = x + self.dropout(self.attention(normed) if cache is None else self.attention(normed, cache))
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
@@ -122,18 +151,25 @@ class GPT(nn.Module):
         nn.init.normal_(self.tokens.weight, std=_init_std(width))
         nn.init.normal_(self.positions.weight, std=_init_std(width) / (6 if rotary else 1))
 
-    def features(self, tokens: Tensor) -> Tensor:
-        """Returns the last hidden states, of shape (batch, tokens, width), for token ids."""
-        length, context = tokens.shape[1], self.positions.num_embeddings
+    def features(self, tokens: Tensor, cache: KeyValueCache | None = None) -> Tensor:
+        """Returns the last hidden states, of shape (batch, tokens, width), for token ids.
+
+        With a ``cache``, the tokens continue those that it holds, and are added to it.
+        """
+        start = 0 if cache is None else cache.length
+        length, context = start + tokens.shape[1], self.positions.num_embeddings
         if length > context:
             raise ValueError(f"A batch has {length} tokens per row, but model.context={context}. Raise it.")
-        x = self.dropout(self.tokens(tokens) + self.positions(torch.arange(length, device=tokens.device)))
+        positions = torch.arange(start, length, device=tokens.device)
+        x = self.dropout(self.tokens(tokens) + self.positions(positions))
         for block in self.blocks:
-            x = block(x)
+            x = block(x) if cache is None else block(x, cache)
+        if cache is not None:
+            cache.length = length
         return self.norm(x)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        return self.head(self.features(tokens))
+    def forward(self, tokens: Tensor, cache: KeyValueCache | None = None) -> Tensor:
+        return self.head(self.features(tokens) if cache is None else self.features(tokens, cache))
 
 
 class GPTClassifier(GPT):
@@ -171,7 +207,9 @@ class GPTClassifier(GPT):
         del self.head
         self.classifier = nn.Linear(width, num_classes)
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+    def forward(  # type: ignore[override]
+        self, input_ids: Tensor, attention_mask: Tensor | None = None
+    ) -> Tensor:
         if attention_mask is None:
             return self.classifier(self.features(input_ids).mean(1))
         # Under causal attention, no token attends to padding on its right.
