@@ -1,5 +1,6 @@
 """The base of the built-in datamodules: training, validation and test splits, and their loaders."""
 
+import logging
 import multiprocessing
 import shutil
 from collections.abc import Callable, Iterator
@@ -12,6 +13,8 @@ import torch
 from pydantic import Field
 from pytorch_lightning.utilities import suggested_max_num_workers
 from torch.utils.data import DataLoader, Sampler
+
+log = logging.getLogger(__name__)
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
@@ -56,7 +59,7 @@ class Splits(pl.LightningDataModule):
         paths: A subclass's ``path``, ``val_path`` and ``test_path``.
         fractions: Its ``val_fraction`` and ``test_fraction``: the fraction of the training data to hold out
             for a split that has no path.
-        batch_size: The batch size of each rank.
+        batch_size: The batch size of each rank. None means that each item of a dataset is a batch.
         num_workers: Each loader's worker processes. None is up to 2 on a CUDA device, and 0 elsewhere.
     """
 
@@ -67,7 +70,7 @@ class Splits(pl.LightningDataModule):
         self,
         paths: tuple[Path | None, Path | None, Path | None],
         fractions: tuple[float, float],
-        batch_size: int,
+        batch_size: int | None,
         num_workers: int | None,
     ) -> None:
         super().__init__()
@@ -77,6 +80,19 @@ class Splits(pl.LightningDataModule):
             raise ValueError("data.val_fraction and data.test_fraction leave nothing to train on. Lower one.")
         self.batch_size, self.num_workers = batch_size, num_workers
         self.parts: dict[str, Any] = {}
+
+    def training_files(self, files: dict[str, list[Path]]) -> list[Path]:
+        """Given the files of each split, returns those of "train" that no other split has."""
+        held_out = {file.resolve() for part in files.keys() - {"train"} for file in files[part]}
+        own = [file for file in files["train"] if file.resolve() not in held_out]
+        if not own:
+            raise ValueError(
+                f"data.path: all of {self.paths['train']} is held out by data.val_path or data.test_path. "
+                "Name other files there, or use data.val_fraction."
+            )
+        if left_out := len(files["train"]) - len(own):
+            log.info(f"data.path: {left_out} of its files are held out, and are not trained on.")
+        return own
 
     def loader(self, dataset: Any, **options: Any) -> DataLoader:
         """Returns a ``DataLoader`` over ``dataset``, and passes ``options`` on to it."""

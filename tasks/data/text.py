@@ -1,6 +1,5 @@
 """A datamodule that cuts text into fixed-length sequences for language modelling."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +13,9 @@ from ..batches import IGNORED
 from .cache import digest
 from .corpus import Corpus, python_manual, read_corpus, text_files
 from .decoding import check_encoding
-from .files import locate
+from .record_warning import check_not_records
 from .splits import KEYS, Fraction, Splits
 from .vocabulary import Tokenized, load_vocabulary
-
-log = logging.getLogger(__name__)
 
 
 class Windows(Dataset):
@@ -105,6 +102,7 @@ class Text(Tokenized, Splits):
         self.parts |= parts
 
     def _read(self, part: str, files: list[Path]) -> Corpus:
+        check_not_records(KEYS[part], files, self.encoding)
         return read_corpus(
             KEYS[part], self.paths[part], files, self.vocabulary, self.encoding, self.cache_dir
         )
@@ -112,16 +110,7 @@ class Text(Tokenized, Splits):
     def _training_corpus(self, files: dict[str, list[Path]]) -> Corpus:
         if "train" not in files:
             return python_manual(self.vocabulary)
-        held_out = {file.resolve() for part in files.keys() - {"train"} for file in files[part]}
-        own = [file for file in files["train"] if file.resolve() not in held_out]
-        if not own:
-            raise ValueError(
-                f"data.path: all of {locate('data.path', self.paths['train'])} is held out by data.val_path "
-                "or data.test_path. Name other files there, or use data.val_fraction."
-            )
-        if left_out := len(files["train"]) - len(own):
-            log.info(f"data.path: {left_out} of its files are held out, and are not trained on.")
-        return self._read("train", own)
+        return self._read("train", self.training_files(files))
 
     def _split(self, corpus: Corpus) -> dict[str, Windows]:
         parts, stop = {}, corpus.length
@@ -142,6 +131,14 @@ class Text(Tokenized, Splits):
         if stop - start < 2:
             raise ValueError(f"{key}: {corpus.name} has {corpus.length} tokens, too few to hold out. {fix}")
         return Windows(corpus, start, stop, self.context)
+
+    def tokens_per_batch(self) -> float:
+        """Returns the number of input tokens in a full training batch of one replica."""
+        return (self.batch_size or 1) * self.context
+
+    def tokens_per_epoch(self) -> int:
+        """Returns the number of input tokens in one pass over the training data."""
+        return self.parts["train"].stop - 1
 
     def fingerprint(self) -> str:
         """Returns a hash of the training tokens, so that a resume notices changed data."""

@@ -73,13 +73,11 @@ class Pretrained(Vocabulary):
     """The Hugging Face tokenizer that ``name`` gives as a hub name or a folder."""
 
     def __init__(self, name: str) -> None:
-        transformers = require("transformers", "data.tokenizer")
-        with pretrained_source("data.tokenizer", name) as source:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        self.use(name, load_tokenizer("data.tokenizer", name))
+
+    def use(self, name: str, tokenizer: Any) -> None:
+        """Sets the attributes from a loaded ``tokenizer``, which messages call ``name``."""
         vocabulary = tokenizer.get_vocab()
-        # Given only a model's config, transformers returns a tokenizer that has only special tokens.
-        if not set(vocabulary) - set(tokenizer.all_special_tokens):
-            raise ValueError(f"data.tokenizer: {name} holds no tokenizer. Name the one that the model uses.")
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
         self.name, self.tokenizer = name, tokenizer
@@ -116,6 +114,17 @@ class Pretrained(Vocabulary):
         return self.tokenizer(texts, truncation=True, max_length=most)["input_ids"]
 
 
+def load_tokenizer(key: str, name: str) -> Any:
+    """Returns the Hugging Face tokenizer of a hub name or a folder, which the config key ``key`` holds."""
+    transformers = require("transformers", key)
+    with pretrained_source(key, name) as source:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    # Given only a model's config, transformers returns a tokenizer that has only special tokens.
+    if not set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens):
+        raise ValueError(f"{key}: {name} holds no tokenizer. Name the one that the model uses.")
+    return tokenizer
+
+
 def _cut_between_words(pieces: Iterable[str]) -> Iterator[tuple[str, str]]:
     """Yields each part after its preceding text, because some tokenizers mark the start of a text."""
     prefix = rest = ""
@@ -129,9 +138,14 @@ def _cut_between_words(pieces: Iterable[str]) -> Iterator[tuple[str, str]]:
         yield prefix, rest
 
 
+def names_bytes(name: str) -> bool:
+    """Whether a value of ``data.tokenizer`` asks for the byte-level tokenizer."""
+    return name.casefold() in ("byte", "bytes")
+
+
 def load_vocabulary(name: str | None) -> Vocabulary:
     """Returns the tokenizer that ``data.tokenizer`` names. None and "bytes" name the byte-level one."""
-    return Vocabulary() if name is None or name.casefold() in ("byte", "bytes") else Pretrained(name)
+    return Vocabulary() if name is None or names_bytes(name) else Pretrained(name)
 
 
 class Tokenized:
