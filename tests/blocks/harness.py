@@ -10,6 +10,7 @@ from torch import nn
 
 from trainer import ChainStrategy
 from trainer.blocks import BLOCKS
+from trainer.chain import resolve
 from trainer.chain.distributed.dtensor import gathered
 
 QUICK_SETTINGS = {
@@ -28,6 +29,11 @@ def quick(name):
 
 def rank():
     return dist.get_rank() if dist.is_initialized() else 0
+
+
+def replica(blocks):
+    """The data-parallel rank. Ranks that split one model must see the same batches."""
+    return rank() // resolve(blocks).model_parallel_size
 
 
 def sgd(**options):
@@ -85,7 +91,7 @@ def assert_same(got, want):
 
 
 def differs(first, second):
-    return any(not torch.equal(first[name], second[name]) for name in first)
+    return first.keys() != second.keys() or any(not torch.equal(first[name], second[name]) for name in first)
 
 
 class Task(pl.LightningModule):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.blocks.harness import Task, adamw, assert_same, fit, quick, rank, sgd, snapshot
+from tests.blocks.harness import Task, adamw, assert_same, fit, quick, replica, sgd, snapshot
 from tests.processes import on_ranks
 from trainer import Refused
 from trainer.blocks import BLOCKS, Amp, Clip, Dgc, GradientMerge, Lamb, Recompute
@@ -31,8 +31,9 @@ CASES = [
 
 
 class Awkward(nn.Module):
-    def __init__(self, sparse):
+    def __init__(self, sparse, replica):
         super().__init__()
+        self.replica = replica
         self.table, self.words = nn.Embedding(16, 8, sparse=sparse), nn.Embedding(8, 8)
         names = ("frozen", "never", "one_rank", "early")
         self.layers = nn.ModuleDict({name: nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for name in names})
@@ -43,16 +44,16 @@ class Awkward(nn.Module):
     def forward(self, batch):
         tokens, index = batch
         x = self.layers.frozen(self.table(tokens) + self.words(tokens % 8))
-        if rank() == 0:
+        if self.replica == 0:
             x = self.layers.one_rank(x)
         return self.head(self.layers.early(x) if index in (0, 2) else x)
 
 
 def train(name, rule, sparse):
     torch.manual_seed(0)
-    task = Task(Awkward(sparse), OPTIMIZERS[rule])
+    task = Task(Awkward(sparse, replica(CHAINS[name])), OPTIMIZERS[rule])
     convert(task, CHAINS[name] if any(block.converts() for block in CHAINS[name]) else [])
-    start, generator = snapshot(task.model), torch.Generator().manual_seed(rank())
+    start, generator = snapshot(task.model), torch.Generator().manual_seed(task.model.replica)
     batches = [
         ((torch.randint(16, (12,), generator=generator), index), torch.randn(12, 8, generator=generator))
         for index in range(8)

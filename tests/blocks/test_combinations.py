@@ -1,6 +1,7 @@
 """Every pair of registered blocks, and random larger sets, on two real processes. Names no block."""
 
 import random
+import re
 from functools import cache
 from itertools import combinations
 from unittest import mock
@@ -9,7 +10,17 @@ import pytest
 import torch
 from torch import nn
 
-from tests.blocks.harness import Task, adamw, assert_same, differs, fit, quick, regression_batches, sgd
+from tests.blocks.harness import (
+    Task,
+    adamw,
+    assert_same,
+    differs,
+    fit,
+    quick,
+    regression_batches,
+    replica,
+    sgd,
+)
 from tests.processes import on_ranks
 from trainer import Refused
 from trainer.blocks import BLOCKS
@@ -25,9 +36,9 @@ OPTIMIZERS = {"adamw": adamw(lr=1e-3), "sgd": sgd(lr=1e-3)}
 WIDTH = 128
 
 
-def problems(names, rule):
+def problems(names, rule, world_size=2):
     return resolve(
-        [BLOCKS[name]() for name in names], Context((OptimizerFacts(rule),), world_size=2)
+        [BLOCKS[name]() for name in names], Context((OptimizerFacts(rule),), world_size=world_size)
     ).problems
 
 
@@ -97,8 +108,9 @@ def run(names, rule):
     patches = [spying(BLOCKS[name], idle) for name in names]
     for patch in patches:
         patch.start()
+    blocks = [quick(name) for name in names]
     try:
-        trainer = fit(task, regression_batches(8, width=WIDTH), [quick(name) for name in names], [0])
+        trainer = fit(task, regression_batches(8, width=WIDTH, seed=100 + replica(blocks)), blocks, [0])
     except Refused as refusal:
         return {"refusal": refusal.problems, "calls": Layer.calls.sum().item()}
     finally:
@@ -163,7 +175,10 @@ def assert_trained_or_refused(results, names):
         assert first == second
         assert first["calls"] == 0
         for one, other in clashes:
-            assert any({one, other} <= set(problem.split()) for problem in first["refusal"])
+            # A block that splits the model takes both ranks. tests/parallel has more for such pairs.
+            lacks_ranks = not problems((one, other), rule_for((one, other)), world_size=None)
+            words = {"processes"} if lacks_ranks else {one, other}
+            assert any(words <= set(re.findall(r"\w+", problem)) for problem in first["refusal"])
         return
     assert sorted(first["chain"]) == list(names)
     assert first["idle"] == set()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from tests.blocks.harness import QUICK_SETTINGS
 from trainer.blocks import BLOCKS
-from trainer.chain import Split
+from trainer.chain import Context, Split, resolve
 
 README_CHAIN = ("recompute", "lamb", "dgc", "ema", "amp")
 
@@ -31,7 +31,7 @@ class Case:
 
 def _on_one_and_two(*names, **options):
     cases = [Case(names, ranks, **options) for ranks in (1, 2)]
-    return [c for c in cases if all(block.requirements().min_ranks <= c.ranks for block in c.blocks())]
+    return [case for case in cases if not resolve(case.blocks(), Context(world_size=case.ranks)).problems]
 
 
 CASES = [
@@ -51,7 +51,7 @@ def exemption(case):
     if "compile" in case.names:
         return "torch.compile has no code generator for the device"
     if case.ranks > 1 and any(block.splits() == Split.WEIGHTS for block in case.blocks()):
-        return "FSDP needs the streams and the device mesh of a real accelerator"
+        return "FSDP and DTensors need the streams and the device mesh of a real accelerator"
     return None
 
 

@@ -44,7 +44,7 @@ class OwnLayer(nn.Module):
         super().__init__()
         self.n_heads = HEADS
         self.first_norm, self.second_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
-        self.wq, self.wk, self.wv, self.wo = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
+        self.wq, self.wk, self.wv, self.wo = (nn.Linear(WIDTH, WIDTH, bias=part != "k") for part in "qkvo")
         self.gate_up, self.down = nn.Linear(WIDTH, 2 * 48), nn.Linear(48, WIDTH)
         self.dropout = nn.Dropout(dropout)
 

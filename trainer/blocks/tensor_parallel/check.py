@@ -1,0 +1,186 @@
+"""Finds, on a module's first call, the cheapest mode in which it computes what the whole module does."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer.blocks._common.wrapping import wrappers_of
+from trainer.blocks.tensor_parallel import TensorParallel
+from trainer.blocks.tensor_parallel.layouts import candidates
+from trainer.blocks.tensor_parallel.pairs import Pair
+from trainer.blocks.tensor_parallel.plan import SplitPlan
+from trainer.blocks.tensor_parallel.regions import (
+    Arguments,
+    Mode,
+    Region,
+    hidden_states,
+    replaced,
+    token_shares,
+)
+from trainer.blocks.tensor_parallel.state import TOKENS
+from trainer.blocks.tensor_parallel.trial import Mismatch, Trial, isolated
+from trainer.chain import Refused
+
+# A projection treats all rows alike, so a few show as much as a batch's logits would.
+_SAMPLE_ROWS = 64
+
+
+class Check:
+    """Chooses the regions' modes.
+
+    Args:
+        settings: The block.
+        plan: How the weights are split.
+        device: Where the model runs.
+        say: Tells the user something.
+    """
+
+    trial_class: Callable[..., Any] = Trial
+
+    def __init__(
+        self, settings: TensorParallel, plan: SplitPlan, device: torch.device, say: Callable[[str], None]
+    ) -> None:
+        self.settings, self.plan, self.device, self._say = settings, plan, device, say
+        self.said: set[str] = set()
+
+    def __deepcopy__(self, memo: Any) -> "Check":
+        return self
+
+    def __call__(self, region: Region, forward: Callable[..., Any], arguments: Arguments) -> Mode | None:
+        """Returns the mode for calls like this one, or None if it has too few tokens to show a fault.
+
+        Raises:
+            Refused: If a pair of the user's plan would change the results.
+        """
+        module = region.module
+        if self.plan.styles.get(module) == "gather_weights":
+            return Mode(gathers_weights=True)
+        hidden = hidden_states(arguments)
+        if module in self.plan.styles:
+            arguments = self._sample(region, arguments)
+        elif hidden is not None and (not hidden.numel() or (hidden.ndim > 2 and hidden.size(TOKENS) == 1)):
+            return None
+        trial = self.trial_class(region, forward, arguments, self.device)
+        return isolated(region, self.device, partial(self._choose, region, trial))
+
+    def _sample(self, region: Region, arguments: Arguments) -> Arguments:
+        given = next(iter((*arguments[0], *arguments[1].values())))
+        if region.module in self.plan.linears:
+            return replaced(arguments, given, given.new_zeros(1, _SAMPLE_ROWS, given.size(-1)))
+        rows = region.state.splits[region.module, "weight"][1]
+        ids = torch.arange(_SAMPLE_ROWS, device=given.device) * (rows - 1) // (_SAMPLE_ROWS - 1)
+        return replaced(arguments, given, ids[None])
+
+    def _choose(self, region: Region, trial: Trial) -> Mode:
+        try:
+            trial.run_whole()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            self._tell(
+                region.name,
+                f"cannot be checked, because it fails in fp32 on random weights ({_cause(error)}). Its "
+                "weights are all-gathered for each call, which is exact but splits no work.",
+            )
+            return Mode(gathers_weights=True)
+        mode = _attempt(trial, Mode())
+        if isinstance(mode, Exception):
+            self._tell(
+                region.name,
+                f"needs its weights whole ({_cause(mode)}). They are all-gathered for each call, which is "
+                "exact but splits no work.",
+            )
+            return Mode(gathers_weights=True)
+        for pair in region.pairs:
+            mode = self._with_pair(region, trial, mode, pair)
+        if self.settings.sequence and region.module in self.plan.layers.values():
+            mode = self._with_sequence(region, trial, mode)
+        return mode
+
+    def _with_pair(self, region: Region, trial: Trial, mode: Mode, pair: Pair) -> Mode:
+        owner = region.module
+        others = [
+            m for m in (*self.plan.pairs, *self.plan.styles) if m is not owner and m in set(owner.modules())
+        ]
+        skipped = {part for other in others for part in other.modules()}
+        mismatch = None
+        if all(set(pair.modules).isdisjoint(module.modules()) for module in _checkpointed_inside(owner)):
+            for layout in candidates(owner, pair, self.settings.degree, skipped):
+                result = _attempt(trial, replace(mode, layouts={**mode.layouts, pair: layout}))
+                if isinstance(result, Mode):
+                    return result
+                if isinstance(result, Mismatch):
+                    mismatch = mismatch or result
+        column, row = pair.columns[0].name, pair.rows[0].name
+        if mismatch and self.plan.chosen.issuperset(pair.modules):
+            raise Refused(
+                f"{self.settings.key('plan')}: with {column} colwise and {row} rowwise, {region.name} "
+                f"{mismatch} than the whole module, however its heads are divided. Use colwise_gather_output "
+                "and rowwise_split_input for them, or plan=auto."
+            )
+        self._tell(
+            column,
+            f"has its output all-gathered, so every rank repeats the work from there to {_generic(row)}. "
+            f"To avoid that, the heads must divide by {self.settings.degree}, be independent, and be counted "
+            "from the projection's output or from an attribute of the module.",
+        )
+        return mode
+
+    def _with_sequence(self, region: Region, trial: Trial, mode: Mode) -> Mode:
+        if _checkpointed_inside(region.module):
+            raise Refused(
+                f"{self.settings.key('sequence')} splits the tokens for a whole layer, but only a part of "
+                f"{region.name} is recomputed in backward. Checkpoint whole layers, or turn sequence off."
+            )
+        hidden = hidden_states(trial.arguments)
+        if hidden is not None and hidden.ndim > 2:
+            if token_shares(hidden.size(TOKENS), self.settings.degree) is None:
+                return replace(mode, is_provisional=True)
+            for how in ("scatter", "slice"):
+                result = _attempt(trial, replace(mode, sequence=how, for_few_tokens=mode))
+                if isinstance(result, Mode):
+                    return result
+        self._tell(
+            region.name,
+            "does not treat each token alone outside its attention and MLP, so "
+            f"{self.settings.key('sequence')} has no effect on it.",
+        )
+        return mode
+
+    def _tell(self, name: str, what: str) -> None:
+        """Says it once for all the layers."""
+        message = f"tensor_parallel: {_generic(name)} {what}"
+        if message not in self.said:
+            self.said.add(message)
+            self._say(message)
+
+
+def _attempt(trial: Trial, mode: Mode) -> Mode | Exception:
+    """Returns the completed mode, or why it is wrong. All ranks run the same code, and so fail together."""
+    try:
+        return trial.compare(mode)
+    except (Refused, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        return error.with_traceback(None)
+
+
+def _checkpointed_inside(root: nn.Module) -> list[nn.Module]:
+    """The submodules that run again in backward, when the mode of ``root`` no longer applies."""
+    inside = [module for module in root.modules() if module is not root]
+    return [module for module in inside if any(wrapper.runs_in_backward for wrapper in wrappers_of(module))]
+
+
+def _generic(name: str) -> str:
+    return re.sub(r"\.\d+\b", ".*", name, count=1)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, Mismatch):
+        return f"split, it {error}"
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

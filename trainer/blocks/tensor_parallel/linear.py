@@ -1,0 +1,58 @@
+"""Recognizes the modules whose matrices can be split."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from trainer.blocks.tensor_parallel.state import Slot
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """``nn.Linear``, transformers' ``Conv1D``, or one of them with peft's adapters."""
+
+    name: str
+    module: nn.Module
+    base: nn.Module
+    """The module with the matrix: ``module`` itself, unless that adds adapters."""
+    inputs: int
+    outputs: int
+    by_outputs: dict[Slot, int]
+    """The weights that a column-wise split divides, each with the dimension."""
+    by_inputs: dict[Slot, int]
+    """The same for a row-wise split."""
+
+
+def as_linear(name: str, module: nn.Module) -> Linear | None:
+    """Describes ``module``, if it is a linear layer with an ordinary matrix."""
+    has_adapters = all(hasattr(module, part) for part in ("base_layer", "lora_A", "lora_B"))
+    base = module.get_submodule("base_layer") if has_adapters else module
+    is_transposed = any(cls.__name__ == "Conv1D" for cls in type(base).__mro__)
+    weight = base._parameters.get("weight")
+    if not (is_transposed or isinstance(base, nn.Linear)) or not is_matrix(weight) or weight is None:
+        return None
+    output_dim, input_dim = (1, 0) if is_transposed else (0, 1)
+    by_outputs, by_inputs = {(base, "weight"): output_dim}, {(base, "weight"): input_dim}
+    if base._parameters.get("bias") is not None:
+        by_outputs[base, "bias"] = 0
+    if has_adapters:
+        by_inputs.update({(down, "weight"): 1 for down in module.get_submodule("lora_A").children()})
+        by_outputs.update({(up, "weight"): 0 for up in module.get_submodule("lora_B").children()})
+    return Linear(name, module, base, weight.size(input_dim), weight.size(output_dim), by_outputs, by_inputs)
+
+
+def is_matrix(weight: Tensor | None) -> bool:
+    """Whether ``weight`` is a dense floating-point matrix. A quantized one is not."""
+    if weight is None or nn.parameter.is_lazy(weight) or hasattr(weight, "quant_state"):
+        return False
+    return weight.ndim == 2 and weight.is_floating_point() and weight.layout == torch.strided
+
+
+def is_plain_embedding(module: nn.Module) -> bool:
+    """Whether ``module`` is an embedding whose lookups neither write to it nor depend on each other."""
+    return (
+        isinstance(module, nn.Embedding)
+        and is_matrix(module._parameters.get("weight"))
+        and not (module.sparse or module.scale_grad_by_freq or module.max_norm is not None)
+    )

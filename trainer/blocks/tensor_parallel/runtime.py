@@ -1,0 +1,207 @@
+"""Puts DTensors and wrappers in the model, and takes them out again."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from trainer.blocks._common.arguments import rebuild
+from trainer.blocks._common.tensors import refuse_dtensors, refuse_lazy
+from trainer.blocks._common.wrapping import ForwardWrapper
+from trainer.blocks.tensor_parallel import TensorParallel
+from trainer.blocks.tensor_parallel.check import Check
+from trainer.blocks.tensor_parallel.collectives import TensorGroup
+from trainer.blocks.tensor_parallel.logits import gathered_logits
+from trainer.blocks.tensor_parallel.pairs import COLUMNS, ROWS
+from trainer.blocks.tensor_parallel.plan import SplitPlan, make_plan
+from trainer.blocks.tensor_parallel.projections import ColumnWise, RowWise, VocabularyWise
+from trainer.blocks.tensor_parallel.regions import Region, RegionWrapper
+from trainer.blocks.tensor_parallel.state import PassState, slots_of
+from trainer.chain import Refused, Runtime, Site, Step, deferred
+from trainer.chain.checksums import checksums
+from trainer.chain.distributed import dtensor
+from trainer.chain.distributed.mesh import TENSOR_PARALLEL
+
+_BATCHES_COMPARED = 3
+
+
+def wrap(root: nn.Module, plan: SplitPlan, state: PassState, check: Check) -> list[ForwardWrapper]:
+    """Installs the wrappers that run ``root`` on split weights, fills ``state.splits``, and returns them."""
+    wrappers: list[ForwardWrapper] = []
+    for module, style in plan.styles.items():
+        for slot, dim in plan.dims_of(module, state.group.size).items():
+            state.splits[slot] = dim, getattr(*slot).size(dim)
+        if style in COLUMNS:
+            wrappers.append(ColumnWise(plan.linears[module], state, module in plan.heads).install())
+        elif style in ROWS:
+            wrappers.append(RowWise(plan.linears[module], state).install())
+        elif style == "embedding_rowwise":
+            wrappers.append(VocabularyWise(module, state).install())
+    layers = [layer for layer in plan.layers.values() if not plan.styles.keys().isdisjoint(layer.modules())]
+    owners = {*layers, *plan.pairs}
+    covered = {part for owner in owners for part in owner.modules()}
+    owners |= {m for m, style in plan.styles.items() if m not in covered or style == "gather_weights"}
+    for name, module in root.named_modules():
+        if module in owners:
+            region = Region(name, module, plan.pairs.get(module, []), state, check)
+            wrappers.append(RegionWrapper(region).install())
+    return wrappers
+
+
+class TensorParallelRuntime(Runtime):
+    """Replaces the split weights with DTensors, in the model's own layout, until it closes."""
+
+    def __init__(self, settings: TensorParallel, site: Site) -> None:
+        self.settings, self.site = settings, site
+        self.earlier_error = sys.exception()
+        """The exception that was being handled at the start. Any other in ``close`` is a failure."""
+        self.undo = ExitStack()
+        self.split: dict[nn.Parameter, nn.Parameter] = {}
+        """The DTensor for each original weight."""
+        self.has_run = False
+        self.batches_compared = 0
+        self.slots = [(*slot, getattr(*slot)) for slot in slots_of(site.module)]
+        self.groups: dict[Optimizer, list[dict[str, Any]]] = {}
+        """The own parameter groups of an optimizer that is in the middle of an update."""
+        if settings.degree > 1:
+            refuse_lazy(settings.name, site.weights.items())
+            refuse_dtensors(settings.name, site.weights.items())
+            self._start(make_plan(site.module, settings))
+
+    def _start(self, plan: SplitPlan) -> None:
+        site, device = self.site, self.site.device
+        group = TensorGroup(site.mesh[TENSOR_PARALLEL], site.mesh.device_mesh(device.type, TENSOR_PARALLEL))
+        on_gpu = device.type == "cuda"
+        state = PassState(
+            group, torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+        )
+        for wrapper in wrap(site.module, plan, state, Check(self.settings, plan, device, site.say)):
+            self.undo.callback(wrapper.remove)
+        # torch's fused inference path reads the weights of a layer's submodules without calling them.
+        self.undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        dims = {getattr(*slot): dim for slot, (dim, _) in state.splits.items()}
+        for weight in site.weights.values():
+            if weight in dims:
+                self.split[weight] = self._split(weight, dims[weight], group)
+            elif not deferred.is_deferred(weight) and weight.layout == torch.strided:
+                weight.data.copy_(self._of_rank_zero(weight, group))
+        for owner, name, weight in self.slots:
+            owner._parameters[name] = self.split.get(weight, weight)
+
+    def _of_rank_zero(self, weight: Tensor, group: TensorGroup) -> Tensor:
+        """Moves one weight at a time to the device, which therefore never holds the whole model."""
+        whole = weight.detach().to(self.site.device)
+        group.ranks.broadcast_([whole])
+        return whole
+
+    @torch.no_grad()
+    def _split(self, weight: Any, dim: int, group: TensorGroup) -> nn.Parameter:
+        whole = weight if deferred.is_deferred(weight) else self._of_rank_zero(weight, group)
+        split = nn.Parameter(group.distribute(whole, dim, self.site.device), weight.requires_grad)
+        vars(split).update({name: value for name, value in vars(weight).items() if not name.startswith("_")})
+        if not deferred.is_deferred(weight):
+            # This frees the memory, and gives NaN to any code that still uses the replaced parameter.
+            weight.data, weight.grad = weight.new_full((), torch.nan).expand(weight.shape), None
+        return split
+
+    def attach(self, optimizers: Sequence[Optimizer]) -> None:
+        for optimizer in optimizers:
+            if any(param in self.split for group in optimizer.param_groups for param in group["params"]):
+                raise Refused(
+                    "tensor_parallel replaces the module's parameters, but the optimizer holds the old ones. "
+                    "Build it in configure_optimizers, from self.parameters()."
+                )
+            self.undo.callback(optimizer.register_step_post_hook(self._restore_groups).remove)
+        self._refuse_cut_ties()
+
+    def _refuse_cut_ties(self) -> None:
+        """Runs after all blocks have started, because any of them may have replaced a weight."""
+        names = {module: name for name, module in self.site.module.named_modules()}
+        first: dict[Tensor, tuple[str, Tensor]] = {}
+        for owner, name, original in self.slots:
+            held = owner._parameters.get(name)
+            if original in self.split and held is not None and not held.is_meta:
+                other, expected = first.setdefault(original, (f"{names[owner]}.{name}", held))
+                if held is not expected:
+                    raise Refused(
+                        f"{names[owner]}.{name} and {other} were one weight, and are two in the split model, "
+                        "so they would train apart. Remove the block or hook that replaces one of them."
+                    )
+
+    def dry_run(self, forward: Callable[[Any], Tensor], batch: Any) -> None:
+        """A loader that divides its data by the global rank would mix parts of different samples."""
+        if not self.split or self.batches_compared == _BATCHES_COMPARED:
+            return
+        self.batches_compared += 1
+        tensors: list[Tensor] = []
+        rebuild(batch, Tensor, tensors.append, [])
+        dense = [tensor for tensor in tensors if tensor.layout == torch.strided and not tensor.is_nested]
+        own = [tensor.shape for tensor in dense], checksums(dense).tolist()
+        if any(other != own for other in self.site.mesh[TENSOR_PARALLEL].all_gather_object(own)):
+            raise Refused(
+                "The ranks of a tensor_parallel group compute one batch together, but have received "
+                "different ones. Divide the data by trainer.strategy.ranks.rank and .size, and not by the "
+                "global rank."
+            )
+
+    def around_step(self, run: Callable[[], Any]) -> Any:
+        self.has_run = True
+        try:
+            # What a step returns may be read later, and on one rank only.
+            return gathered_logits(run())
+        except RuntimeError as error:
+            if self.split and "mixed torch.Tensor and DTensor" in str(error):
+                raise Refused(
+                    "The task computes with a split weight directly, outside the module that holds it. Call "
+                    f"that module, or keep it whole: in {self.settings.key('plan')}, map '**' to auto and "
+                    "the module to replicate."
+                ) from error
+            raise
+
+    def before_update(self, step: Step) -> None:
+        """torch's fused and foreach optimizers cannot take DTensors and plain tensors in one group."""
+        optimizer = step.optimizer
+        is_torchs = any(cls.__module__.startswith("torch.optim.") for cls in type(optimizer).__mro__[:-2])
+        if not self.split or not is_torchs or "foreach" not in optimizer.defaults:
+            return
+        groups = self.groups.setdefault(optimizer, optimizer.param_groups)
+        optimizer.param_groups = []
+        for group in groups:
+            by_mesh: dict[Any, list[Tensor]] = {}
+            for param in group["params"]:
+                by_mesh.setdefault(getattr(param, "device_mesh", None), []).append(param)
+            optimizer.param_groups += [{**group, "params": params} for params in by_mesh.values()]
+
+    def _restore_groups(self, optimizer: Optimizer, *_: Any) -> None:
+        optimizer.param_groups = self.groups.pop(optimizer, optimizer.param_groups)
+
+    def describe(self) -> str:
+        if not self.split:
+            return "degree 1, so the model stays whole"
+        total = sum(weight.numel() for weight in {weight for _, _, weight in self.slots})
+        share = sum(weight.numel() for weight in self.split) / total
+        sequence = ", and the tokens between them" if self.settings.sequence else ""
+        return (
+            f"splits {len(self.split)} tensors ({share:.0%} of the weights) over {self.settings.degree} "
+            f"ranks{sequence}"
+        )
+
+    def close(self) -> None:
+        error = sys.exception()
+        # After a failure the other ranks may be gone, and a gather would wait for them.
+        if error is not self.earlier_error and (self.has_run or not isinstance(error, Refused)):
+            torch.backends.mha.set_fastpath_enabled(True)
+            return
+        self.undo.close()
+        for original, weight in self.split.items():
+            if not deferred.applies_to(self.site.module):
+                original.data = dtensor.gathered(weight.detach())
+            original.requires_grad = weight.requires_grad
+        for owner, name, original in self.slots:
+            if original in self.split:
+                owner._parameters[name] = original
