@@ -29,6 +29,20 @@ _CPU_PROBES = {
 }
 
 
+class FullPrecision(Runtime):
+    """Changes nothing, on hardware where no 16-bit type would be faster."""
+
+    def describe(self) -> str:
+        return "fp32, as this CPU has no native bf16"
+
+    def precision_name(self) -> str:
+        return "32-true"
+
+    def state_dict(self) -> State:
+        # The run may be resumed on hardware that has bf16.
+        return {"skipped": 0, "scaler": None}
+
+
 class MixedPrecision(Runtime):
     """Runs the steps under autocast, scales the loss in fp16, and checks the gradients for overflow."""
 
@@ -36,7 +50,7 @@ class MixedPrecision(Runtime):
         self.settings = settings
         self.site = site
         self.format: str = settings.dtype
-        if self.format == "auto":
+        if self.format in ("auto", "native"):
             lacks_bf16 = site.device.type == "cuda" and not is_native("bf16", site.device)
             self.format = "fp16" if lacks_bf16 else "bf16"
         self.scaler = LossScaler(settings) if self.format == "fp16" else None
