@@ -25,6 +25,10 @@ class Task(pl.LightningModule):
         """Returns the targets of ``batch``, or None if it has none."""
         raise NotImplementedError
 
+    def lengths_of(self, batch: Any) -> list[int] | None:
+        """Returns the length of each example in ``batch``, if the task needs them on the host."""
+        return None
+
     # With `wraps`, Lightning does not count this as an override. Otherwise it would warn in every run
     # that has a datamodule. A datamodule's own version of the hook is still used instead of this one.
     @wraps(pl.LightningModule.transfer_batch_to_device)
@@ -38,7 +42,9 @@ class Task(pl.LightningModule):
         # A later hook may still have to give the batch the form that the task expects.
         with suppress(AttributeError, LookupError, RuntimeError, TypeError, ValueError):
             if (targets := self.targets_of(batch)) is not None:
-                self._precounted = _Precounted(sources, int((targets != IGNORED).sum()))
+                self._precounted = _Precounted(
+                    sources, int((targets != IGNORED).sum()), self.lengths_of(batch)
+                )
         return moved
 
     def count_targets(self, batch: Any, targets: Tensor) -> int:
@@ -56,6 +62,12 @@ class Task(pl.LightningModule):
             return self._precounted.count
         return int((targets != IGNORED).sum())
 
+    def count_lengths(self, batch: Any) -> list[int] | None:
+        """Returns ``lengths_of(batch)``, as found before the batch moved if that still holds."""
+        if self._precounted is not None and self._precounted.matches(_target_sources(batch)):
+            return self._precounted.lengths
+        return self.lengths_of(batch)
+
 
 def mean_over_targets(total: Tensor, targets: Tensor, count: int) -> Tensor:
     """Returns ``total`` divided by the number of targets, or 0 for a batch that has none.
@@ -68,10 +80,10 @@ def mean_over_targets(total: Tensor, targets: Tensor, count: int) -> Tensor:
 
 
 class _Precounted:
-    """A count of targets, and the tensors that it was made from."""
+    """A count of targets, the examples' lengths, and the tensors that they were found from."""
 
-    def __init__(self, tensors: dict[Any, Tensor], count: int) -> None:
-        self.tensors, self.count = tensors, count
+    def __init__(self, tensors: dict[Any, Tensor], count: int, lengths: list[int] | None) -> None:
+        self.tensors, self.count, self.lengths = tensors, count, lengths
         self.versions = {key: _version(tensor) for key, tensor in tensors.items()}
 
     def matches(self, tensors: dict[Any, Tensor]) -> bool:

@@ -1,13 +1,14 @@
 """A GPT-2-style decoder with rotary position embeddings, and a classifier on the same layers."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field, PositiveInt, validate_call
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..language.packing import Packing
 from ..padding import move_padding
 
 _ROTARY_BASE = 1000.0
@@ -19,19 +20,21 @@ def _init_std(width: int) -> float:
     return 0.7 / math.sqrt(width)
 
 
-def rotate(x: Tensor, start: int = 0) -> Tensor:
+def rotate(x: Tensor, start: int = 0, positions: Tensor | None = None) -> Tensor:
     """Applies rotary position embeddings (RoFormer, Su et al., 2021).
 
     Args:
         x: Queries or keys, of shape (..., tokens, head size).
         start: The position of the first token.
+        positions: The position of each token, if they do not follow each other from ``start``.
 
     Returns:
         ``x`` with each pair of features rotated by an angle that is proportional to the token's position.
     """
     length, size = x.shape[-2:]
     pairs = torch.arange(size // 2, device=x.device)
-    positions = torch.arange(start, start + length, device=x.device)
+    if positions is None:
+        positions = torch.arange(start, start + length, device=x.device)
     angles = positions[:, None] * _ROTARY_BASE ** (-2 * pairs / size)
     cos, sin = angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], 1)
     return x * cos.to(x.dtype) + x.roll(size // 2, -1) * sin.to(x.dtype)
@@ -57,6 +60,11 @@ class KeyValueCache:
         return key, value
 
 
+def _given(**arguments: Any) -> dict[str, Any]:
+    """The arguments that are not None. A subclass or a replaced layer need not take the others."""
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
 class Attention(nn.Module):
     """Causal multi-head self-attention."""
 
@@ -66,17 +74,25 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(width, 3 * width)
         self.out = nn.Linear(width, width)
 
-    def forward(self, x: Tensor, cache: KeyValueCache | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, cache: KeyValueCache | None = None, packing: Packing | None = None
+    ) -> Tensor:
         query, key, value = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         start, mask = 0 if cache is None else cache.length, None
         if self.rotary:
-            query, key = rotate(query, start), rotate(key, start)
+            positions = None if packing is None else packing.positions[0]
+            query, key = rotate(query, start, positions), rotate(key, start, positions)
+        dropout = self.dropout if self.training else 0.0
+        if packing is not None:
+            # This imports torch's compiler, which takes a while.
+            from ..language.attention import causal_attention
+
+            return self.out(causal_attention(query, key, value, packing, dropout).flatten(2))
         if cache is not None:
             key, value = cache.extend(self, key, value)
         if start:
             # is_causal would line the first new token up with the first cached one.
             mask = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril(start)
-        dropout = self.dropout if self.training else 0.0
         mixed = functional.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=not start)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
@@ -99,9 +115,10 @@ class Layer(nn.Module):
             nn.init.normal_(linear.weight, std=output_std if is_output else _init_std(width))
             nn.init.zeros_(linear.bias)
 
-    def forward(self, x: Tensor, cache: KeyValueCache | None = None) -> Tensor:
-        normed = self.attention_norm(x)
-        x = x + self.dropout(self.attention(normed) if cache is None else self.attention(normed, cache))
+    def forward(
+        self, x: Tensor, cache: KeyValueCache | None = None, packing: Packing | None = None
+    ) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), **_given(cache=cache, packing=packing)))
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
@@ -151,25 +168,40 @@ class GPT(nn.Module):
         nn.init.normal_(self.tokens.weight, std=_init_std(width))
         nn.init.normal_(self.positions.weight, std=_init_std(width) / (6 if rotary else 1))
 
-    def features(self, tokens: Tensor, cache: KeyValueCache | None = None) -> Tensor:
+    def get_input_embeddings(self) -> nn.Module:
+        """Returns the token embedding, as a transformers model does."""
+        return self.tokens
+
+    def get_output_embeddings(self) -> nn.Module | None:
+        """Returns the output layer, as a transformers model does. A classifier has none."""
+        return getattr(self, "head", None)
+
+    def features(
+        self, tokens: Tensor, cache: KeyValueCache | None = None, packing: Packing | None = None
+    ) -> Tensor:
         """Returns the last hidden states, of shape (batch, tokens, width), for token ids.
 
-        With a ``cache``, the tokens continue those that it holds, and are added to it.
+        With a ``cache``, the tokens continue those that it holds, and are added to it. With ``packing``, they
+        are one row of several examples, which do not attend to each other.
         """
         start = 0 if cache is None else cache.length
-        length, context = start + tokens.shape[1], self.positions.num_embeddings
-        if length > context:
+        length = start + tokens.shape[1]
+        if packing is None and length > (context := self.positions.num_embeddings):
             raise ValueError(f"A batch has {length} tokens per row, but model.context={context}. Raise it.")
-        positions = torch.arange(start, length, device=tokens.device)
+        positions = (
+            torch.arange(start, length, device=tokens.device) if packing is None else packing.positions
+        )
         x = self.dropout(self.tokens(tokens) + self.positions(positions))
         for block in self.blocks:
-            x = block(x) if cache is None else block(x, cache)
+            x = block(x, **_given(cache=cache, packing=packing))
         if cache is not None:
             cache.length = length
         return self.norm(x)
 
-    def forward(self, tokens: Tensor, cache: KeyValueCache | None = None) -> Tensor:
-        return self.head(self.features(tokens) if cache is None else self.features(tokens, cache))
+    def forward(
+        self, tokens: Tensor, cache: KeyValueCache | None = None, packing: Packing | None = None
+    ) -> Tensor:
+        return self.head(self.features(tokens, **_given(cache=cache, packing=packing)))
 
 
 class GPTClassifier(GPT):

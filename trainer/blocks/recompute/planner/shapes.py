@@ -30,6 +30,9 @@ class Shape:
         """Returns the shape of a pass of ``module`` on ``batch``."""
         sizes: dict[str, list[int]] = {}
         _measure(batch, "", sizes, _DEPTH)
+        # A module may name sizes that no shape shows, such as the number of tokens without padding.
+        if declared := getattr(module, "data_dependent_sizes", None):
+            sizes |= {f"declared:{name}": [size] for name, size in declared(batch).items()}
         training = bytes(member.training for member in module.modules())
         trainable = bytes(param.requires_grad for param in module.parameters())
         return cls(derive(training, trainable, torch.get_num_threads()), sizes)
