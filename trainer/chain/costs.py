@@ -55,6 +55,20 @@ class Costs:
     """How many data-parallel ranks divide one replica's gradients among themselves."""
     passes_per_batch: int = 1
     """The number of forward and backward passes that a batch is cut into, as by a pipeline."""
+    bubble: float = 0.0
+    """The share of a batch's time in which a rank waits for the other stages of a pipeline."""
+    sent_for_shared_gradients: float = 0.0
+    """The part of a pipeline's traffic that sums gradients, and so shrinks if those are sharded."""
+    activation_share: float = 1.0
+    """A rank's activations, relative to those of the unsplit model on the whole batch. Blocks multiply it."""
+    held: dict[str, float] = field(default_factory=dict)
+    """For the parameters that a model axis divides, by name, the share of each that the rank holds."""
+    module: nn.Module | None = None
+    """The unsplit LightningModule, on the CPU. Its weights are usually fake tensors, which have no values."""
+    batch: Any = None
+    """The training batch that the plan is for."""
+    forward: Callable[[Any], Any] | None = None
+    """Runs the module on a batch, in the run's precision, and returns the loss."""
 
     def __post_init__(self) -> None:
         self.gradients = sum(numel * size for numel, size in self.trainable)

@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -158,7 +158,7 @@ class Forecaster:
         context = Context(optimizers, self.task.automatic_optimization, self.world_size)
         return resolve(blocks, context).problems
 
-    def costs(self, blocks: Sequence[Block]) -> tuple[Costs, dict[str, str | None]]:
+    def costs(self, blocks: Sequence[Block], batch: Any = None) -> tuple[Costs, dict[str, str | None]]:
         """Returns the costs under ``blocks``, and what each block's ``forecast`` returned, by name."""
         plan = resolve(blocks)
         params = list(self.task.parameters())
@@ -168,6 +168,9 @@ class Forecaster:
             sum(tensor.numel() * tensor.element_size() for tensor in (*params, *self.task.buffers())),
             max(map(_states_per_weight, self.optimizers), default=_ADAM_STATES),
             on_gpu=self.on_gpu,
+            module=self.task,
+            batch=self.batch if batch is None else batch,
+            forward=partial(self._forward, plan),
         )
         # Sharding divides what the other blocks have added, so the module phase comes last.
         ordered = sorted(plan.blocks, key=lambda block: Phase.MODULE in block.phases())
@@ -181,22 +184,25 @@ class Forecaster:
         """
         plan = resolve(blocks)
         problems = Problems(self.problems(blocks))
-        costs, summaries = self.costs(blocks)
+        costs, summaries = self.costs(blocks, batch)
         actions = {}
         for block in plan.blocks:
             with problems.collect():
                 actions[block.name] = summaries[block.name] or self._describe(block, plan)
         problems.refuse()
 
-        unsharded = costs.gradients >= sum(numel * size for numel, size in costs.trainable)
+        whole = sum(
+            param.numel() * param.element_size() for param in self.task.parameters() if param.requires_grad
+        )
+        unsharded = costs.gradients >= whole and costs.activation_share == 1
         training_pass = self._estimate(plan, self.batch if batch is None else batch, unsharded)
         if not unsharded:
             # The estimate freed every gradient, but this rank keeps its shards of them.
             shards = round(costs.gradients)
             training_pass = replace(
                 training_pass,
-                peak_bytes=training_pass.peak_bytes + shards,
-                plain_peak_bytes=training_pass.plain_peak_bytes + shards,
+                peak_bytes=round(training_pass.peak_bytes * costs.activation_share) + shards,
+                plain_peak_bytes=round(training_pass.plain_peak_bytes * costs.activation_share) + shards,
             )
         if estimator := _estimator(plan):
             actions[estimator.name] = training_pass.description
@@ -257,7 +263,13 @@ class Forecaster:
                 self._estimates[key] = self._trace(plan, batch, keeps_gradients)
         return self._estimates[key]
 
-    def _trace(self, plan: Plan, batch: Any, keeps_gradients: bool) -> Estimate:
+    def _forward(self, plan: Plan, batch: Any) -> Any:
+        with self._stepping(plan) as forward:
+            return forward(batch)
+
+    @contextmanager
+    def _stepping(self, plan: Plan) -> Iterator[Callable[[Any], Any]]:
+        """Gives a function that returns a batch's loss, in the plan's precision."""
         with ExitStack() as stack:
             stack.enter_context(self._mock_trainer())
             if self.on_gpu:
@@ -267,7 +279,11 @@ class Forecaster:
                 precision = stack.enter_context(self._started(holders[0], plan))
             takes_batch_index = len(inspect.signature(self.task.training_step).parameters) > 1
             batch_index = [0] if takes_batch_index else []
-            forward = partial(quiet_forward(self.task, precision.forward_context, *batch_index), batch)
+            yield quiet_forward(self.task, precision.forward_context, *batch_index)
+
+    def _trace(self, plan: Plan, batch: Any, keeps_gradients: bool) -> Estimate:
+        with self._stepping(plan) as step:
+            forward = partial(step, batch)
             if estimator := _estimator(plan):
                 return estimator.estimate_pass(TrainingPass(self.task, forward, keeps_gradients, self.on_gpu))
             return estimate(self.task, forward, keeps_gradients=keeps_gradients)
