@@ -318,3 +318,12 @@ def test_gradients_of_every_type_are_unscaled():
     for task, blocks in zip(tasks, ([], [Amp(dtype="fp16")]), strict=True):
         fit(task, [random_tensors(dict.fromkeys(weights, (2,)), 1)], blocks)
     assert_same(tasks[1].history, tasks[0].history)
+
+
+@pytest.mark.parametrize("has_bf16", [True, False])
+def test_native_is_bf16_where_the_cpu_has_it_and_otherwise_fp32(has_bf16, monkeypatch):
+    monkeypatch.setattr("trainer.blocks.amp.runtime.is_native", lambda *_: has_bf16)
+    batches, native, expected = regression_batches(3), Task(mlp(), adamw()), Task(mlp(), adamw())
+    fit(native, batches, [Amp(dtype="native")])
+    fit(expected, batches, [Amp(dtype="bf16")] if has_bf16 else [])
+    assert_same(native.history[-1], expected.history[-1])

@@ -21,8 +21,9 @@ class Amp(Block):
 
     claims = (Phase.PRECISION,)
 
-    dtype: Literal["auto", "bf16", "fp16"] = "auto"
-    """The low-precision type. ``auto`` is bf16, or fp16 on a GPU that lacks bf16."""
+    dtype: Literal["auto", "native", "bf16", "fp16"] = "auto"
+    """The low-precision type. ``auto`` is bf16, or fp16 on a GPU that lacks bf16. ``native`` is the same,
+    but stays in fp32 on a CPU that lacks bf16, where emulating it would be slower."""
     keep_fp32: Patterns = ()
     """Patterns of modules that compute in fp32, and whose weights stay in fp32."""
     master_weights: bool = False
@@ -55,6 +56,8 @@ class Amp(Block):
             costs.sent_per_step /= 2
 
     def start(self, site: Site) -> Runtime:
-        from trainer.blocks.amp.runtime import MixedPrecision
+        from trainer.blocks.amp.runtime import FullPrecision, MixedPrecision, is_native
 
+        if self.dtype == "native" and site.device.type == "cpu" and not is_native("bf16", site.device):
+            return FullPrecision()
         return MixedPrecision(self, site)
