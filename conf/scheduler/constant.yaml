@@ -1,1 +1,2 @@
 _target_: trainer.engine.schedules.Constant
+warmup_steps: null  # the steps in which the learning rate rises

@@ -1,3 +1,4 @@
 _target_: trainer.engine.schedules.Cosine
 warmup: 0.05  # the fraction of the run in which the learning rate rises
+warmup_steps: null  # takes the place of warmup
 final: 0.1  # the last value, as a fraction of the peak learning rate

@@ -38,8 +38,15 @@ def optimizer_section(settings: Settings) -> Config:
 
 
 def scheduler_section(settings: Settings) -> Config | None:
-    """Returns the scheduler's target and arguments, or None if there is no scheduler."""
-    return settings.scheduler and {k: v for k, v in settings.scheduler.items() if k not in _LIGHTNING_KEYS}
+    """Returns the scheduler's target and arguments, or None if there is no scheduler.
+
+    The built-in files' ``warmup_steps: null`` is left out, because another ``_target_`` may not take it.
+    """
+    return settings.scheduler and {
+        key: value
+        for key, value in settings.scheduler.items()
+        if key not in _LIGHTNING_KEYS and (key, value) != ("warmup_steps", None)
+    }
 
 
 def install_optimizers(task: pl.LightningModule, settings: Settings) -> None:
@@ -51,7 +58,9 @@ def install_optimizers(task: pl.LightningModule, settings: Settings) -> None:
 def _configure(task: pl.LightningModule, settings: Settings, own: Callable[[], Any] | None) -> Any:
     """The task's ``configure_optimizers``. ``own`` is its original one, under ``optimizer=own``."""
     section = scheduler_section(settings)
-    constant = not section or targets.locate("scheduler", section["_target_"]) is Constant
+    constant = not section or (
+        targets.locate("scheduler", section["_target_"]) is Constant and not section.get("warmup_steps")
+    )
     if own is None:
         optimizer, scales = build_optimizer(task, settings)
     elif constant:
