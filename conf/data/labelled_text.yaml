@@ -1,5 +1,5 @@
 _target_: trainer.tasks.data.labelled_text.LabelledText
-path: ???  # CSV, TSV or JSON Lines
+path: ???  # CSV, TSV, JSON or Parquet: a file, a folder, a glob, or a Hugging Face data set
 text_column: text  # a name, or a position from 1 in a table without a header
 label_column: label
 tokenizer: ${oc.select:model.name_or_path,null}  # a Hugging Face name or folder; null reads bytes

@@ -1,4 +1,4 @@
-"""Texts with one label each, from CSV, TSV or JSON Lines."""
+"""Texts with one label each, from CSV, TSV, JSON or Parquet files."""
 
 import logging
 from collections.abc import Sequence
@@ -13,19 +13,23 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ..batches import IGNORED
-from .columns import Columns, Row
+from .columns import Columns
 from .csv_header import check_separator
 from .decoding import check_encoding
-from .files import PREDICT_KEY, abbreviate, locate
+from .files import PREDICT_KEY, abbreviate
 from .labelled import NUMBERS_AS_TEXT, Labelled
 from .labels import Samples, content_digest
-from .splits import Fraction
-from .tables import read_table
+from .records import record_files, without_held_out
+from .splits import KEYS, Fraction
+from .tables import has_no_lines, read_table
 from .vocabulary import Tokenized, load_vocabulary
 
 log = logging.getLogger(__name__)
 
 _ROWS_PER_CALL = 1024
+
+_Row = tuple[str, list[str]]
+"""A row's file and line, for messages, and its values."""
 
 
 class Sequences(Dataset):
@@ -63,7 +67,8 @@ class LabelledText(Tokenized, Labelled):
     """A datamodule of labelled texts. A batch is ``({"input_ids": ..., "attention_mask": ...}, targets)``.
 
     Args:
-        path: A CSV, TSV, JSON Lines or JSON file. It is held in memory.
+        path: A CSV, TSV, JSON Lines, JSON or Parquet file, a folder or a glob of them, or a Hugging Face data
+            set as ``owner/name[:config][@split]``. It is held in memory.
         text_column: The text column's name, or its position from 1 in a table without a header.
         label_column: The same for the label column.
         tokenizer: A Hugging Face name or folder. None uses the bytes of UTF-8 as tokens.
@@ -108,25 +113,38 @@ class LabelledText(Tokenized, Labelled):
         self.vocabulary = load_vocabulary(tokenizer)
         self.collate = partial(padded, pad=self.vocabulary.pad)
 
-    def _rows(self, key: str, path: Path, columns: dict[str, str | int]) -> list[Row]:
+    def _rows(self, key: str, path: Path, columns: dict[str, str | int]) -> list[_Row]:
+        """The complete rows of all files that ``path`` stands for."""
+        files = record_files(key, path)
+        if key == KEYS["train"] and len(files) > 1:
+            others = {KEYS[part]: other for part, other in self.paths.items() if part != "train"}
+            held_out = {file.resolve() for item in others.items() for file in record_files(*item)}
+            files = without_held_out(key, path, files, held_out)
+        rows = [row for file in files for row in self._rows_of_file(key, file, columns)]
+        if not rows:
+            raise ValueError(f"{key}: {path} has no rows. Add some.")
+        return rows
+
+    def _rows_of_file(self, key: str, path: Path, columns: dict[str, str | int]) -> list[_Row]:
         rows = read_table(Columns(key, path, columns), self.encoding, self.separator, self.quoted)
-        complete = [row for row in rows if all(row[1])]
+        unit = "row" if has_no_lines(key, path, self.encoding) else "line"
+        complete = [(f"{path}, {unit} {line}", values) for line, values in rows if all(values)]
         if broken := [row for row in rows if not all(row[1])]:
             lines = abbreviate([line for line, _ in broken])
             if not self.skip_broken or not complete:
                 line, values = broken[0]
                 missing = "label" if values[0] else "text"
-                others = f" ({len(broken)} rows are incomplete: lines {lines})" if len(broken) > 1 else ""
+                others = f" ({len(broken)} rows are incomplete: {unit}s {lines})" if len(broken) > 1 else ""
                 raise ValueError(
-                    f"{key}: {path}, line {line}, has no {missing}{others}. "
+                    f"{key}: {path}, {unit} {line}, has no {missing}{others}. "
                     "Fill it in, or set data.skip_broken=true to leave such rows out."
                 )
             log.warning(
-                f"{key}: skipped {len(broken)} row(s) of {path} without a text or a label: line {lines}."
+                f"{key}: skipped {len(broken)} row(s) of {path} without a text or a label: {unit} {lines}."
             )
         return complete
 
-    def _tokens(self, key: str, path: Path, rows: list[Row]) -> list[np.ndarray]:
+    def _tokens(self, key: str, path: Path, rows: list[_Row]) -> list[np.ndarray]:
         tokens, truncated = [], 0
         for start in range(0, len(rows), _ROWS_PER_CALL):
             texts = [values[0] for _, values in rows[start : start + _ROWS_PER_CALL]]
@@ -143,6 +161,10 @@ class LabelledText(Tokenized, Labelled):
             )
         return tokens
 
+    def _key_and_path(self, part: str) -> tuple[str, Path]:
+        # A glob or a data set's name need not exist as a path.
+        return KEYS[part], self.paths[part]
+
     def read(self, key: str, path: Path) -> Samples:
         rows = self._rows(key, path, self.columns)
         tokens, labels = self._tokens(key, path, rows), [values[1] for _, values in rows]
@@ -152,18 +174,17 @@ class LabelledText(Tokenized, Labelled):
             and self.labels is None
         ):
             raise ValueError(
-                f"{key}: {path}, line {rows[0][0]}, looks like a header: no other row has the label "
+                f"{key}: {rows[0][0]}, looks like a header: no other row has the label "
                 f"{labels[0]!r}. Give data.text_column and data.label_column as names, or list data.labels."
             )
         digests = [content_digest(row) for row in tokens]
-        return Samples(key, tokens, labels, digests, lambda index: f"{path}, line {rows[index][0]}")
+        return Samples(key, tokens, labels, digests, lambda index: rows[index][0])
 
     def dataset(self, inputs: Any, indices: Sequence[int], targets: Sequence[int], training: bool) -> Dataset:
         return Sequences(inputs, indices, targets)
 
     def predict_files(self, path: Path) -> tuple[list[str], DataLoader]:
         """Returns the texts of a table, or the lines of a plain text file, and a loader of them."""
-        path = locate(PREDICT_KEY, path)
         rows = self._rows(PREDICT_KEY, path, {"data.text_column": self.columns["data.text_column"]})
         dataset = Sequences(self._tokens(PREDICT_KEY, path, rows), range(len(rows)), [IGNORED] * len(rows))
         return [values[0] for _, values in rows], self.loader(dataset)

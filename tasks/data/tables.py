@@ -1,7 +1,9 @@
-"""Reads chosen columns of a CSV, TSV or JSON file."""
+"""Reads chosen columns of a CSV, TSV, JSON, Parquet or Arrow file."""
 
 import csv
+import json
 import logging
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,8 +11,9 @@ from pathlib import Path
 from .columns import Columns, Row, normalize_name
 from .csv_header import find_header, missing_column_error, shape_without_header
 from .decoding import read_text
-from .files import COMPRESSED
+from .files import COMPRESSED, abbreviate
 from .json_rows import json_rows
+from .records import file_format, read_records
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +33,8 @@ def read_table(
         Every row that is not blank. A missing value is an empty string.
     """
     key, path = columns.key, columns.path
-    if path.is_dir():
-        raise ValueError(
-            f"{key}: {path} is a folder. Name one file; held-out files go in data.val_path "
-            "and data.test_path."
-        )
+    if has_no_lines(key, path, encoding):
+        return list(_typed_rows(columns))
     # Old Windows programs end a file with Ctrl-Z, and concatenated files have byte-order marks inside.
     text = "".join(read_text(key, path, encoding)).rstrip("\x1a")
     lines = [line.lstrip("\ufeff") + "\n" for line in text.split("\n")]
@@ -52,6 +52,32 @@ def read_table(
     if not rows:
         raise ValueError(f"{key}: {path} has no rows below its header. Add some.")
     return rows
+
+
+def has_no_lines(key: str, path: Path, encoding: str | None) -> bool:
+    """Whether ``path`` is a Parquet or an Arrow file, whose rows have numbers in place of lines."""
+    return file_format(key, path, encoding) in ("parquet", "arrow")
+
+
+def _typed_rows(columns: Columns) -> Iterator[Row]:
+    """The rows of a Parquet or Arrow file, with each value as a JSON file would spell it."""
+    wanted = {key: str(column) for key, column in columns.wanted.items()}
+    for record in read_records(columns.key, columns.path, list(wanted.values())):
+        if record.line == 1 and None in (found := columns.find_in(list(record.names), 1)):
+            key = list(wanted)[found.index(None)]
+            raise ValueError(
+                f"{key}: {columns.path} has no column {wanted[key]}. It has {abbreviate(record.names, 12)}. "
+                "Name one of those."
+            )
+        cells = []
+        for key, column in wanted.items():
+            value = record.values.get(column, "")
+            if isinstance(value, list | dict):
+                raise record.error(f"has several values for {column}. Give one, or change {key}.")
+            if isinstance(value, float) and math.isnan(value):
+                value = ""
+            cells.append(json.dumps(value) if isinstance(value, bool) else str(value).strip())
+        yield record.line, cells
 
 
 def _csv_rows(

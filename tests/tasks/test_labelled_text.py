@@ -176,3 +176,23 @@ def test_long_texts_are_cut_with_a_warning_and_keep_their_end_token(tmp_path, ca
     expected = data.tokenizer(("the name " * 30).strip(), truncation=True, max_length=8)["input_ids"]
     assert data.parts["train"][0][0].tolist() == expected and expected[-1] == 3
     assert "1 of the 2 texts" in caplog.text
+
+
+def test_parquet_and_shards_give_the_rows_of_one_table(tmp_path):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    rows = [(text, int(label == "pos")) for text, label in ROWS]
+    expected = rows_of(ready(tmp_path, table(rows)))
+    shards = tmp_path / "shards"
+    shards.mkdir()
+    (shards / "part-0.csv").write_text(table(rows[:2]))
+    texts, labels = zip(*rows[2:], strict=True)
+    parquet.write_table(pyarrow.table({"label": labels, "text": texts}), shards / "part-1.parquet")
+    for path in (shards, shards / "part-*"):
+        data = LabelledText(path, val_fraction=0)
+        data.setup("fit")
+        assert rows_of(data) == expected
+    parquet.write_table(pyarrow.table({"label": [1, None], "text": texts}), shards / "part-1.parquet")
+    with pytest.raises(ValueError, match=r"part-1\.parquet, row 2, has no label"):
+        LabelledText(shards).setup("fit")
+    with pytest.raises(ValueError, match=r"data\.label_column: .* has no column stars"):
+        LabelledText(shards / "part-1.parquet", label_column="stars").setup("fit")

@@ -5,6 +5,14 @@
 
 from .reader import file_format, read_records
 from .record import BrokenRecord, Record, TextOptions
-from .sources import record_files
+from .sources import record_files, without_held_out
 
-__all__ = ["BrokenRecord", "Record", "TextOptions", "file_format", "read_records", "record_files"]
+__all__ = [
+    "BrokenRecord",
+    "Record",
+    "TextOptions",
+    "file_format",
+    "read_records",
+    "record_files",
+    "without_held_out",
+]

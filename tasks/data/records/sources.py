@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 _DATA_SET = re.compile(
     r"(?P<name>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(:(?P<config>[\w.-]+))?(@(?P<split>[\w.]+))?", re.ASCII
 )
-_DEFAULT_SPLITS = {"data.val_path": "validation", "data.test_path": "test"}
+_DEFAULT_SPLITS = {"val_path": "validation", "test_path": "test"}
+_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|val|valid|validation)(?![a-z])")
 # What datasets, Spark and people leave beside the data.
 _NOT_DATA = re.compile(
     r"(readme|license|licence)(\.(md|txt|rst))?|(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow"
@@ -53,6 +54,25 @@ def record_files(key: str, source: str | Path, other_suffixes: Collection[str] =
     return _data_among(key, path, files, other_suffixes)
 
 
+def without_held_out(key: str, path: Path, files: list[Path], held_out: set[Path]) -> list[Path]:
+    """Returns those ``files`` of the training source ``path`` whose real paths are not in ``held_out``."""
+    own = [file for file in files if file.resolve() not in held_out] if held_out else files
+    if not own:
+        raise ValueError(
+            f"{key}: all of {path} is held out by a val_path or data.test_path. Name other files there, or "
+            "use data.val_fraction."
+        )
+    if len(own) < len(files):
+        log.info(f"{key}: {len(files) - len(own)} of its files are held out, and are not trained on.")
+    suspects = [file for file in own if _HELD_OUT_NAME.search(f"{file.parent.name}/{file.name}".casefold())]
+    if 0 < len(suspects) < len(own):
+        log.warning(
+            f"{key}: {suspects[0]} is trained on, although its name suggests held-out data. To leave it out, "
+            "name it as val_path or data.test_path, or choose the training files with a glob."
+        )
+    return own
+
+
 def _data_among(key: str, path: Path, files: list[Path], other_suffixes: Collection[str]) -> list[Path]:
     files = [file for file in files if not _NOT_DATA.fullmatch(file.name.casefold())]
     if not files:
@@ -76,7 +96,7 @@ def _as_data_set(path: Path, other_suffixes: Collection[str]) -> re.Match[str] |
 
 def _download(key: str, named: re.Match[str]) -> list[Path]:
     datasets = require("datasets", f"{key}={named[0]} is no file, so it is taken for a Hugging Face data set")
-    split = named["split"] or _DEFAULT_SPLITS.get(key, "train")
+    split = named["split"] or _DEFAULT_SPLITS.get(key.rpartition(".")[2], "train")
     try:
         dataset = datasets.load_dataset(named["name"], named["config"], split=split)
     except Exception as error:  # datasets, the hub's client and their HTTP library share no base class.
