@@ -15,6 +15,8 @@ from filelock import FileLock
 # Increase this whenever a reader starts to give other values for the same file.
 _FORMAT = 2
 _MAX_RESIDENT_BYTES = 1 << 24
+# The kernel maps the neighbours of a page that is read too, within this distance.
+_HUGE_PAGE = 1 << 21
 
 Metadata = dict[str, Any]
 """JSON values that are cached beside an array."""
@@ -40,7 +42,9 @@ class MappedFile:
             return np.empty(0, dtype)
         values = np.frombuffer(self._map[start * dtype.itemsize : stop * dtype.itemsize], dtype)
         if self.size > _MAX_RESIDENT_BYTES and hasattr(mmap, "MADV_DONTNEED"):
-            self._map.madvise(mmap.MADV_DONTNEED)
+            # Releasing the whole map would take time in proportion to the file's size.
+            first = max(0, min(start * dtype.itemsize, self.size) // _HUGE_PAGE - 1) * _HUGE_PAGE
+            self._map.madvise(mmap.MADV_DONTNEED, first, values.nbytes + 3 * _HUGE_PAGE)
         return values
 
     def __reduce__(self) -> tuple[Any, ...]:
