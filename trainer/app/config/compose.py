@@ -34,6 +34,8 @@ __all__ = ["Hydra", "get_args_parser", "start_hydra"]
 DEFAULT_STEPS = 300
 DEFAULT_VALIDATION_STEPS = 100
 _OPEN_SECTIONS = ("data", "model", "task", "optimizer", "scheduler", "logger", "callbacks")
+# Keys that need no plus. The default task's file cannot list them, as it also serves other `_target_`s.
+_UNLISTED_KEYS = {"trainer.tasks.language_model.LanguageModel": ("aux_loss", "chunked_head")}
 
 
 def start_hydra(folders: list[Path]) -> Hydra:
@@ -210,6 +212,8 @@ def _check_overrides(overrides: list[Override], config: DictConfig) -> Iterator[
         elif section in _OPEN_SECTIONS or is_on:
             node, path = tree.get(section), section
             for part in rest:
+                if isinstance(node, dict):
+                    node = dict.fromkeys(_UNLISTED_KEYS.get(str(node.get("_target_")), ())) | node
                 if isinstance(node, list | str):
                     break
                 if not isinstance(node, dict) or part not in node:
