@@ -28,6 +28,7 @@ trainer:
   num_nodes: 1
   max_steps: auto
   max_epochs: null
+  max_tokens: null
   max_time: null
   val_check_interval: auto
   log_every_n_steps: 10

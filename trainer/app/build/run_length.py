@@ -1,10 +1,11 @@
-"""The total steps of a run that is limited by epochs, also when a resume changes the steps per epoch."""
+"""The total steps of a run that is limited by epochs or tokens, also when a resume changes the batches."""
 
 import math
 from typing import Any
 
 import pytorch_lightning as pl
 
+from trainer.app.build.token_budget import TokenPace
 from trainer.blocks import CHOICES
 from trainer.chain import Phase
 
@@ -22,6 +23,8 @@ class Trainer(pl.Trainer):
     """What the resumed checkpoint records: its ``step``, and its ``epoch_length()`` under ``pace``."""
     changed: tuple[str, ...] = ()
     """The config keys that differ from the checkpoint's."""
+    token_pace: TokenPace | None = None
+    """Turns ``trainer.max_tokens`` into steps, if that is set."""
     _epoch_length: dict[str, int] | None = None
 
     def epoch_length(self) -> dict[str, int] | None:
@@ -65,6 +68,14 @@ class Trainer(pl.Trainer):
 
     @property
     def estimated_stepping_batches(self) -> int | float:
+        total = self._total_by_steps_and_epochs()
+        if self.token_pace is None:
+            return total
+        by_tokens = self.token_pace.steps(self)
+        # A spent budget has lowered max_steps, which must not move the schedule.
+        return by_tokens if total < 0 or self.token_pace.counter.is_spent else min(total, by_tokens)
+
+    def _total_by_steps_and_epochs(self) -> int | float:
         estimate = super().estimated_stepping_batches
         if self.max_epochs in (None, -1):
             return estimate

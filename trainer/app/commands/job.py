@@ -280,9 +280,9 @@ def record_failure(saved_config: SavedConfig, folder: RunFolder, outcome: Outcom
 
 def _higher_limit(trainer: Config, step: int) -> str:
     """Returns the overrides that would train a finished run for twice as long."""
-    others = [key for key in ("max_epochs", "max_time") if trainer.get(key) not in (None, -1)]
-    if others == ["max_epochs"] and trainer.get("max_steps") in (None, -1):
-        return f"trainer.max_epochs={2 * trainer['max_epochs']}"
+    others = [key for key in ("max_epochs", "max_tokens", "max_time") if trainer.get(key) not in (None, -1)]
+    if others in (["max_epochs"], ["max_tokens"]) and trainer.get("max_steps") in (None, -1):
+        return f"trainer.{others[0]}={2 * trainer[others[0]]}"
     return " ".join([f"trainer.max_steps={2 * step}", *(f"trainer.{key}=null" for key in others)])
 
 

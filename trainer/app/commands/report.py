@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,9 @@ from trainer.engine.checkpoint.policy import monitored
 
 log = logging.getLogger("trainer")
 
+# The heading and the format of each figure that a run on tokens adds to summary.json.
+_TOKEN_COLUMNS = {"tokens": ("tokens", ","), "tokens_per_second": ("tokens/s", ",.0f"), "mfu": ("MFU", ".1%")}
+
 
 @dataclass
 class Run:
@@ -36,7 +40,8 @@ class Run:
         saved_config = folder.read_saved_config()
         config = {**saved_config.config, "resume": None} if saved_config else {}
         curves: dict[str, list[tuple[int, float]]] = {}
-        for row in MetricsCsv(folder.path / "metrics.csv").read():
+        histories = (MetricsCsv(folder.path / name).read() for name in ("metrics.csv", "throughput.csv"))
+        for row in chain.from_iterable(histories):
             for column in row.keys() - {"step", "epoch"}:
                 value = _number(row[column])
                 if math.isfinite(value):
@@ -119,17 +124,19 @@ def _varied_settings(runs: list[Run]) -> list[str]:
 
 def _table(runs: list[Run], varied: list[str]) -> list[list[str]]:
     monitors = " / ".join(dict.fromkeys(run.monitor for run in runs))
-    table = [["job", "status", "step", f"best {monitors}", "samples/s", "peak memory", "sent/step", *varied]]
+    token_keys = [key for key in _TOKEN_COLUMNS if any(run.summary.get(key) is not None for run in runs)]
+    speeds = ["samples/s", *(_TOKEN_COLUMNS[key][0] for key in token_keys)]
+    table = [["job", "status", "step", f"best {monitors}", *speeds, "peak memory", "sent/step", *varied]]
     for run in runs:
         summary = run.summary
-        speed = summary.get("samples_per_second")
         table.append(
             [
                 run.name,
                 str(summary.get("status", "unknown")),
                 _text(summary.get("step")),
                 "-" if run.best is None else f"{run.best:.4f}",
-                "-" if speed is None else f"{speed:,.1f}",
+                _formatted(summary.get("samples_per_second"), ",.1f"),
+                *(_formatted(summary.get(key), _TOKEN_COLUMNS[key][1]) for key in token_keys),
                 _size(summary.get("peak_memory_bytes")),
                 _size(summary.get("bytes_sent_per_step")),
                 *(_text(run.settings.get(key)) for key in varied),
@@ -143,6 +150,10 @@ def _number(text: str) -> float:
         return float(text)
     except ValueError:
         return math.nan
+
+
+def _formatted(number: float | None, form: str) -> str:
+    return "-" if number is None else format(number, form)
 
 
 def _text(value: Any) -> str:

@@ -8,14 +8,22 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import Checkpoint, ProgressBar
+from pytorch_lightning.callbacks import Checkpoint, ProgressBar, Timer
 
 from trainer.app.build.blocks import build_blocks
-from trainer.app.build.init_from import load_initial_weights
 from trainer.app.build.loggers import build_loggers
 from trainer.app.build.optimizer import PlateauStepper, install_optimizers
+from trainer.app.build.profiler import build_profiler
 from trainer.app.build.run_length import Trainer
-from trainer.app.build.task import build_task, check_targets, initial_state_digest, refuse_if_caused_by_input
+from trainer.app.build.strategy import TrainingStrategy
+from trainer.app.build.task import (
+    build_task,
+    check_targets,
+    initial_state_digest,
+    model_of,
+    refuse_if_caused_by_input,
+)
+from trainer.app.build.token_budget import TokenPace
 from trainer.app.commands.plan.command import explain_out_of_memory, resolve_auto
 from trainer.app.commands.plan.machine import room_for_a_copy
 from trainer.app.config import targets
@@ -28,24 +36,13 @@ from trainer.blocks._trainer_arguments import MIXED_PRECISIONS
 from trainer.chain import Block, Refused
 from trainer.engine.callbacks.progress import Progress
 from trainer.engine.callbacks.supervisor import Supervisor, strategy_of
+from trainer.engine.callbacks.throughput import Throughput
+from trainer.engine.callbacks.token_counter import TokenCounter
 from trainer.engine.checkpoint.async_writer import AsyncWriter
+from trainer.engine.lightning.internals import callbacks_of
 from trainer.engine.lightning.supervision import leave_signals_alone
-from trainer.engine.strategy import ChainStrategy
 
 log = logging.getLogger("trainer")
-
-
-class _Strategy(ChainStrategy):
-    """Loads the weights that ``init_from`` names, at the start of the first Trainer call."""
-
-    init_from: str | None = None
-
-    def setup(self, trainer: pl.Trainer) -> None:
-        # By now the task has built the layers that it makes in hooks, and no block has started.
-        if self.init_from:
-            load_initial_weights(trainer.lightning_module, self.init_from, self.blocks, self.seed)
-            self.init_from = None
-        super().setup(trainer)
 
 
 def train(job: Job, context: RankContext, callbacks: Sequence[pl.Callback] = ()) -> None:
@@ -87,6 +84,7 @@ def _fit(job: Job, settings: Settings, context: RankContext, callbacks: Sequence
     versions = job.saved.get("loggers", {}) if job.forked_from is None else {}
     loggers = build_loggers(settings.logger, versions, job.saved.get("step", 0), context.ranks.rank == 0)
     recorder = Recorder(job, supervisor, loggers)
+    recorder.throughput = _build_throughput(settings, task, data, recorder)
     try:
         trainer = _build_trainer(settings, context.topology, blocks, recorder, callbacks)
         trainer.fit(task, datamodule=data, ckpt_path=checkpoint, weights_only=not settings.checkpoint.trust)
@@ -100,8 +98,33 @@ def _fit(job: Job, settings: Settings, context: RankContext, callbacks: Sequence
         # A callback, or a lower limit on resume, has ended the run where it had not validated.
         trainer.validate(task, dataloaders=trainer.val_dataloaders, verbose=False)
         supervisor.logger.flush()
-    recorder.write(trainer)
+    recorder.write(trainer, stop_reason=_stop_reason(trainer, recorder))
     supervisor.check_last_validation(trainer)
+
+
+def _build_throughput(
+    settings: Settings, task: pl.LightningModule, data: Any, recorder: Recorder
+) -> Throughput | None:
+    """Returns what counts and times tokens, or None for a run that shows no sign of training on them."""
+    budget, job = settings.trainer.max_tokens, recorder.job
+    is_language_model = getattr(model_of(task), "made_for", None) == "language_model"
+    if budget is None and not is_language_model and not hasattr(data, "tokens_per_batch"):
+        return None
+    counter = TokenCounter(data, budget, job.saved.get("tokens"))
+    history = job.folder.path / "throughput.csv"
+    return Throughput(counter, lambda: recorder.meter.seconds, history, settings.trainer.peak_flops)
+
+
+def _stop_reason(trainer: pl.Trainer, recorder: Recorder) -> str:
+    """Returns the name of the limit that the run has reached, or "callback" if it has reached none."""
+    if recorder.throughput is not None and recorder.throughput.counter.is_spent:
+        return "max_tokens"
+    if 0 <= trainer.max_steps <= trainer.global_step:
+        return "max_steps"
+    timers = [callback for callback in callbacks_of(trainer, Timer) if callback.time_remaining() is not None]
+    if any((timer.time_remaining() or 0) <= 0 for timer in timers):
+        return "max_time"
+    return "max_epochs" if 0 <= (trainer.max_epochs or -1) <= trainer.current_epoch else "callback"
 
 
 def _check_task_changes(job: Job) -> None:
@@ -148,19 +171,14 @@ def _finish_without_training(trainer: pl.Trainer, recorder: Recorder, job: Job) 
     if resume_state is not None and resume_state.stopped_early:
         log.warning(f"Nothing is left to train, at step {trainer.global_step}. {resume_state.stopped_early}")
     else:
-        _explain_reached_limit(trainer, job.changed_keys)
+        _explain_reached_limit(trainer, _stop_reason(trainer, recorder), job.changed_keys)
     if job.forked_from is not None or not job.folder.summary.exists():
         recorder.open(trainer)
     recorder.supervisor.take_over_folder(trainer)
 
 
-def _explain_reached_limit(trainer: pl.Trainer, changed: tuple[str, ...]) -> None:
-    if 0 <= trainer.max_steps <= trainer.global_step:
-        limit = "trainer.max_steps"
-    elif 0 <= (trainer.max_epochs or -1) <= trainer.current_epoch:
-        limit = "trainer.max_epochs"
-    else:
-        limit = "trainer.max_time"
+def _explain_reached_limit(trainer: pl.Trainer, reason: str, changed: tuple[str, ...]) -> None:
+    limit = "trainer.max_time" if reason == "callback" else f"trainer.{reason}"
     idle = f"Nothing is left to train: the run has reached {limit}, at step {trainer.global_step}."
     other_limits = [key for key in changed if key.startswith("trainer.max_")]
     if other_limits and limit not in changed:
@@ -180,7 +198,7 @@ def _build_trainer(
     arguments = settings.trainer.model_dump()
     interval = arguments["val_check_interval"]
     in_steps = type(interval) is int
-    strategy = _Strategy(
+    strategy = TrainingStrategy(
         blocks,
         exact_resume=True,
         allow_changed_data=settings.checkpoint.allow_changed_data,
@@ -199,8 +217,13 @@ def _build_trainer(
         for key, section in targets.sections_in("callbacks", settings.callbacks).items()
     ]
     has_bar = any(isinstance(callback, ProgressBar) for callback in configured)
-    progress = Progress(supervisor, settings.trainer.enable_progress_bar and not has_bar)
-    profiler = arguments["profiler"]
+    throughput = strategy.throughput = recorder.throughput
+    progress = Progress(supervisor, settings.trainer.enable_progress_bar and not has_bar, throughput)
+    # The counter ends a run before the supervisor looks, and the speed's history starts in an open folder.
+    own_callbacks = [recorder, supervisor, recorder.meter, progress]
+    if throughput is not None:
+        own_callbacks = [throughput.counter, *own_callbacks, throughput]
+    node = topology.node_rank if topology.nodes > 1 else None
     arguments.update(
         strategy=strategy,
         **topology.trainer_arguments(),
@@ -213,15 +236,17 @@ def _build_trainer(
         accumulate_grad_batches=1,
         default_root_dir=recorder.job.folder.path,
         logger=[*recorder.loggers.values(), supervisor.logger],
-        callbacks=[*callbacks, *configured, PlateauStepper(), recorder, supervisor, recorder.meter, progress],
+        callbacks=[*callbacks, *configured, PlateauStepper(), *own_callbacks],
         enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in configured),
         enable_progress_bar=has_bar,
         plugins=targets.build_all("trainer.plugins", arguments["plugins"]),
-        profiler=targets.build("trainer.profiler", profiler) if isinstance(profiler, dict) else profiler,
+        profiler=build_profiler(arguments["profiler"], recorder.job.folder.path, node),
     )
     with targets.refusing("trainer"):
         trainer = Trainer(**arguments)
     trainer.before = recorder.job.saved
     trainer.changed = recorder.job.changed_keys
+    if throughput is not None and throughput.counter.budget is not None:
+        trainer.token_pace = TokenPace(throughput.counter, recorder.job.saved)
     leave_signals_alone(trainer)
     return trainer

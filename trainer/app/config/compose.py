@@ -253,12 +253,12 @@ def _resolve_auto_limits(config: DictConfig) -> None:
         return
     given: Any = OmegaConf.to_container(trainer)
     by_epoch = given.get("max_epochs") not in (None, -1)
-    for key in ("max_steps", "max_epochs"):
+    for key in ("max_steps", "max_epochs", "max_tokens"):
         # Other keys may refer to these, and would take 1e5 for a fraction.
         if isinstance(given.get(key), float) and given[key].is_integer():
             trainer[key] = int(given[key])
     if given.get("max_steps") == "auto":
-        trainer.max_steps = None if by_epoch else DEFAULT_STEPS
+        trainer.max_steps = None if by_epoch or given.get("max_tokens") is not None else DEFAULT_STEPS
     if given.get("val_check_interval") == "auto":
         by_epoch |= given.get("check_val_every_n_epoch") is not None
         trainer.val_check_interval = None if by_epoch else DEFAULT_VALIDATION_STEPS

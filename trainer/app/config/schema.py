@@ -49,6 +49,9 @@ class TrainerSettings(Section):
     num_nodes: Count = 1
     max_steps: Integer | None = None
     max_epochs: Integer | None = None
+    max_tokens: Count | None = Field(default=None, exclude=True)
+    """Not an argument of the Trainer's, so ``model_dump`` leaves it out, like ``peak_flops``."""
+    peak_flops: Annotated[Real, Field(gt=0)] | None = Field(default=None, exclude=True)
     min_steps: Annotated[Integer, Field(ge=0)] | None = None
     min_epochs: Annotated[Integer, Field(ge=0)] | None = None
     max_time: Any = None
@@ -177,6 +180,13 @@ class PredictSettings(WeightsChoice):
     temperature: Annotated[Real, Field(ge=0)] = 0.8
 
 
+class ExportSettings(WeightsChoice):
+    """``export``: the keys of ``command=export``."""
+
+    adapter: bool = False
+    max_file_size: Text = "5GB"
+
+
 class SweepSettings(Section):
     """``sweep``: the keys of a multirun."""
 
@@ -204,7 +214,7 @@ class Settings(Section):
     sweep: SweepSettings = SweepSettings()
     eval: EvalSettings = EvalSettings()
     predict: PredictSettings = PredictSettings()
-    export: WeightsChoice = WeightsChoice()
+    export: ExportSettings = ExportSettings()
     logger: Any = None
     callbacks: Any = None
 
@@ -220,7 +230,7 @@ SECTIONS: dict[str, type[BaseModel]] = {
     "sweep": SweepSettings,
     "eval": EvalSettings,
     "predict": PredictSettings,
-    "export": WeightsChoice,
+    "export": ExportSettings,
 }
 
 

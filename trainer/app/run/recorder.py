@@ -20,13 +20,14 @@ from trainer.app.run.folder import RunFolder, read_json, save_data_facts
 from trainer.chain import Refused
 from trainer.engine.callbacks.progress import Meter, total_steps
 from trainer.engine.callbacks.supervisor import Supervisor
+from trainer.engine.callbacks.throughput import Throughput
 from trainer.engine.checkpoint import atomic
 from trainer.engine.checkpoint.serialize import plain
 from trainer.engine.strategy import ChainStrategy
 
 log = logging.getLogger("trainer")
 
-_HISTORY_FILES = ("metrics.csv", "train.log")
+_HISTORY_FILES = ("metrics.csv", "throughput.csv", "train.log")
 
 
 @dataclass
@@ -63,6 +64,8 @@ class Recorder(pl.Callback):
         self.supervisor = supervisor
         self.loggers = loggers
         self.meter = Meter(supervisor)
+        self.throughput: Throughput | None = None
+        """Set for a run that counts tokens."""
         self._first_step: int | None = None
         self._overwritten: dict[Path, str] = {}
         self._created: list[Path] = []
@@ -82,6 +85,9 @@ class Recorder(pl.Callback):
             f"Training {count:,} parameters {f'to step {total}' if total else 'with no known end'}, on "
             f"{trainer.world_size} x {trainer.strategy.root_device.type}, in {self.job.folder}"
         )
+        counter = self.throughput and self.throughput.counter
+        if counter and counter.budget is not None and total and total == trainer.max_steps:
+            log.info("trainer.max_steps ends the run first. Set it to null to reach trainer.max_tokens.")
         threads = self.job.saved.get("threads")
         if module.device.type == "cpu" and threads not in (None, torch.get_num_threads()):
             log.warning(
@@ -90,6 +96,8 @@ class Recorder(pl.Callback):
             )
 
     def on_save_checkpoint(self, trainer: pl.Trainer, module: pl.LightningModule, checkpoint: dict) -> None:
+        if self.throughput is not None:
+            self.throughput.counter.add_up(trainer)
         if trainer.is_global_zero:
             saved_config = asdict(self.job.saved_config)
             saved_config["config"]["resume"] = None
@@ -102,6 +110,10 @@ class Recorder(pl.Callback):
                 "initial_state": self.job.initial_state,
                 "loggers": plain(versions),
             }
+            if self.throughput is not None:
+                checkpoint["run"]["tokens"] = self.throughput.counter.tokens(trainer)
+            if pace := trainer.token_pace:  # type: ignore[attr-defined]
+                checkpoint["run"]["token_pace"] = pace.state
 
     def open(self, trainer: pl.Trainer) -> None:
         """Writes the folder's first files on rank 0, and remembers how to undo that."""
@@ -125,7 +137,7 @@ class Recorder(pl.Callback):
         log_to(folder.log)
         # A second Ctrl-C leaves no time for anything else.
         self.supervisor.requests.before_abort = lambda: folder.update_summary(status="interrupted")
-        self.write(trainer, status="running", error=None)
+        self.write(trainer, status="running", error=None, stop_reason=None)
 
     def write(self, trainer: pl.Trainer, **values: Any) -> None:
         """Updates summary.json with the run's progress and ``values``, after any checkpoint being written."""
@@ -138,6 +150,7 @@ class Recorder(pl.Callback):
                 world_size=trainer.world_size,
                 seconds=round(self._earlier_seconds + time.monotonic() - self._start_time, 2),
                 **self.meter.figures(trainer),
+                **(self.throughput.figures(trainer) if self.throughput else {}),
                 **values,
             )
             self.supervisor.writer.run(update)
@@ -154,3 +167,5 @@ class Recorder(pl.Callback):
             with suppress(OSError):
                 self.supervisor.logger.flush()
                 self.write(trainer)
+                # Lightning writes the profiler's table only for a run that ends by itself.
+                trainer.profiler.describe()  # type: ignore[attr-defined]

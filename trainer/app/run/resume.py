@@ -25,6 +25,7 @@ _FIXED_ON_RESUME = {
     "init_from": "the run has its own weights by now",
     "seed": "the order of the data follows from it",
 }
+_LENGTHS = ("trainer.max_steps", "trainer.max_epochs", "trainer.max_tokens")
 # Keys that the configs of earlier releases lack, with the value that those runs had.
 _ADDED_KEYS = {"trainer.matmul_precision": "highest"}
 
@@ -176,7 +177,7 @@ def check_config_changes(before: Config, now: Config, step: int) -> list[str]:
                 f"{key} cannot change on resume, from {old} to {new}: {reason}. Keep it, or start anew."
             )
         lines.append(f"{key}: {old} -> {new}")
-        if key in ("trainer.max_steps", "trainer.max_epochs") and "warmup" in (now.get("scheduler") or {}):
+        if key in _LENGTHS and "warmup" in (now.get("scheduler") or {}):
             verb = "fits"
             if None not in (old, new):
                 verb = "stretches" if new > old else "shortens"

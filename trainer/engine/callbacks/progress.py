@@ -18,6 +18,7 @@ from tqdm import tqdm
 from trainer.chain import Pace
 from trainer.engine.boundary import BoundaryCallback
 from trainer.engine.callbacks.supervisor import Supervisor, strategy_of
+from trainer.engine.callbacks.throughput import Throughput
 
 log = logging.getLogger("trainer")
 
@@ -47,11 +48,13 @@ class Progress(pl.Callback):
     Args:
         supervisor: Gives the latest loss and validation.
         show: If False, only the line after each validation is logged.
+        throughput: Gives the speed in tokens, for a run that counts them.
     """
 
-    def __init__(self, supervisor: Supervisor, show: bool) -> None:
+    def __init__(self, supervisor: Supervisor, show: bool, throughput: Throughput | None = None) -> None:
         self.supervisor = supervisor
         self.show = show
+        self.throughput = throughput
         self.bar: tqdm | None = None
         self.total: int | None = None
         self._first_step = 0
@@ -74,7 +77,8 @@ class Progress(pl.Callback):
         step = trainer.global_step
         if self.bar is not None:
             # The bar changes at every step, so it shows a loss that is already on the host.
-            self.bar.set_postfix_str(self._loss_and_lr(trainer, self.supervisor.loss), refresh=False)
+            figures = self._loss_and_lr(trainer, self.supervisor.loss) + self._token_speed(trainer)
+            self.bar.set_postfix_str(figures, refresh=False)
             self.bar.update(step - self.bar.n)
         due = step == self.total or time.monotonic() - self._last_line_time >= _SECONDS_BETWEEN_LINES
         if self.supervisor.validated_step == step:
@@ -91,13 +95,17 @@ class Progress(pl.Callback):
             parts.append(f"lr {lr:.2e}")
         return "  ".join(parts)
 
+    def _token_speed(self, trainer: pl.Trainer) -> str:
+        speed = self.throughput and self.throughput.describe(trainer)
+        return f"  {speed}" if speed else ""
+
     def _line(self, trainer: pl.Trainer) -> str:
         self._last_line_time = time.monotonic()
         step = trainer.global_step
         speed = (step - self._first_step) / max(self._last_line_time - self._start_time, 1e-9)
         position = f"{step}/{self.total}" if self.total else step
         figures = self._loss_and_lr(trainer, self.supervisor.current_loss())
-        line = f"step {position}  {figures}  {speed:.3g} step/s"
+        line = f"step {position}  {figures}  {speed:.3g} step/s{self._token_speed(trainer)}"
         if self.total and speed:
             line += f"  {tqdm.format_interval(max(0, self.total - step) / speed)} left"
         return line
