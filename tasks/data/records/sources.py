@@ -64,7 +64,8 @@ def without_held_out(key: str, path: Path, files: list[Path], held_out: set[Path
         )
     if len(own) < len(files):
         log.info(f"{key}: {len(files) - len(own)} of its files are held out, and are not trained on.")
-    suspects = [file for file in own if _HELD_OUT_NAME.search(f"{file.parent.name}/{file.name}".casefold())]
+    shared = len(os.path.commonpath(own))
+    suspects = [file for file in own if _HELD_OUT_NAME.search(str(file)[shared:].casefold())]
     if 0 < len(suspects) < len(own):
         log.warning(
             f"{key}: {suspects[0]} is trained on, although its name suggests held-out data. To leave it out, "
