@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import re
 import signal
 
 import pytest
@@ -55,8 +56,11 @@ def test_a_budget_ends_the_run_and_a_resume_changes_nothing(project):
     assert min(seen) < 64 and sum(seen[:-1]) < 1500 <= sum(seen) == summary["tokens"]
     assert [int(row["tokens"]) for row in history] == [sum(seen[: step + 1]) for step in range(len(seen))]
     assert (summary["step"], summary["stop_reason"]) == (len(seen), "max_tokens")
-    assert f"to step {len(seen)}," in text and "tokens/s  MFU" in text and "trainer.max_tokens=3000" in text
-    assert float(history[-1]["lr"]) == pytest.approx(float(history[5]["lr"]) / round(0.2 * len(seen)))
+    assert "tokens/s  MFU" in text and "trainer.max_tokens=3000" in text
+    # Each source's last window is a short one, so the schedule's length is an estimate.
+    planned = int(re.search(r"to step (\d+),", text)[1])
+    assert len(seen) - 1 <= planned <= len(seen)
+    assert float(history[planned - 1]["lr"]) == pytest.approx(float(history[5]["lr"]) / round(0.2 * planned))
     assert summary["metrics"].keys() == {"val_loss", "val_loss/web", "val_loss/code"}
     flops_per_token = 6 * (2 * 12 * 16 * 16 + 16 * 256) + 12 * 2 * 16 * 16
     assert summary["mfu"] == pytest.approx(summary["tokens_per_second"] * flops_per_token / 1e9, rel=0.01)
