@@ -13,6 +13,7 @@ from trainer.blocks._common.tensors import as_real
 from trainer.chain import Block, Phase, Runtime, Site, Step
 from trainer.chain.block import Real
 from trainer.chain.distributed.dtensor import whole_norms
+from trainer.chain.distributed.stages import all_norms
 from trainer.chain.lazy import torch
 from trainer.chain.optimizers import dense_values
 
@@ -45,7 +46,7 @@ class _Clipping(Runtime):
 
     def __init__(self, settings: Clip, site: Site) -> None:
         self.settings = settings
-        self.ranks = site.ranks
+        self.site, self.ranks = site, site.ranks
         self.norms: list[Tensor] = []
         self.clipped_locally = False
         """Whether the latest call had ``step.local``, so that the next one belongs to the same step."""
@@ -59,13 +60,17 @@ class _Clipping(Runtime):
             self.norms = []
         params = [param for param in params if param.grad is not None and param.numel()]
         grads = [as_real(grad) for grad in dense_values(params)]
+        norms = torch.zeros(0, device=self.site.device)
         if grads:
             dtype = reduce(torch.promote_types, {grad.dtype for grad in grads}, torch.float32)
             norms = whole_norms(torch.stack(torch._foreach_norm(grads, 2, dtype=dtype)), params, self.ranks)
-            # The local call has already measured every tensor for the global norm.
-            if not (self.clipped_locally and by == "global_norm"):
-                self.norms.append(norms)
-            self._clip(grads, norms, limit * math.sqrt(self.ranks.size) if step.local else limit)
+        of_all_stages = all_norms(self.site, params, norms)
+        # The local call has already measured every tensor for the global norm.
+        if len(of_all_stages) and not (self.clipped_locally and by == "global_norm"):
+            self.norms.append(of_all_stages)
+        if grads:
+            norm_limit = limit * math.sqrt(self.ranks.size) if step.local else limit
+            self._clip(grads, of_all_stages if by == "global_norm" else norms, norm_limit)
         self.clipped_locally = step.local
 
     def _clip(self, grads: list[Tensor], norms: Tensor, norm_limit: float) -> None:

@@ -1,12 +1,13 @@
 """Weights the batches of one update, over gradient accumulation and over the data-parallel ranks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainer.chain.distributed.group import Ranks
+from trainer.chain.errors import Refused
 from trainer.chain.optimizers import dense_values
 
 
@@ -37,7 +38,7 @@ class AccumulationWindow:
     def reset(self) -> None:
         self.count = 0
         self._total = 0.0
-        self._unit = 0.0
+        self.unit = 0.0
         self._weighted = False
 
     def add(self, weight: float | None, share: float) -> float:
@@ -56,13 +57,19 @@ class AccumulationWindow:
             self._total += own
             self._weighted = True
         self.count += 1
-        if not self._unit:
-            self._unit = self._ranks.all_reduce_numbers([own], "max")[0] if self._reduces_in_backward else own
+        self.choose_unit(own)
         return own
+
+    def choose_unit(self, weight: float) -> None:
+        """Makes a batch of this ``weight`` the one that others are weighted relative to, if none is yet."""
+        if not self.unit:
+            self.unit = (
+                self._ranks.all_reduce_numbers([weight], "max")[0] if self._reduces_in_backward else weight
+            )
 
     def early_factor(self, weight: float) -> float:
         """The factor for the loss of a batch that is not the window's last."""
-        return weight / self._unit if weight else 0.0
+        return weight / self.unit if weight else 0.0
 
     def close(self, weight: float, k: int, params: Iterable[Tensor]) -> float:
         """Corrects the gradients of ``params`` so far, and returns the factor for the last batch's loss."""
@@ -72,15 +79,31 @@ class AccumulationWindow:
                 value / self._ranks.size for value in self._ranks.all_reduce_numbers([total, count])
             )
         divisor = total if self._average or not total else total / count
-        self.correction = self._unit * k / divisor if divisor else 1.0
+        self.correction = self.unit * k / divisor if divisor else 1.0
         if k > 1 and self.correction != 1.0 and (grads := dense_values(params)):
             torch._foreach_mul_(grads, self.correction)
         self.reset()
         return weight * k / divisor if divisor else 0.0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"count": self.count, "total": self._total, "unit": self._unit, "weighted": self._weighted}
+        return {"count": self.count, "total": self._total, "unit": self.unit, "weighted": self._weighted}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.count, self._total = state["count"], state["total"]
-        self._unit, self._weighted = state["unit"], state["weighted"]
+        self.unit, self._weighted = state["unit"], state["weighted"]
+
+
+def weight_of(output: Any) -> float | None:
+    """Returns the ``weight`` in what ``training_step`` returned, if there is one."""
+    if not isinstance(output, Mapping) or output.get("weight") is None:
+        return None
+    try:
+        weight = float(output["weight"])
+    except (TypeError, ValueError, RuntimeError):
+        weight = -1.0
+    if not 0 <= weight < float("inf"):
+        raise Refused(
+            f"training_step returned weight={output['weight']!r}, but a batch's weight is one number, zero "
+            "or more, such as its token count. Fix it, or use another key."
+        )
+    return weight

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from trainer.chain.accumulation import AccumulationWindow
 from trainer.chain.block import Block, Pace, Phase, Split, Trait
-from trainer.chain.distributed import dtensor
+from trainer.chain.distributed import dtensor, stages
 from trainer.chain.distributed.mesh import DATA_AXES
 from trainer.chain.distributed.timer import DeviceTimer
 from trainer.chain.errors import Problems, Refused
@@ -21,6 +21,7 @@ from trainer.chain.optimizer_modes import OptimizerModes
 from trainer.chain.optimizers import add_l1
 from trainer.chain.resolve import Plan
 from trainer.chain.runtime import Runtime, overrides
+from trainer.chain.scheduling import Scheduler
 from trainer.chain.site import Site, Step
 
 HOOKS = {
@@ -62,6 +63,8 @@ class Chain:
         self.precision = self.holder(Phase.PRECISION)
         self.batches_per_update, average = self.holder(Phase.ACCUMULATE).accumulation()
         self.reevaluating = [each for each in self._holders[Phase.GRADIENT] if overrides(each, "reevaluate")]
+        self.scheduler = next((each for each in self.runtimes.values() if isinstance(each, Scheduler)), None)
+        """The runtime that makes each training batch's passes itself, if there is one."""
 
         self.exchanges = self._holders[Phase.EXCHANGE]
         """The runtimes that synchronize gradients, from the innermost mesh axis outwards."""
@@ -78,6 +81,8 @@ class Chain:
         reduces_in_backward = any(block.splits() == Split.WEIGHTS for block in plan.blocks)
         self.lets_ranks_skip = self.replaces_ddp and not reduces_in_backward
         """Whether a rank may go without a backward pass while the others make one."""
+        if self.scheduler is not None and site.ranks.size == 1:
+            self.lets_ranks_skip = True
         apart = () if self.pace is Pace.TOGETHER else plan.exchange_axes(plan.data_exchanges[-1])
         self.partners = site.mesh[tuple(axis for axis in DATA_AXES if axis not in apart)]
         """The data-parallel ranks that make each update together with this one."""
@@ -154,9 +159,11 @@ class Chain:
             self._names.get(param) or f"unnamed.{row}.{column}": param
             for row, group in enumerate(optimizer.param_groups)
             for column, param in enumerate(group["params"])
-            if param.requires_grad or param.grad is not None
+            if (param.requires_grad or param.grad is not None) and not param.is_meta
         }
-        return Step(optimizer, self.updates[self.optimizers.index(optimizer)], params, loss=loss)
+        return Step(
+            optimizer, self.updates[self.optimizers.index(optimizer)], params, loss=loss, site=self.site
+        )
 
     def prepare_update(
         self, step: Step, inspect_gradients: Callable[[], None], evaluate_again: Closure | None = None
@@ -185,7 +192,8 @@ class Chain:
                     return False
             remaining = dict(step.params)
             for runtime in self.exchanges:
-                if compressed := {name: remaining.pop(name) for name in runtime.compressed(step)}:
+                compressed = {name: remaining.pop(name) for name in runtime.compressed(step)}
+                if overrides(runtime, "compressed") and self._on_any_stage(bool(compressed)):
                     self._transform(replace(step, params=compressed, local=True))
                 self._call(runtime, runtime.exchange, step)
             self._transform(replace(step, params=remaining))
@@ -214,6 +222,13 @@ class Chain:
             runtime.reevaluate(step, closure)
             self.weights_changed()
         return overflow
+
+    def _on_any_stage(self, flag: bool) -> bool:
+        return (
+            bool(stages.ranks_of(self.site.mesh).all_reduce_numbers([flag], "max")[0])
+            if self.site.layout.staged
+            else flag
+        )
 
     def _any_rank(self, flag: Tensor) -> bool:
         return bool(self.site.world.all_reduce_(flag))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from trainer.chain.distributed import dtensor
+from trainer.chain.distributed import dtensor, stages
 from trainer.chain.distributed.mesh import Mesh
 from trainer.chain.lazy import torch
 from trainer.chain.seeds import SharedGenerators
@@ -31,6 +31,17 @@ class Layout:
     """The weights whose optimizer state is kept in host memory between updates."""
     eager: set[nn.Module] = field(default_factory=set)
     """The modules with hooks that a compiler must not trace."""
+    staged: dict[str, int] = field(default_factory=dict)
+    """The weights that only one stage of a pipeline holds, each with that stage. Elsewhere they are meta."""
+
+
+@dataclass(frozen=True)
+class SampleStep:
+    """A training batch that a block may look at as it starts. It is the same on all ranks."""
+
+    batch: Any
+    forward: Callable[[Any], Any]
+    """Runs ``training_step`` on a batch without gradients or logging, and leaves the module as it was."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,10 @@ class Site:
     generators: SharedGenerators = field(default_factory=SharedGenerators)
     block_name: str = ""
     """The block that this site was given to."""
+    sample_step: Callable[[], SampleStep | None] = lambda: None
+    """Reads a training batch, without moving on in the data. Outside a fit it is None. All ranks call it."""
+    saved_states: Callable[[], Mapping[str, Any]] = dict
+    """During ``start``, gives each block's ``state_dict`` in the checkpoint that is being loaded, by name."""
 
     def __post_init__(self) -> None:
         if self.mesh is None:
@@ -88,6 +103,7 @@ class Step:
     """Whether the gradients are this rank's own, which a block is about to compress and send."""
     loss: Tensor | None = None
     """This rank's loss on the update's last batch, divided by the batches per update, if there was one."""
+    site: Site | None = None
 
     @property
     def grads(self) -> list[Tensor]:
@@ -95,13 +111,15 @@ class Step:
         return [param.grad for param in self.params.values() if param.grad is not None]
 
     def grad_norm(self) -> Tensor:
-        """The L2 norm of all of ``grads`` as a plain tensor. If they are sharded, all ranks call it."""
+        """The L2 norm of all of ``grads`` as a plain tensor. If the model is split, all ranks call it."""
         grads = [grad.coalesce().values() if grad.is_sparse else grad for grad in self.grads]
-        if not grads:
-            return torch.zeros(())
         parts = [dtensor.local(grad) for grad in grads]
         norms = [
             torch.linalg.vector_norm(part.to(torch.promote_types(part.dtype, torch.float32)))
             for part in parts
         ]
-        return torch.linalg.vector_norm(dtensor.whole_norms(torch.stack(norms), grads))
+        whole = dtensor.whole_norms(torch.stack(norms), grads) if grads else torch.zeros(0)
+        if self.site is not None:
+            params = [param for param in self.params.values() if param.grad is not None]
+            whole = stages.all_norms(self.site, params, whole)
+        return torch.linalg.vector_norm(whole)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
@@ -20,6 +22,7 @@ from trainer.engine.boundary import BoundaryCallback
 from trainer.engine.checkpoint.scheduler_handover import retarget_schedulers
 from trainer.engine.distributed.process_strategy import ProcessStrategy
 from trainer.engine.lightning.internals import clips_itself
+from trainer.engine.micro_batches.sample import sample_step
 from trainer.engine.precision import ChainPrecision
 
 
@@ -48,6 +51,8 @@ def start_chain(
             blocks = requested_blocks(trainer, blocks, precision, plugin)
         problems.extend(plugin_problems(plugin, precision))
     plan = resolve(blocks)
+    if trainer.state.fn == TrainerFn.FITTING:
+        site = replace(site, sample_step=partial(sample_step, trainer, site))
     chain = (AsyncChain if plan.pace is Pace.FREE else Chain)(plan, site, problems)
     undo.callback(chain.close)
     if strategy.splits_weights and not any(block.splits() == Split.WEIGHTS for block in plan.data_exchanges):
@@ -91,6 +96,11 @@ def _build_optimizers(
             problems.append(
                 f"{name} evaluates the loss again, which needs automatic optimization. Remove {name}, or set "
                 "automatic_optimization = True."
+            )
+        if runtime in chain.reevaluating and chain.scheduler is not None:
+            problems.append(
+                f"{name} evaluates the loss again, which the engine cannot do for batches that a block cuts "
+                f"into micro-batches. Remove {name}, or that block."
             )
     problems.refuse()
     optimizers = []

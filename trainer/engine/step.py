@@ -1,24 +1,29 @@
 """One optimizer step under Lightning: weighing batches, running the chain, and skipping overflows."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
+import torch
 from pytorch_lightning.strategies import DDPStrategy
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from trainer.chain import Refused, Step
+from trainer.chain.accumulation import weight_of
 from trainer.chain.chain import Chain
 from trainer.chain.distributed import dtensor
+from trainer.chain.optimizers import dense_values
 from trainer.chain.runtime import overrides
+from trainer.chain.scheduling import Scheduler
 from trainer.engine.distributed.buffers import BufferSync, ignored_by_ddp
 from trainer.engine.distributed.process_strategy import ProcessStrategy
 from trainer.engine.dry_run import quiet_forward
 from trainer.engine.lightning import internals
+from trainer.engine.micro_batches.passes import MicroBatches
 from trainer.engine.precision import ChainPrecision
 from trainer.engine.reevaluation import BatchReplay
 from trainer.engine.resume.callback_state import in_batch_norm_epoch
@@ -46,9 +51,14 @@ class Stepper:
         self._dry_running = [each for each in chain.runtimes.values() if overrides(each, "dry_run")]
         self._replay = BatchReplay(strategy, chain) if chain.reevaluating else None
         self._reported: tuple[float, float, int] | None = None
+        self._held_gradients: dict[Tensor, Tensor] = {}
 
         in_ddp, ignored = isinstance(strategy.model, DistributedDataParallel), ignored_by_ddp(self.module)
-        params = [param for name, param in self.module.named_parameters() if name not in ignored]
+        params = [
+            param
+            for name, param in self.module.named_parameters()
+            if name not in ignored and not param.is_meta
+        ]
         self._ddp_bytes = sum(param.nbytes for param in params if in_ddp and param.requires_grad)
         # DDP cannot wrap DTensors, and never looks at frozen parameters again, even if they are unfrozen.
         self._outside_ddp = [param for param in params if not (in_ddp and param.requires_grad)]
@@ -66,6 +76,8 @@ class Stepper:
             for runtime in self._dry_running:
                 context = self.strategy.precision_plugin.train_step_context
                 runtime.dry_run(quiet_forward(self.module, context, *args[1:]), args[0])
+        if chain.scheduler is not None:
+            return self._scheduled_step(chain.scheduler, run, args)
         if self._replay is not None:
             self._replay.record(run, args, kwargs)
         output = chain.around_step(partial(run, *args, **kwargs))
@@ -79,10 +91,32 @@ class Stepper:
             chain.precision.end_compute()
         return output
 
+    def _scheduled_step(self, scheduler: Scheduler, run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """Lets a block make the batch's passes. Lightning's backward pass then starts from a bare leaf."""
+        chain, trainer, window = self.chain, self.module.trainer, self.chain.window
+        k = trainer.accumulate_grad_batches
+        if trainer.fit_loop.batch_idx % k == 0:
+            window.reset()
+            self.module.zero_grad()
+        passes = MicroBatches(self.module, chain, lambda batch: run(batch, *args[1:]), self.batch_share())
+        scheduler.run_batch(args[0], passes)
+        chain.precision.end_compute()
+        output = passes.finish()
+        weight = 0.0 if output is None else window.add(weight_of(output), self.batch_share())
+        if not internals.is_accumulating(trainer):
+            window.close(weight, k, ())
+            if window.correction != 1 and (grads := dense_values(self.module.parameters())):
+                torch._foreach_mul_(grads, window.correction)
+        if output is not None:
+            # Lightning zeroes the gradients between training_step and its backward pass.
+            self._held_gradients = {p: p.grad for p in self.module.parameters() if p.grad is not None}
+            self.module.zero_grad()
+        return output
+
     def _weigh(self, output: Any) -> float:
         """The factor on this batch's loss, from its weight and its place in the accumulation window."""
         trainer, window = self.module.trainer, self.chain.window
-        weight = 0.0 if output is None else window.add(_weight_of(output), self.batch_share())
+        weight = 0.0 if output is None else window.add(weight_of(output), self.batch_share())
         if internals.is_accumulating(trainer):
             return window.early_factor(weight)
         k = trainer.accumulate_grad_batches
@@ -95,6 +129,9 @@ class Stepper:
         """Surrounds a backward pass, and gives the loss to start it from."""
         chain = self.chain
         loss = self._weighted(loss)
+        for param, grad in self._held_gradients.items():
+            param.grad = grad
+        self._held_gradients = {}
         if internals.is_accumulating(self.module.trainer):
             yield loss
             return
@@ -165,7 +202,10 @@ class Stepper:
         if chain.site.mesh.splits_model:
             dtensor.match_gradient_placements(chain.site.weights.values())
         if chain.ddp_ranks.size > 1 and (params := [p for p in self._outside_ddp if p.requires_grad]):
-            chain.ddp_ranks.average_gradients_(params)
+            staged = {chain.site.weights.get(name) for name in chain.site.layout.staged}
+            # Rounding depends on a value's place in its bucket, and the stages' copies must stay equal.
+            chain.ddp_ranks.average_gradients_([param for param in params if param not in staged])
+            chain.ddp_ranks.average_gradients_([param for param in params if param in staged])
 
     def _show_gradients(self, optimizer: Optimizer) -> None:
         self._mark_unscaled(True)
@@ -197,7 +237,7 @@ class StockStepper(Stepper):
     _told_short_window = False
 
     def _weigh(self, output: Any) -> float:
-        if _weight_of(output) is not None or self.chain.window.count:
+        if weight_of(output) is not None or self.chain.window.count:
             return super()._weigh(output)
         trainer = self.module.trainer
         k = trainer.accumulate_grad_batches
@@ -226,18 +266,3 @@ class StockStepper(Stepper):
 
     def traffic(self) -> dict[str, float]:
         return {}
-
-
-def _weight_of(output: Any) -> float | None:
-    if not isinstance(output, Mapping) or output.get("weight") is None:
-        return None
-    try:
-        weight = float(output["weight"])
-    except (TypeError, ValueError, RuntimeError):
-        weight = -1.0
-    if not 0 <= weight < float("inf"):
-        raise Refused(
-            f"training_step returned weight={output['weight']!r}, but a batch's weight is one number, zero "
-            "or more, such as its token count. Fix it, or use another key."
-        )
-    return weight

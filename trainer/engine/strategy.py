@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -165,12 +166,16 @@ class ChainStrategy(ProcessStrategy):
         self.checkpoints.before_start()
         weights, generators = dict(module.named_parameters()), SharedGenerators(self.seed)
         site = Site(module, self.root_device, self.ranks, weights, mesh=self.mesh, generators=generators)
+        site = replace(site, saved_states=self._saved_block_states)
         self._chain = chain = start_chain(self, site, self.blocks, self.exact_resume, self._undo)
         if self.mesh.splits_model:
             self._undo.enter_context(results.metrics_synchronized_over(self.ranks, trainer))
         self.checkpoints.start(chain, fitting)
         if fitting:
             self._start_fit(trainer, chain)
+
+    def _saved_block_states(self) -> Mapping[str, Any]:
+        return (self.checkpoints.pending or {}).get("chain", {}).get("blocks", {})
 
     def _start_fit(self, trainer: pl.Trainer, chain: Chain) -> None:
         chain.precision.begin_compute()

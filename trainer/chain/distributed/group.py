@@ -145,6 +145,12 @@ class Ranks:
             for bucket in _buckets(tensors):
                 _unflatten(self.all_reduce_(_flatten(bucket).div_(self.size)), bucket)
 
+    def sum_each_(self, tensors: Sequence[Tensor]) -> None:
+        """Replaces dense tensors with their sum over the ranks, in a few all-reduces."""
+        if self.needs_collective():
+            for bucket in _buckets(tensors):
+                _unflatten(self.all_reduce_(_flatten(bucket)), bucket)
+
     def broadcast_(self, tensors: Sequence[Tensor]) -> None:
         """Gives every rank the values that rank 0 has."""
         self.broadcast_from_(0, tensors, share=1)

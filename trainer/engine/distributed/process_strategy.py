@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainer.chain import Plan, Refused, Split
 from trainer.chain.chain import Chain
-from trainer.chain.distributed import dtensor
+from trainer.chain.distributed import dtensor, stages
 from trainer.chain.distributed.group import Ranks
 from trainer.chain.distributed.mesh import DATA_PARALLEL, Mesh
 from trainer.chain.errors import Problems, suggest
@@ -171,11 +171,11 @@ class ProcessStrategy(DDPStrategy):
 
     def replicate_split_weights(self, module: nn.Module) -> None:
         """Does the rest of ``replicate``, after a block has split weights along a model axis."""
-        params = list(module.named_parameters())
+        params = [(name, param) for name, param in module.named_parameters() if not param.is_meta]
         whole = [(name, param) for name, param in params if not dtensor.is_distributed(param)]
         for _, param in whole:
             param.data = param.data.to(self.root_device)
-        broadcast_named(whole, module, self.world)
+        broadcast_named(whole, module, stages.same_stage(self.mesh))
         shards = [(name, dtensor.local(param)) for name, param in params if dtensor.is_distributed(param)]
         broadcast_named(shards, module, self.ranks)
 
@@ -193,9 +193,11 @@ class ProcessStrategy(DDPStrategy):
 
     def start_ddp(self, chain: Chain, stock: bool, exact_resume: bool) -> None:
         """Wraps the model in DDP over the ranks whose gradients no block synchronizes, if there are any."""
-        if self._ddp_comm_hook is not None and (chain.replaces_ddp or chain.has_dtensors):
+        # DDP expects one backward pass after each forward pass.
+        overlaps_passes = chain.scheduler is not None
+        if self._ddp_comm_hook is not None and (chain.replaces_ddp or chain.has_dtensors or overlaps_passes):
             raise Refused("ddp_comm_hook would never be called, because a block replaces DDP. Remove one.")
-        if chain.ddp_ranks.size == 1 or (self.splits_weights and chain.has_dtensors):
+        if chain.ddp_ranks.size == 1 or overlaps_passes or (self.splits_weights and chain.has_dtensors):
             return
         if not stock and not self._ddp_kwargs.get("static_graph"):
             # With this DDP never reorders its buckets, so sums round alike before and after a resume.

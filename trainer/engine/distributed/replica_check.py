@@ -43,7 +43,7 @@ def check_replicas(site: Site) -> None:
     names = list(dict.fromkeys(name for (name, _), values in seen.items() if len(values) > 1))
     if not names:
         return
-    if _differ_by_rounding([weights[name] for name in names], site):
+    if not site.layout.staged and _differ_by_rounding([weights[name] for name in names], site):
         site.say(
             f"The ranks' copies of {names[0]} differ by rounding, because their hardware or their number of "
             "threads differs. Checkpoints hold rank 0's weights, so a resume will not be exact."
@@ -60,7 +60,7 @@ def check_replicas(site: Site) -> None:
 
 
 def _is_dense(weight: Tensor) -> bool:
-    return not torch.nn.parameter.is_lazy(weight) and weight.layout == torch.strided
+    return not torch.nn.parameter.is_lazy(weight) and weight.layout == torch.strided and not weight.is_meta
 
 
 def _shard_index(weight: Any) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.autograd import Variable
 from torch.optim import Optimizer
+from torchmetrics import Metric
 
 from trainer.engine.lightning.host import host_of
 
@@ -95,6 +96,27 @@ def validates_by_time(trainer: pl.Trainer) -> bool:
 def once_gradients_are_computed(loss: Tensor, callback: Callable[[], None]) -> None:
     """Has the backward pass call ``callback`` at its end, before DDP waits for its all-reduce."""
     loss.register_hook(lambda _: Variable._execution_engine.queue_callback(callback))
+
+
+def latest_value(metric: Metric) -> Any:
+    """Returns what the latest call of ``metric`` gave, which Lightning logs as the step's value."""
+    return metric._forward_cache
+
+
+def set_latest_value(metric: Metric, value: Any) -> None:
+    """Makes Lightning log ``value`` as the step's value of ``metric``."""
+    metric._forward_cache = value
+
+
+def request_train_dataloader(trainer: pl.Trainer) -> Any:
+    """Returns the training data as the user gives it, before the fit loop has asked for it."""
+    return trainer.fit_loop._data_source.dataloader()
+
+
+def prepare_batch(trainer: pl.Trainer, batch: Any) -> Any:
+    """Returns a loader's batch as ``training_step`` would receive it: on the device, after any hooks."""
+    batch = trainer.lightning_module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+    return trainer.strategy.batch_to_device(batch)
 
 
 class _StrategyDataConnector(_DataConnector):

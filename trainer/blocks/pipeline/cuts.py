@@ -1,0 +1,205 @@
+"""Finds the layers, measures them on a batch, and decides which stage takes which."""
+
+from collections.abc import Container, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from trainer.blocks._common.repeated_layers import repeated_layers
+from trainer.blocks._common.wrapping import callable_layers
+from trainer.blocks.pipeline import Pipeline, micro_batches
+from trainer.blocks.pipeline.balance import balance, run_costs
+from trainer.blocks.pipeline.survey import Survey, Surveyor
+from trainer.chain import Refused, Site, deferred
+from trainer.chain.distributed import dtensor
+from trainer.chain.errors import Problems
+from trainer.chain.patterns import select_modules
+from trainer.chain.site import SampleStep
+
+# A split that avoids skip connections is used if its slowest stage is at most this much slower.
+_DETOUR = 1.25
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """Which layers run where."""
+
+    layers: list[str]
+    """In the order of their calls."""
+    bounds: list[int]
+    """The first layer of each run of consecutive layers, and then the number of layers."""
+
+    @property
+    def runs(self) -> list[range]:
+        return [range(start, stop) for start, stop in pairwise(self.bounds)]
+
+    def stage_of(self, position: int, stages: int) -> int:
+        """Returns the stage of the layer at ``position``. What precedes the layers, at -1, is the first's."""
+        return sum(position >= bound for bound in self.bounds[1:-1]) % stages
+
+
+def find_layers(settings: Pipeline, module: nn.Module) -> dict[str, nn.Module]:
+    """Returns the layers to divide among the stages, by name."""
+    key = settings.key("layers")
+    named = select_modules(module, settings.layers, key) if settings.layers else repeated_layers(module)
+    layers = callable_layers(named)
+    for name, layer in layers.items():
+        if isinstance(layer, torch.jit.ScriptModule):
+            raise Refused(f"pipeline cannot wrap {name}, a TorchScript module. Name others in {key}.")
+        if getattr(layer, "gradient_checkpointing", False):
+            raise Refused(
+                f"{name} does its own activation checkpointing, which would run it again without the input "
+                "that its stage received. Switch that off, and use the recompute block."
+            )
+    _refuse_too_few(settings, list(layers))
+    return layers
+
+
+def _refuse_too_few(settings: Pipeline, names: list[str]) -> None:
+    if len(names) < settings.parts:
+        raise Refused(
+            f"pipeline needs at least {settings.parts} layers for {settings.stages} stages under the "
+            f"{settings.schedule} schedule, but found {', '.join(names) or 'none'}. Name the layers in "
+            f"{settings.key('layers')}, or lower {settings.key('stages')}."
+        )
+
+
+def private_weights(module: nn.Module, layers: Mapping[str, nn.Module]) -> dict[str, str]:
+    """Returns, for the name of each weight that a single layer holds, that layer's name."""
+    holders: dict[int, set[str]] = {}
+    for name, param in module.named_parameters(remove_duplicate=False):
+        prefixes = (name[:end] for end, character in enumerate(name) if character == ".")
+        holders.setdefault(id(param), set()).add(next((each for each in prefixes if each in layers), ""))
+    only = {name: holders[id(param)] for name, param in module.named_parameters()}
+    return {name: min(found) for name, found in only.items() if len(found) == 1 and "" not in found}
+
+
+def batch_norms(module: nn.Module) -> list[str]:
+    """Returns the names of the layers that normalize with the statistics of a batch."""
+    kinds = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+    return [name for name, part in module.named_modules() if isinstance(part, kinds) and part.training]
+
+
+def micro_batch_rows(settings: Pipeline, module: nn.Module, batch: object) -> tuple[int, int]:
+    """Returns the rows of ``batch``, and how many micro-batches it could be cut into."""
+    if settings.micro_batches == 1:
+        return 1, 1
+    rows = micro_batches.count_rows(batch, settings.key("micro_batches"))
+    # Batch norm cannot normalize a single row.
+    return rows, settings.micro_batch_count(rows, 2 if batch_norms(module) else 1)
+
+
+def choose_cuts(settings: Pipeline, site: Site, layers: Mapping[str, nn.Module]) -> Cuts:
+    """Returns the cuts of the run that is being resumed, or else balanced ones. All ranks call this."""
+    saved = site.saved_states().get(settings.name, {})
+    if len(saved.get("bounds", ())) == settings.parts + 1 and saved["found"] == list(layers):
+        return Cuts(saved["layers"], saved["bounds"])
+    survey = None
+    if (sample := site.sample_step()) is not None:
+        try:
+            survey = measure(settings, site.module, layers, sample, site.device)
+        except Refused:
+            raise
+        except Exception as error:
+            site.say(
+                f"pipeline balances the stages by their weights, because training_step cannot run before "
+                f"training has begun: {error!r}"
+            )
+    return site.world.broadcast_object(cuts_from(settings, site.module, layers, survey))
+
+
+def measure(
+    settings: Pipeline,
+    module: nn.Module,
+    layers: Mapping[str, nn.Module],
+    sample: SampleStep,
+    device: torch.device,
+) -> Survey:
+    """Surveys the unsplit model on one micro-batch, with one layer at a time on the device."""
+    rows, count = micro_batch_rows(settings, module, sample.batch)
+    batch = micro_batches.take(sample.batch, micro_batches.row_ranges(rows, count)[0], rows)
+    private = private_weights(module, layers)
+    surveyor = Surveyor(module, layers, private)
+    with ExitStack() as stack, ExitStack() as one_layer:
+        of_layers = {param for name, param in module.named_parameters() if name in private}
+        stack.enter_context(_on_device(module, device, skipped=of_layers))
+
+        def fetch(layer: nn.Module, _: object) -> None:
+            with surveyor.paused():
+                one_layer.enter_context(_on_device(layer, device))
+
+        def release(*_: object) -> None:
+            with surveyor.paused():
+                one_layer.close()
+
+        for layer in layers.values():
+            stack.enter_context(layer.register_forward_pre_hook(fetch))
+            stack.enter_context(layer.register_forward_hook(release))
+        if any(map(dtensor.is_distributed, module.parameters())):
+            # A layer that another block has split checks itself in its first call, which is not its cost.
+            with suppress(AttributeError, LookupError):
+                sample.forward(batch)
+        try:
+            with surveyor.watching():
+                sample.forward(batch)
+        except Refused:
+            raise
+        except Exception:
+            # The end of a step may need what only exists later, such as the optimizer's learning rate.
+            if surveyor.survey.outputs.keys() != layers.keys():
+                raise
+    return surveyor.survey
+
+
+@contextmanager
+def _on_device(root: nn.Module, device: torch.device, skipped: Container[Tensor] = ()) -> Iterator[None]:
+    """Inside, the weights of ``root`` are on the device. Zeros stand for those that are not loaded yet."""
+    zeros: dict[Tensor, nn.Parameter] = {}
+    with ExitStack() as undo:
+        for owner in root.modules():
+            for name, param in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
+                if param in skipped:
+                    continue
+                if deferred.is_deferred(param):
+                    if param not in zeros:
+                        part = torch.zeros(dtensor.local(param).shape, dtype=param.dtype, device=device)
+                        zeros[param] = nn.Parameter(dtensor.from_local(part, param), param.requires_grad)
+                    undo.callback(setattr, owner, name, param)
+                    setattr(owner, name, zeros[param])
+                elif param.device.type != device.type:
+                    undo.callback(setattr, param, "data", param.data)
+                    param.data = param.data.to(device)
+        yield
+
+
+def cuts_from(
+    settings: Pipeline, module: nn.Module, layers: Mapping[str, nn.Module], survey: Survey | None
+) -> Cuts:
+    """Balances the layers by their measured cost, or without a ``survey`` by the size of their weights.
+
+    Raises:
+        Refused: If the model cannot be cut.
+    """
+    if survey is not None:
+        Problems(survey.problems[:1]).refuse()
+        _refuse_too_few(settings, survey.order)
+    order = list(layers) if survey is None else survey.order
+    sizes = [sum(p.numel() * p.element_size() for p in layers[name].parameters()) for name in order]
+    costs = [0.0, *sizes, 0.0] if survey is None else survey.costs
+    bounds = balance(costs, sizes, settings.parts)
+    assert bounds is not None
+    if survey is not None and (blocked := [cut for cut in bounds if cut in survey.blocked]):
+        detour = balance(costs, sizes, settings.parts, survey.blocked)
+        if detour is None or max(run_costs(costs, detour)) > _DETOUR * max(run_costs(costs, bounds)):
+            raise Refused(cannot_cut(survey, blocked[0]))
+        bounds = detour
+    return Cuts(order, bounds)
+
+
+def cannot_cut(survey: Survey, cut: int) -> str:
+    """Returns the message for a cut that the survey has found blocked."""
+    layer = survey.order[cut]
+    return f"pipeline cannot cut the model before {layer}: {survey.blocked[cut]}, or remove pipeline."

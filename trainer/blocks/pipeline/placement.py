@@ -1,0 +1,128 @@
+"""Frees the weights of other stages' layers, and keeps equal what every stage holds."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from trainer.chain import Site, deferred
+from trainer.chain.checksums import checksums
+from trainer.chain.distributed import dtensor, stages
+
+
+class Placement:
+    """Puts a meta tensor in the place of each parameter that another stage holds.
+
+    Names, shapes, patterns and the optimizer's groups thus stay the same on all ranks.
+
+    Args:
+        site: Where the block runs.
+        owners: The stage of each weight that only one stage holds, by name.
+    """
+
+    def __init__(self, site: Site, owners: Mapping[str, int]) -> None:
+        self.site, self.owners = site, owners
+        self.ranks = stages.ranks_of(site.mesh)
+        self.originals = dict(site.weights)
+        self.local_shapes = {name: dtensor.local(param).shape for name, param in self.originals.items()}
+        self.placeholders: dict[Tensor, nn.Parameter] = {}
+        for name, param in self.originals.items():
+            if not deferred.is_deferred(param):
+                # As under DDP, every rank starts from the weights of rank 0.
+                self._broadcast(dtensor.local(param), source=0)
+            if owners.get(name, self.ranks.rank) != self.ranks.rank:
+                self._free(param)
+        self._replace(self.placeholders)
+        site.layout.staged.update(owners)
+
+    @torch.no_grad()
+    def _broadcast(self, tensor: Tensor, source: int) -> None:
+        if tensor.numel():
+            on_device = tensor.data.to(self.site.device)
+            self.ranks.broadcast_from_(source, [on_device])
+            tensor.data.copy_(on_device)
+
+    def _free(self, param: Tensor) -> None:
+        meta = torch.empty(param.shape, dtype=param.dtype, device="meta")
+        self.placeholders[param] = nn.Parameter(meta, param.requires_grad)
+        param.grad = None
+        if not deferred.is_deferred(param):
+            local = dtensor.local(param)
+            local.data = local.data.new_empty(0)
+
+    def _replace(self, replacements: Mapping[Tensor, Tensor]) -> None:
+        for owner in self.site.module.modules():
+            for name, param in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
+                if param in replacements:
+                    setattr(owner, name, replacements[param])
+
+    @torch.no_grad()
+    def sum_shared_gradients(self) -> None:
+        """Sums over the stages the gradients of the weights that all of them hold, which keeps any tie."""
+        shared = [w for name, w in self.site.weights.items() if name not in self.owners and w.requires_grad]
+        dtensor.match_gradient_placements(shared)
+        used = self.ranks.all_reduce_numbers([weight.grad is not None for weight in shared], "max")
+        for weight, on_any_stage in zip(shared, used, strict=True):
+            if on_any_stage:
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else _dense(weight.grad)
+        # Under master weights a stage's own gradient has 16 bits, and the zeros of another stage have 32.
+        for weight in shared:
+            if weight.grad is not None and weight.grad.dtype != weight.dtype:
+                weight.grad = weight.grad.to(weight.dtype)
+        self.ranks.sum_each_([dtensor.local(weight.grad) for weight in shared if weight.grad is not None])
+
+    def restore(self, fetch: bool) -> None:
+        """Puts the original parameters back. With ``fetch``, all ranks call this for the trained values."""
+        self._replace({placeholder: original for original, placeholder in self.placeholders.items()})
+        for original, placeholder in self.placeholders.items():
+            original.requires_grad_(placeholder.requires_grad)
+        for name, owner in self.owners.items() if fetch else ():
+            local = dtensor.local(self.originals[name])
+            if owner != self.ranks.rank:
+                local.data = local.data.new_empty(self.local_shapes[name])
+            self._broadcast(local, owner)
+
+
+def _dense(grad: Tensor) -> Tensor:
+    return grad.to_dense() if grad.is_sparse else grad
+
+
+class SharedBuffers:
+    """Gives all stages the buffers, such as batch norm's statistics, of the stage that really uses each.
+
+    Args:
+        site: Where the block runs.
+        owners: The stage of each buffer that a step uses, by name.
+        layers: The names of the layers.
+    """
+
+    def __init__(self, site: Site, owners: Mapping[str, int], layers: Sequence[str]) -> None:
+        self.module, self.ranks = site.module, stages.ranks_of(site.mesh)
+        saved = site.module.state_dict().keys()
+        self.owners = {name: owner for name, owner in owners.items() if name in saved}
+        prefixes = tuple(f"{layer}." for layer in layers)
+        self._outside = [name for name in self.owners if not name.startswith(prefixes)]
+
+    def outside_layers(self) -> dict[str, Tensor]:
+        """Returns the buffers that a step may write to while it skips layers."""
+        return {name: self.module.get_buffer(name) for name in self._outside}
+
+    def current(self) -> dict[str, Tensor]:
+        """Returns the buffers by name. A module may replace one at any time."""
+        return {name: self.module.get_buffer(name) for name in self.owners}
+
+    def checksums(self) -> Tensor:
+        return checksums(list(self.current().values()))
+
+    def synchronize(self, before: Tensor) -> None:
+        """Broadcasts the buffers that have changed on any stage since they had the checksums ``before``."""
+        if not self.owners:
+            return
+        changed = self.ranks.all_reduce_numbers((self.checksums() != before).tolist(), "max")
+        buffers = {
+            name: value for (name, value), flag in zip(self.current().items(), changed, strict=True) if flag
+        }
+        for stage in range(self.ranks.size):
+            self.ranks.broadcast_from_(
+                stage, [b for name, b in buffers.items() if self.owners[name] == stage]
+            )

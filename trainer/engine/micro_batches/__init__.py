@@ -1,0 +1,1 @@
+"""The engine's side of a block that cuts training batches into micro-batches, such as a pipeline."""

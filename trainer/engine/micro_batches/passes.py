@@ -1,0 +1,203 @@
+"""Runs ``training_step`` on micro-batches, and joins their outputs and logs into those of one batch."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.utilities import move_data_to_device
+from torch import Tensor
+from torchmetrics import Metric
+
+from trainer.chain.accumulation import weight_of
+from trainer.chain.chain import Chain
+from trainer.chain.distributed import stages
+from trainer.chain.trees import map_leaves
+from trainer.engine.lightning import internals
+from trainer.engine.micro_batches.attributes import Attributes, Changes, leaving_no_trace
+
+_LOG_SIGNATURE = inspect.signature(pl.LightningModule.log)
+
+
+@dataclass
+class _Part:
+    """What one micro-batch has given."""
+
+    output: Any
+    share: float
+    """Its part of the batch's rows."""
+    factor: float
+    """Its ``weight``, or else the factor of its loss in the batch's."""
+    logs: dict[str, dict[str, Any]]
+    """The arguments of each ``self.log`` call, by name."""
+
+
+@dataclass
+class _Report:
+    """What the last stage tells the others."""
+
+    output: Any
+    unit: float
+    logs: list[dict[str, Any]] = field(default_factory=list)
+    changes: dict[str, Changes] = field(default_factory=dict)
+
+
+class MicroBatches:
+    """The ``Passes`` of one training batch.
+
+    Args:
+        module: The LightningModule.
+        chain: The running blocks.
+        step: Runs Lightning's training step on a micro-batch.
+        batch_share: The size of this rank's batch, relative to the mean over the ranks.
+    """
+
+    def __init__(
+        self, module: pl.LightningModule, chain: Chain, step: Callable[[Any], Any], batch_share: float
+    ) -> None:
+        self.module, self.chain, self.step, self.batch_share = module, chain, step, batch_share
+        self.partners = chain.partners
+        self._metrics = {name: part for name, part in module.named_modules() if isinstance(part, Metric)}
+        self._snapshots = {name: Attributes(part) for name, part in {"": module, **self._metrics}.items()}
+        self._latest_logs: dict[str, dict[str, Any]] = {}
+        self._parts: list[_Part] = []
+
+    def forward(self, micro_batch: Any) -> Any:
+        self._latest_logs = {}
+        with internals.method_replaced(self.module, "log", self._note_log):
+            return self.chain.around_step(partial(self.step, micro_batch))
+
+    def dry_forward(self, micro_batch: Any) -> Any:
+        with leaving_no_trace(self.module, self.chain.site.device):
+            return self.chain.around_step(partial(self.step, micro_batch))
+
+    def _note_log(self, *args: Any, **kwargs: Any) -> None:
+        call = dict(_LOG_SIGNATURE.bind(None, *args, **kwargs).arguments)
+        del call["self"]
+        if isinstance(metric := call["value"], Metric):
+            # The other stages have their own object, and need only its name and the value for this step.
+            name = next(name for name, known in self._metrics.items() if known is metric)
+            call |= {"metric_attribute": name, "value": internals.latest_value(metric)}
+        self._latest_logs[call["name"]] = _detached(call)
+
+    def count(self, output: Any, share: float, factor: float) -> Tensor | None:
+        weight, window = weight_of(output), self.chain.window
+        self._parts.append(
+            _Part(_detached(output), share, factor if weight is None else weight, self._latest_logs)
+        )
+        if output is None:
+            return None
+        # The total weight is not known yet, so the window corrects the gradients when it closes.
+        if weight is None:
+            window.choose_unit(self.batch_share)
+            own = self.batch_share * factor
+        else:
+            own = weight if self.batch_share > 0 else 0.0
+            window.choose_unit(own / share)
+        scale = self.chain.precision.loss_scale() / self.module.trainer.accumulate_grad_batches
+        return _loss_of(output).float() * (window.early_factor(own) * scale)
+
+    def finish(self) -> Any:
+        """Gives all stages, which call it together, what the last has seen. Returns the batch's output."""
+        ranks, device = stages.ranks_of(self.chain.site.mesh), self.chain.site.device
+        is_last = ranks.rank == ranks.size - 1
+        report = ranks.all_gather_object(self._report() if is_last else None)[-1]
+        assert report is not None
+        self.chain.window.unit = report.unit
+        if not is_last:
+            for name, snapshot in self._snapshots.items():
+                snapshot.apply(move_data_to_device(report.changes[name], device))
+        for call in move_data_to_device(report.logs, device):
+            if (metric := self._metrics.get(call.get("metric_attribute"))) is not None:
+                internals.set_latest_value(metric, call["value"])
+                call["value"] = metric
+            self.module.log(**call)
+        output = move_data_to_device(report.output, device)
+        if output is not None:
+            _loss_of(output).requires_grad_()
+        return output
+
+    def _report(self) -> _Report:
+        names = dict.fromkeys(name for part in self._parts for name in part.logs)
+        logs = [_join_logs(name, [part for part in self._parts if name in part.logs]) for name in names]
+        changes = {name: snapshot.changes() for name, snapshot in self._snapshots.items()}
+        output = _join_outputs([part for part in self._parts if part.output is not None])
+        host = torch.device("cpu")
+        return _Report(*move_data_to_device(_detached((output, self.chain.window.unit, logs, changes)), host))
+
+
+def _loss_of(output: Any) -> Tensor:
+    return output["loss"] if isinstance(output, Mapping) else output
+
+
+def _detached(tree: Any) -> Any:
+    return map_leaves(tree, lambda _, value: value.detach() if isinstance(value, Tensor) else value)
+
+
+def _weighted_sum(values: Sequence[Any], factors: Sequence[float]) -> Tensor:
+    """A value with the factor zero may be NaN, as a mean over no targets is."""
+    terms = [torch.as_tensor(value) * 1.0 for value in values]
+    kept = [term.float() * factor for term, factor in zip(terms, factors, strict=True) if factor]
+    return sum(kept, torch.zeros_like(terms[0], dtype=torch.float32))
+
+
+def _normalized(factors: Sequence[float]) -> list[float]:
+    return [factor / sum(factors) if factor else 0.0 for factor in factors]
+
+
+def _loss_factors(parts: Sequence[_Part]) -> list[float]:
+    factors = [part.factor for part in parts]
+    return factors if weight_of(parts[0].output) is None else _normalized(factors)
+
+
+def _join_outputs(parts: Sequence[_Part]) -> Any:
+    if not parts:
+        return None
+    loss = _weighted_sum([_loss_of(part.output) for part in parts], _loss_factors(parts))
+    if not isinstance(parts[0].output, Mapping):
+        return loss
+    joined = {**parts[-1].output}
+    for key, value in joined.items():
+        values = [part.output.get(key) for part in parts]
+        if key == "weight" and value is not None:
+            joined[key] = sum(values)
+        elif all(
+            isinstance(each, Tensor) and each.dim() and each.shape[1:] == value.shape[1:] for each in values
+        ):
+            joined[key] = torch.cat(values)
+        elif all(
+            isinstance(each, float)
+            or (isinstance(each, Tensor) and not each.dim() and each.is_floating_point())
+            for each in values
+        ):
+            joined[key] = _weighted_sum(values, _normalized([part.factor for part in parts]))
+    return {**joined, "loss": loss}
+
+
+def _join_logs(name: str, parts: Sequence[_Part]) -> dict[str, Any]:
+    """Returns the arguments of one ``self.log`` call that stands for those of all ``parts``."""
+    calls = [part.logs[name] for part in parts]
+    values, joined = [call["value"] for call in calls], dict(calls[-1])
+    sizes = [call.get("batch_size") for call in calls]
+    if None not in sizes:
+        joined["batch_size"] = sum(sizes)
+    reduction = joined.get("reduce_fx", "mean")
+    reduction = getattr(reduction, "__name__", reduction)
+    if not all(isinstance(value, Tensor | int | float) for value in values):
+        return joined
+    if reduction in ("sum", "max", "min"):
+        joined["value"] = getattr(torch.stack([torch.as_tensor(value) for value in values]), reduction)()
+    elif all(_is_loss(value, part) for value, part in zip(values, parts, strict=True)):
+        joined["value"] = _weighted_sum(values, _loss_factors(parts))
+    elif isinstance(values[0], Tensor) or len(set(values)) > 1:
+        joined["value"] = _weighted_sum(
+            values, _normalized([p.factor for p in parts] if None in sizes else sizes)
+        )
+    return joined
+
+
+def _is_loss(value: Any, part: _Part) -> bool:
+    return isinstance(value, Tensor) and part.output is not None and value.is_set_to(_loss_of(part.output))
