@@ -1,0 +1,315 @@
+"""Users' tasks that a pipeline must get right or refuse, and a way to train them on given batches."""
+
+import warnings
+
+import pytorch_lightning as pl
+import torch
+from torch import nn
+from torch.nn import functional
+from torchmetrics import CatMetric, MeanAbsoluteError
+
+from tests.blocks.harness import Batches
+from tests.engine.kit import make_trainer, notices
+from trainer import ChainStrategy, Refused
+
+WIDTH, VOCABULARY = 8, 11
+
+
+class Layer(nn.Module):
+    """Costs ``repeats`` times as much with the same weights."""
+
+    def __init__(self, repeats=1, width=WIDTH):
+        super().__init__()
+        self.repeats, self.linear = repeats, nn.Linear(width, width)
+
+    def forward(self, x):
+        for _ in range(self.repeats):
+            x = x + self.linear(x).tanh()
+        return x
+
+
+class Plain(pl.LightningModule):
+    """Regression on batches of (tokens, targets), whose rows and length may vary."""
+
+    def __init__(self, layer=Layer, count=4):
+        super().__init__()
+        self.embed = nn.Embedding(VOCABULARY, WIDTH)
+        self.layers = nn.ModuleList(layer() for _ in range(count))
+        self.head = nn.Linear(WIDTH, VOCABULARY)
+
+    def trunk(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+    def forward(self, tokens):
+        return self.head(self.trunk(self.embed(tokens)))
+
+    def loss(self, tokens, targets):
+        return (self(tokens).mean(-1) - targets.clamp(min=0) / VOCABULARY).square().mean()
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(*batch)
+        self.log("train_loss", loss, on_step=True, on_epoch=True)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.loss(*batch), batch_size=len(batch[0]))
+
+    def predict_step(self, batch, batch_idx):
+        return self(self(batch[0]).argmax(-1))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9)
+
+
+class TokenMean(Plain):
+    """Leaves it to cross_entropy to count the targets."""
+
+    def loss(self, tokens, targets):
+        return functional.cross_entropy(self(tokens).flatten(0, 1), targets.flatten())
+
+
+class Weighted(TokenMean):
+    """Says how many targets there are. Where there are none, the loss is NaN."""
+
+    def training_step(self, batch, batch_idx):
+        loss, count = self.loss(*batch), int((batch[1] != -100).sum())
+        self.log("train_loss", loss, batch_size=count, on_step=True, on_epoch=True)
+        return {"loss": loss, "weight": count}
+
+
+class Summed(Plain):
+    def loss(self, tokens, targets):
+        return self(tokens).square().sum() / 1000
+
+
+class ResidualInLoop(Plain):
+    def trunk(self, x):
+        for layer in self.layers:
+            x = x + layer(x) / 2
+        return x
+
+
+class SkipFromEmbedding(Plain):
+    def trunk(self, x):
+        return super().trunk(x) + x
+
+
+class SkipsInPairs(Plain):
+    """Can be cut only between the pairs."""
+
+    def __init__(self):
+        super().__init__(count=10)
+
+    def trunk(self, x):
+        for first, second in zip(self.layers[::2], self.layers[1::2], strict=True):
+            x = (x + second(first(x))) / 4
+        return x
+
+
+class TiedLayers(Plain):
+    def __init__(self):
+        super().__init__()
+        self.layers[3].linear.weight = self.layers[0].linear.weight
+
+
+class FrozenStart(Plain):
+    def __init__(self):
+        super().__init__()
+        for part in (self.embed, *self.layers[:2]):
+            part.requires_grad_(False)
+
+
+class Halving(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv1d(WIDTH, WIDTH, 3, stride=2, padding=1)
+
+    def forward(self, x):
+        return self.conv(x.relu_())
+
+
+class ChangingShapes(Plain):
+    def __init__(self):
+        super().__init__(Halving)
+
+    def trunk(self, x):
+        return super().trunk(x.transpose(1, 2)).transpose(1, 2).mean(1, keepdim=True).expand_as(x)
+
+
+class Penalized(Layer):
+    def forward(self, x, mask):
+        x = super().forward(x) * mask
+        return x, mask, x.square().mean()
+
+
+class ReturnedAuxiliaryLoss(Plain):
+    def __init__(self):
+        super().__init__(Penalized)
+
+    def loss(self, tokens, targets):
+        x, mask, total = self.embed(tokens), (tokens > 0)[..., None], 0
+        for layer in self.layers:
+            x, mask, penalty = layer(x, mask)
+            total = total + penalty / 10
+        return (self.head(x) * mask).square().mean() + total
+
+
+class Bookkeeping(Plain):
+    """Does what many tasks do around their loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.error, self.seen = MeanAbsoluteError(), CatMetric()
+        self.outputs, self.by_name, self.rows = [], {"targets": []}, torch.zeros(())
+        self.returned = []
+
+    def training_step(self, batch, batch_idx):
+        tokens, targets = batch
+        if batch_idx == 2:
+            return None
+        guesses = self(tokens).mean(-1)
+        loss = guesses.square().mean()
+        self.error(guesses, targets.clamp(min=0))
+        self.seen.update(guesses.flatten())
+        self.outputs.append(guesses.detach().flatten())
+        self.by_name["targets"].append(targets.flatten())
+        self.rows += len(tokens)
+        self.log("error", self.error, on_step=True, on_epoch=True)
+        self.log_dict({"largest": guesses.max()}, reduce_fx="max")
+        self.log("rows", float(len(tokens)), reduce_fx="sum", sync_dist=True)
+        self.log("rate", self.trainer.optimizers[0].param_groups[0]["lr"])
+        return {"loss": loss, "guesses": guesses.detach()}
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.returned.append(outputs)
+
+    def on_train_epoch_end(self):
+        self.noted = [
+            *map(torch.cat, (self.outputs, self.by_name["targets"])),
+            self.seen.compute(),
+            self.rows,
+            self.returned,
+        ]
+
+
+class LateAttribute(Plain):
+    """Its step cannot run before training has begun."""
+
+    def on_train_start(self):
+        self.gain = 2
+
+    def forward(self, tokens):
+        return self.head(self.trunk(self.embed(tokens) * self.gain))
+
+
+class Normalized(Plain):
+    """Has batch norm before, in and after the layers."""
+
+    def __init__(self):
+        super().__init__(lambda: nn.Sequential(Layer(), nn.BatchNorm1d(WIDTH)))
+        self.first, self.last = nn.BatchNorm1d(WIDTH), nn.BatchNorm1d(WIDTH)
+
+    def trunk(self, x):
+        return self.last(super().trunk(self.first(x.flatten(0, 1)))).view_as(x)
+
+
+class Skip(Plain):
+    def trunk(self, x):
+        early = x = self.layers[0](x)
+        for layer in self.layers[1:]:
+            x = layer(x)
+        return x + early
+
+
+class TwoCalls(Plain):
+    def loss(self, tokens, targets):
+        return (self(tokens) - self(tokens.flip(1))).square().mean()
+
+
+class Keeping(Layer):
+    def forward(self, x):
+        self.penalty = x.square().mean()
+        return super().forward(x)
+
+
+class KeptAuxiliaryLoss(Plain):
+    def __init__(self):
+        super().__init__(Keeping)
+
+    def loss(self, tokens, targets):
+        return super().loss(tokens, targets) + sum(layer.penalty for layer in self.layers)
+
+
+class WeightPenalty(Plain):
+    def loss(self, tokens, targets):
+        return super().loss(tokens, targets) + sum(p.square().sum() for p in self.parameters())
+
+
+class Contrastive(Plain):
+    def loss(self, tokens, targets):
+        features = self(tokens).mean(1)
+        return functional.cross_entropy(features @ features.T, torch.arange(len(features)))
+
+
+class Counting(Layer):
+    def forward(self, x):
+        Counting.calls += 1
+        return super().forward(x) * (1 + Counting.calls / 10)
+
+
+class HiddenState(Plain):
+    """Its layers share something that is no tensor."""
+
+    def __init__(self):
+        super().__init__(Counting)
+
+    def trunk(self, x):
+        Counting.calls = 0
+        return super().trunk(x)
+
+
+def batches(seed=0, count=5, padded=True):
+    """Each has another shape. With ``padded``, rows have unequal numbers of targets, and the first has none."""
+    generator, result = torch.Generator().manual_seed(seed), []
+    for number in range(count):
+        rows, length = (7, 4, 9, 1, 8)[number % 5], int(torch.randint(5, 12, (), generator=generator))
+        tokens, targets = torch.randint(VOCABULARY, (2, rows, length), generator=generator)
+        if padded and rows > 1:
+            lengths = torch.randint(1, length, (rows, 1), generator=generator)
+            lengths[0] = 0 if number else 1
+            targets[torch.arange(length) >= lengths] = -100
+        result.append((tokens, targets))
+    return result
+
+
+class Logged(pl.Callback):
+    def __init__(self):
+        self.values = []
+
+    def on_train_batch_end(self, trainer, *_):
+        self.values.append(dict(trainer.callback_metrics))
+
+
+def fit(make_task, blocks, data, predict=False, callbacks=(), **options):
+    """Returns what the run did, or else why it was refused."""
+    torch.manual_seed(0)
+    task, logged = make_task(), Logged()
+    strategy = ChainStrategy(blocks, exact_resume=True)
+    trainer = make_trainer(strategy, max_epochs=1, callbacks=[logged, *callbacks], **options)
+    with notices() as said, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            trainer.fit(task, Batches(data), Batches(batches(seed=9, count=2, padded=False)))
+        except Refused as refusal:
+            return {"refusal": str(refusal), "steps": trainer.global_step}
+    result = {
+        "state": {name: value.clone() for name, value in task.state_dict().items()},
+        "logged": [*logged.values, dict(trainer.callback_metrics)],
+        "noted": getattr(task, "noted", None),
+    }
+    described = strategy.chain.describe()
+    if predict:
+        result["predicted"] = trainer.predict(task, Batches(data))
+    return {"result": result, "said": said, "chain": described}
