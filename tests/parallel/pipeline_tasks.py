@@ -297,7 +297,9 @@ def fit(make_task, blocks, data, predict=False, callbacks=(), **options):
     torch.manual_seed(0)
     task, logged = make_task(), Logged()
     strategy = ChainStrategy(blocks, exact_resume=True)
-    trainer = make_trainer(strategy, max_epochs=1, callbacks=[logged, *callbacks], **options)
+    trainer = make_trainer(
+        strategy, max_epochs=1, num_sanity_val_steps=0, callbacks=[logged, *callbacks], **options
+    )
     with notices() as said, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:

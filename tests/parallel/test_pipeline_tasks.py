@@ -54,7 +54,9 @@ REFUSED = {
 
 def run(name, split=True):
     make_task, pipeline, *others = EXACT[name]
-    return fit(make_task, [pipeline, *others] if split else others, batches(), predict=make_task is tasks.Plain)
+    return fit(
+        make_task, [pipeline, *others] if split else others, batches(), predict=make_task is tasks.Plain
+    )
 
 
 def run_all():
@@ -89,11 +91,16 @@ def test_a_batch_whose_tensors_have_other_numbers_of_rows_is_refused():
 
 
 def test_stages_are_balanced_by_what_the_layers_compute():
-    assert "layers.0 ... layers.1 | layers.2 ... layers.7" in results()[0]["layers of unequal cost"]["chain"][0]
+    assert (
+        "layers.0 ... layers.1 | layers.2 ... layers.7" in results()[0]["layers of unequal cost"]["chain"][0]
+    )
 
 
 def test_a_step_that_cannot_run_ahead_is_balanced_by_its_weights_and_says_so():
-    assert any("balances the stages by their weights" in s for s in results()[0]["step that cannot run ahead"]["said"])
+    assert any(
+        "balances the stages by their weights" in s
+        for s in results()[0]["step that cannot run ahead"]["said"]
+    )
 
 
 def test_batch_norm_over_micro_batches_is_announced_and_its_statistics_are_shared():
