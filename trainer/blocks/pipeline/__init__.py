@@ -13,6 +13,7 @@ from pydantic import Field
 
 from trainer.chain import Block, Needs, Order, Phase, Runtime, Site, Split, Trait
 from trainer.chain.block import Integer, Patterns
+from trainer.chain.costs import Costs
 from trainer.chain.distributed.stages import PIPELINE
 
 # With this many micro-batches for each stage, the bubble is below a fifth of a step.
@@ -71,6 +72,13 @@ class Pipeline(Block):
             Trait.DISPATCH_MODE: "with these settings {other} plans the memory of one forward and backward "
             "pass of the whole model, and a stage overlaps the passes of several micro-batches"
         }
+
+    def forecast(self, costs: Costs) -> str | None:
+        if self.stages == 1 or costs.module is None:
+            return None
+        from trainer.blocks.pipeline.forecast import forecast
+
+        return forecast(self, costs)
 
     def start(self, site: Site) -> Runtime:
         if self.stages == 1:

@@ -165,10 +165,8 @@ def _deterministic(layers: Layers, module: nn.Module) -> Iterator[None]:
     """Switches off dropout and batch statistics, but leaves the model as a whole in training mode."""
     modes = {part: part.training for part in module.modules()}
     for part in module.modules():
-        if (
-            part in layers.modules.values()
-            or (type(part).__module__.startswith("torch.nn.modules")
-            and not any(part.children()))
+        if part in layers.modules.values() or (
+            type(part).__module__.startswith("torch.nn.modules") and not any(part.children())
         ):
             part.eval()
     try:

@@ -42,6 +42,8 @@ class Survey:
     """The layers, in the order of their calls."""
     costs: list[float] = field(default_factory=lambda: [0.0])
     """What comes before the first layer, each layer with what precedes the next, and what comes last."""
+    written: list[int] = field(default_factory=lambda: [0])
+    """For the same parts, the bytes of the tensors that they create."""
     carried: dict[str, list[Keys]] = field(default_factory=dict)
     """For each layer, the paths of the arguments that come from earlier layers."""
     carried_bytes: dict[str, int] = field(default_factory=dict)
@@ -95,6 +97,7 @@ class Surveyor(TorchFunctionMode):
         self._uncounted = 0.0
         """The cost that the FLOP counter does not see."""
         self._charged = self._cost_at_last_exit = 0.0
+        self._written_at_last_exit = 0
 
     @contextmanager
     def watching(self) -> Iterator[Survey]:
@@ -130,11 +133,16 @@ class Surveyor(TorchFunctionMode):
     def _charge(self, until: float) -> None:
         self.survey.costs[-1] += until - self._charged
         self.survey.costs.append(0.0)
+        self.survey.written.append(0)
         self._charged = until
 
     def _finish(self) -> None:
         self._charge(self._cost_at_last_exit)
         self.survey.costs[-1] = self._cost() - self._charged
+        self.survey.written[-2:] = (
+            self._written_at_last_exit,
+            self.survey.written[-2] - self._written_at_last_exit,
+        )
 
     def _enter(self, name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
         survey = self.survey
@@ -171,7 +179,7 @@ class Surveyor(TorchFunctionMode):
                 self._origins.pop(tensor, None)
             elif not slot.passed_on:
                 self._origins[tensor] = _Origin(self._position, inside=False)
-        self._cost_at_last_exit = self._cost()
+        self._cost_at_last_exit, self._written_at_last_exit = self._cost(), self.survey.written[-1]
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -201,6 +209,7 @@ class Surveyor(TorchFunctionMode):
         for tensor in outputs:
             if tensor._base is None and not any(tensor is each for each in inputs):
                 self._uncounted += _FLOPS_PER_VALUE * tensor.numel()
+                self.survey.written[-1] += tensor.numel() * tensor.element_size()
         if func is functional.scaled_dot_product_attention and inputs[0].is_cpu:
             # torch counts no FLOPs for its CPU kernel.
             self._uncounted += 4 * inputs[0].numel() * inputs[1].shape[-2]
