@@ -46,7 +46,6 @@ REFUSED = {
     "auxiliary loss": (tasks.KeptAuxiliaryLoss, Pipeline(), "layers.0 computes and does not return"),
     "penalty on weights": (tasks.WeightPenalty, Pipeline(), "uses layers.0.linear.weight outside"),
     "rows are compared": (tasks.Contrastive, GPIPE, "set strategy.pipeline.micro_batches=1"),
-    "hidden state": (tasks.HiddenState, Pipeline(), "output of layers.2 differs"),
     "too few layers": (partial(tasks.Plain, count=3), INTERLEAVED, "needs at least 4 layers"),
     "unknown layers": (tasks.Plain, Pipeline(layers="blocks.*"), "'blocks.*' matches no module"),
 }

@@ -67,8 +67,9 @@ class Check:
         if self.site.world.all_reduce_numbers([self.output is None and not self.whole], "max")[0]:
             return None
         surveyor = Surveyor(module, layers.modules, cuts.private_weights(module, layers.modules))
-        with surveyor.watching() as own:
+        with layers.observed_by(surveyor.watching()):
             self._whole_step(self.ranges[0])
+        own = surveyor.survey
         problems = list(own.problems)
         if own.order != layers.cuts.layers:
             problems.append(

@@ -6,7 +6,8 @@ each layer's stage computes it and broadcasts the output, and every rank sees th
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -58,6 +59,8 @@ class Layers:
         self.in_backward = False
         self.recorded: dict[str, list[Tensor]] | None = None
         """If set, it receives the outputs of this stage's layers."""
+        self.observer: AbstractContextManager[Any] = nullcontext()
+        """Entered around the step itself, without what the engine does before and after it."""
         self._inferred: dict[tuple[Any, ...], Template] = {}
         self._wrappers = [
             _Layer(layer, self, position).install() for position, layer in enumerate(self.modules.values())
@@ -75,6 +78,15 @@ class Layers:
     def remove(self) -> None:
         for part in (*self._hooks, *self._wrappers):
             part.remove()
+
+    @contextmanager
+    def observed_by(self, observer: AbstractContextManager[Any]) -> Iterator[None]:
+        """The one step that runs inside also runs inside ``observer``."""
+        self.observer = observer
+        try:
+            yield
+        finally:
+            self.observer = nullcontext()
 
     def reseed(self, *position: object) -> None:
         """Makes the random numbers from here on independent of which layers this rank has skipped."""

@@ -3,6 +3,7 @@
 import itertools
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -45,7 +46,6 @@ class Stage(Scheduler):
         """It exists once the split has been checked."""
         self.buffers = SharedBuffers(site, {}, ())
         self.reduction: Reduction | None = None
-        self.counter: TargetCounter | None = None
         self.in_step = False
         """Whether the other stages may be waiting for a message from this one."""
 
@@ -60,11 +60,9 @@ class Stage(Scheduler):
             )
 
     def around_step(self, run: Callable[[], Any]) -> Any:
-        current = self.layers.current
-        try:
-            output = run() if self.counter is None else self.counter.around(run)
-        except EndOfStage:
-            output = None
+        current, output = self.layers.current, None
+        with suppress(EndOfStage), self.layers.observer:
+            output = run()
         # Other blocks hook what a step returns, to learn when its backward pass begins.
         return output if current is None or current.outgoing is None else current.outgoing
 
@@ -148,12 +146,10 @@ class Stage(Scheduler):
     def _count_targets(self, dry_forward: Callable[[range], Any], part: range, seed: int) -> float:
         """Runs the step without any layer, as far as its cross-entropy, and returns what that divides by."""
         end = len(self.cuts.layers)
-        self.counter = counter = TargetCounter()
+        counter = TargetCounter()
         scalars = itertools.repeat(torch.zeros((), device=self.site.device))
-        try:
+        with self.layers.observed_by(counter.counting()):
             run_step(self.layers, StagePass(range(end, end), scalars), seed, lambda: dry_forward(part))
-        finally:
-            self.counter = None
         return counter.count
 
     def after_backward(self) -> None:

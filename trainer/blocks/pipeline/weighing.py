@@ -1,7 +1,7 @@
 """Finds how the losses of micro-batches add up to their batch's, if the step returns no ``weight``."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from enum import Enum
 from typing import Any
 
@@ -52,6 +52,7 @@ class TargetCounter(TorchFunctionMode):
             raise _Counted
         return func(*args, **(kwargs or {}))
 
-    def around(self, run: Callable[[], Any]) -> None:
+    @contextmanager
+    def counting(self) -> Iterator[None]:
         with suppress(_Counted), self:
-            run()
+            yield
