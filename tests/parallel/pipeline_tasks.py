@@ -271,7 +271,7 @@ class HiddenState(Plain):
 
 
 def batches(seed=0, count=5, padded=True):
-    """Each has another shape. With ``padded``, rows have unequal numbers of targets, and the first has none."""
+    """Each has another shape. With ``padded``, rows differ in their number of targets, which may be zero."""
     generator, result = torch.Generator().manual_seed(seed), []
     for number in range(count):
         rows, length = (7, 4, 9, 1, 8)[number % 5], int(torch.randint(5, 12, (), generator=generator))
