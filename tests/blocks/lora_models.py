@@ -14,11 +14,23 @@ def tiny(family="llama", kind="AutoModelForCausalLM", **changes):
     extra = {
         "llama": {"intermediate_size": 96, "tie_word_embeddings": True},
         "gpt2": {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "bos_token_id": 1, "eos_token_id": 2},
+        "mixtral": {"intermediate_size": 32, "num_key_value_heads": 2, "num_local_experts": 2},
         "bert": {"intermediate_size": 96},
     }[family]
     config = transformers.AutoConfig.for_model(family, **sizes | extra | changes)
     torch.manual_seed(0)
     return getattr(transformers, kind).from_config(config).train()
+
+
+def pretrained(folder, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).train()
+
+
+def randomize_trained(module):
+    torch.manual_seed(1)
+    for param in module.parameters():
+        if param.requires_grad:
+            torch.nn.init.normal_(param, std=0.05)
 
 
 class Tuning(pl.LightningModule):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tests.blocks.harness import Task, assert_same, fit, regression_batches, sgd, snapshot
-from tests.blocks.lora_models import PROBE, Tuning, logits, tiny, token_batches
+from tests.blocks.lora_models import PROBE, Tuning, logits, randomize_trained, tiny, token_batches
 from trainer import Refused
 from trainer.blocks import Amp, Lora, Recompute
 from trainer.chain.conversion import convert, export
@@ -28,13 +28,6 @@ def adapted(task):
 
 def trained_in_full(task):
     return {name for name, p in task.model.named_parameters() if p.requires_grad and ".lora_" not in name}
-
-
-def randomize_adapters(task):
-    torch.manual_seed(1)
-    for param in task.parameters():
-        if param.requires_grad:
-            nn.init.normal_(param, std=0.05)
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -129,7 +122,7 @@ def test_any_model_evaluates_with_its_adapters_and_merges_them(build):
     model, x = build()
     original = copy.deepcopy(model)
     task = converted(model, rank=2)
-    randomize_adapters(task)
+    randomize_trained(task)
     params = list(task.parameters())
     training = model(x)
     training.square().sum().backward()
@@ -155,7 +148,7 @@ def test_any_model_evaluates_with_its_adapters_and_merges_them(build):
 )
 def test_the_merged_model_loads_in_plain_transformers(tmp_path, family, settings):
     task = converted(tiny(family), **settings)
-    randomize_adapters(task)
+    randomize_trained(task)
     want = logits(task.model)
     export(task, [Lora(**settings)])
     task.model.save_pretrained(tmp_path)

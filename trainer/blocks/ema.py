@@ -31,6 +31,8 @@ class Ema(Block):
     After each update, s ← d·s + (1−d)·w, in fp32. With ``zero_debias``, s starts at zero and evaluation sees
     s / (1 − ∏d). That quotient is what is stored: it follows a ← a + (w − a)·(1−d) / (1 − ∏d).
 
+    A frozen weight is its own average, so none is kept for it until it thaws.
+
     Buffers are averaged too, except those that derive from the weights, such as spectral norm's vectors.
     Evaluation fits those to the averaged weights, or uses their current values.
 
@@ -74,6 +76,7 @@ class _TensorLists(NamedTuple):
     weights: list[Tensor]
     distributed: bool
     buffers: list[str]
+    frozen: list[str]
 
 
 class _MovingAverage(Runtime):
@@ -133,18 +136,24 @@ class _MovingAverage(Runtime):
         if step.index < self.settings.begin_step:
             return
         index = self.optimizers.index(step.optimizer)
-        # Once the lists are cached, all of the weights have their averages.
-        names = self.lists[index].buffers if index in self.lists else self.names_by_optimizer[index]
-        for name in names:
-            if name not in self.averages and name not in self.not_averaged:
-                current = self._current(name)
-                dtype = torch.promote_types(current.dtype, torch.float32)
-                self.averages[name] = current.to(self.site.device, dtype, copy=True)
+        # Once the lists are cached, all other weights have their averages.
+        lists = self.lists.get(index)
+        for name in [*lists.frozen, *lists.buffers] if lists else self.names_by_optimizer[index]:
+            if name in self.averages or name in self.not_averaged:
+                continue
+            current = self._current(name)
+            if name in self.weights:
+                if not (current.requires_grad or name in step.params):
+                    continue
+                self.lists.pop(index, None)
+            dtype = torch.promote_types(current.dtype, torch.float32)
+            self.averages[name] = current.to(self.site.device, dtype, copy=True)
 
     def _pairs(self, index: int) -> tuple[list[Tensor], list[Tensor]]:
         """Returns this rank's shards of an optimizer's averages, and the current values in their dtypes."""
         if index not in self.lists:
-            names = [name for name in self.names_by_optimizer[index] if name in self.weights]
+            own = [name for name in self.names_by_optimizer[index] if name in self.weights]
+            names = [name for name in own if name in self.averages]
             averages = [self.averages[name] for name in names]
             weights = [self.weights[name] for name in names]
             self.lists[index] = _TensorLists(
@@ -153,8 +162,9 @@ class _MovingAverage(Runtime):
                 weights,
                 any(map(is_distributed, weights)),
                 [name for name in self.names_by_optimizer[index] if name not in self.weights],
+                [name for name in own if name not in self.averages],
             )
-        averages, dtypes, current, distributed, buffers = self.lists[index]
+        averages, dtypes, current, distributed, buffers, _ = self.lists[index]
         if distributed:
             current = list(map(local, current))
         if list(map(_DTYPE, current)) != dtypes:
@@ -169,14 +179,15 @@ class _MovingAverage(Runtime):
             return
         index = self.optimizers.index(step.optimizer)
         averages, current = self._pairs(index)
-        if not averages:
+        if not averages and not self.lists[index].frozen:
             return
         decay, count = self.settings.decay, self.counts[index]
         if self.settings.thres_steps:
             decay = min(decay, (1 + count) / (10 + count))
         self.counts[index] += 1
         self.products[index] *= decay
-        torch._foreach_lerp_(averages, current, (1 - decay) / (1 - self.products[index]))
+        if averages:
+            torch._foreach_lerp_(averages, current, (1 - decay) / (1 - self.products[index]))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -210,7 +221,8 @@ class _MovingAverage(Runtime):
                 torch._foreach_copy_(targets, [local(value) for value in values.values()])
 
     def describe(self) -> str:
-        count = len(self.weights) + len(self.buffers) - len(self.not_averaged)
+        trained = sum(weight.requires_grad or name in self.averages for name, weight in self.weights.items())
+        count = trained + len(self.buffers) - len(self.not_averaged)
         return f"averages {count} tensors with decay {self.settings.decay:g}"
 
     def state_dict(self) -> State:
@@ -221,13 +233,21 @@ class _MovingAverage(Runtime):
             "unfit": sorted(self.not_averaged),
         }
 
+    def _is_redundant(self, name: str, average: Tensor) -> bool:
+        """Whether ``average`` merely repeats a frozen weight, as in the checkpoints of version 0.1.0."""
+        weight = self.weights[name]
+        # Ranks could disagree about their shards.
+        if weight.requires_grad or is_distributed(weight):
+            return False
+        return average.equal(weight.to(average))
+
     def load_state_dict(self, state: State) -> None:
         self.not_averaged = set(state["unfit"]).intersection(self.buffers)
         self.lists = {}
         self.averages = {
             name: average.to(self.site.device, copy=True)
             for name, average in state["averages"].items()
-            if name in self.weights or name in self.buffers
+            if name in self.buffers or (name in self.weights and not self._is_redundant(name, average))
         }
         if len(state["counts"]) == len(self.counts):
             self.counts = list(state["counts"])

@@ -159,6 +159,7 @@ class ChainStrategy(ProcessStrategy):
         self.accelerator.setup(trainer)
         module, fitting = self._module, self._fitting
         self.convert_module()
+        self.checkpoints.base.forget_changed(module)
         if fitting:
             self.apply_sync_batchnorm(module)
         self.precision_plugin.convert_module(module)
@@ -167,10 +168,12 @@ class ChainStrategy(ProcessStrategy):
         weights, generators = dict(module.named_parameters()), SharedGenerators(self.seed)
         site = Site(module, self.root_device, self.ranks, weights, mesh=self.mesh, generators=generators)
         site = replace(site, saved_states=self._saved_block_states)
+        self._undo.callback(self.checkpoints.base.watch, module)
         self._chain = chain = start_chain(self, site, self.blocks, self.exact_resume, self._undo)
         if self.mesh.splits_model:
             self._undo.enter_context(results.metrics_synchronized_over(self.ranks, trainer))
         self.checkpoints.start(chain, fitting)
+        self._undo.callback(self.checkpoints.base.forget_changed, module)
         if fitting:
             self._start_fit(trainer, chain)
 
@@ -372,6 +375,15 @@ class ChainStrategy(ProcessStrategy):
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         contents.check_conversions(checkpoint, self._module)
+        with self.checkpoints.base.loading(checkpoint, self._module):
+            self._load_weights(checkpoint, strict)
+        if self.exact_resume and self._fitting:
+            saved = checkpoint.get("chain", {}).get("seed", self.seed)
+            if saved != self.seed and "PL_GLOBAL_SEED" in os.environ and self.is_global_zero:
+                log.warning(f"The run goes on with the checkpoint's seed, {saved}, and not with {self.seed}.")
+            self.seed = saved
+
+    def _load_weights(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
         if self._stepper is None:
             super().load_model_state_dict(with_placeholders(checkpoint, self._module), strict)
             self.checkpoints.pending = checkpoint
@@ -381,11 +393,6 @@ class ChainStrategy(ProcessStrategy):
             super().load_model_state_dict(checkpoint, strict)
             self.chain.load_weights(checkpoint["state_dict"])
             contents.load_blocks(self.chain, checkpoint, fitting=True)
-        if self.exact_resume and self._fitting:
-            saved = checkpoint.get("chain", {}).get("seed", self.seed)
-            if saved != self.seed and "PL_GLOBAL_SEED" in os.environ and self.is_global_zero:
-                log.warning(f"The run goes on with the checkpoint's seed, {saved}, and not with {self.seed}.")
-            self.seed = saved
 
     def load_optimizer_state_dict(self, checkpoint: Any) -> None:
         as_read, self._as_read = self._as_read, None

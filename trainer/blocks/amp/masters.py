@@ -18,7 +18,8 @@ class MasterWeights:
     """The model's own parameters are the masters, so optimizers, callbacks and other blocks need not know.
 
     Between ``begin_compute`` and ``end_compute`` the modules hold 16-bit copies instead. Whatever is done to
-    a copy or to its gradient in that time is then applied to its master.
+    a copy or to its gradient in that time is then applied to its master. A weight that is frozen at the start
+    has a copy only while it is thawed; until then autocast casts it where it is used.
 
     Args:
         site: Where the block runs.
@@ -34,13 +35,13 @@ class MasterWeights:
         self.dtype = dtype
         self.optimizers = optimizers
         # A sharded weight needs no copy, because it is cast as it is all-gathered.
-        self.pairs = [
-            _Pair(name, param, dtype)
+        weights = {
+            name: param
             for name, param in low_precision_weights(site.module, kept).items()
             if not is_distributed(param) and not param.is_meta
-        ]
-        self.halves: dict[Tensor, Tensor] = {pair.master: pair.half for pair in self.pairs}
-        self.masters: dict[Tensor, Tensor] = {pair.half: pair.master for pair in self.pairs}
+        }
+        self.frozen_at_start = {name: param for name, param in weights.items() if not param.requires_grad}
+        self._set_pairs([_Pair(name, param, dtype) for name, param in weights.items() if param.requires_grad])
         self.computing = False
         """Whether the modules hold the copies."""
         self.warned = False
@@ -48,17 +49,43 @@ class MasterWeights:
         """Those of the copies when they were put in the modules."""
         self.slots: list[tuple[nn.Module, str]] = []
         """Where the copies were put: each module with the attribute name."""
-        owners = [m for m in site.module.modules() if any(p in self.halves for p in m.parameters(False))]
+        chosen = set(weights.values())
+        owners = [m for m in site.module.modules() if any(p in chosen for p in m.parameters(False))]
         # cuDNN moves a recurrent layer's weights into one buffer of its own.
         self.flattened = {p for m in owners if isinstance(m, nn.RNNBase) for p in m.parameters(False)}
         self.hooks = [module.register_state_dict_post_hook(_StateDictHook(self)) for module in owners]
         self.hooks += [
             module.register_load_state_dict_pre_hook(_LoadStateDictHook(self)) for module in owners
         ]
+        # Autocast leaves a lookup in its table's type, which would turn the activations after it to fp32.
+        frozen = set(self.frozen_at_start.values())
+        tables = [m for m in owners if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.weight in frozen]
+        self.hooks += [table.register_forward_hook(_CastLookup(self)) for table in tables]
+
+    def _set_pairs(self, pairs: list["_Pair"]) -> None:
+        self.pairs = pairs
+        self.halves: dict[Tensor, Tensor] = {pair.master: pair.half for pair in pairs}
+        self.masters: dict[Tensor, Tensor] = {pair.half: pair.master for pair in pairs}
+
+    def _follow_thawing(self) -> None:
+        """Makes a copy of each weight that has thawed, and frees it again if the weight is frozen anew."""
+        late = self.frozen_at_start
+        if all(param.requires_grad == (param in self.halves) for param in late.values()):
+            return
+        pairs = []
+        for pair in self.pairs:
+            if pair.name in late and not pair.master.requires_grad:
+                pair.release()
+            else:
+                pairs.append(pair)
+        thawed = {name: p for name, p in late.items() if p.requires_grad and p not in self.halves}
+        self._set_pairs(pairs + [_Pair(name, param, self.dtype) for name, param in thawed.items()])
 
     @torch.no_grad()
     def begin_compute(self) -> None:
         """Puts fresh 16-bit copies in the modules, unless they are there already."""
+        if not self.computing:
+            self._follow_thawing()
         for pair in self.pairs:
             pair.share_gradient()
         if self.computing or not self.pairs:
@@ -168,8 +195,7 @@ class MasterWeights:
             hook.remove()
         self.end_compute()
         for pair in self.pairs:
-            pair.upcast_gradient()
-            pair.master.grad_dtype = pair.master.dtype
+            pair.release()
 
 
 class _Pair:
@@ -225,6 +251,12 @@ class _Pair:
             self.master.grad = self.gradient.to(self.master.dtype)
             self.half.grad = self.gradient = None
 
+    def release(self) -> None:
+        """Leaves the master as an ordinary fp32 parameter."""
+        self.share_gradient()
+        self.upcast_gradient()
+        self.master.grad_dtype = self.master.dtype
+
     def merged(self) -> Tensor:
         """Returns the copy's values where they were changed, and the master's more precise ones elsewhere."""
         return torch.where(self.half != self.master.to(self.half.dtype), self.half, self.master)
@@ -258,7 +290,7 @@ def _run_gradient_hooks(master: Tensor, grad: Tensor) -> Tensor:
 
 
 class _Hook:
-    """The base of the hooks for state dicts that are taken or loaded while a module holds copies."""
+    """The base of the hooks that ``MasterWeights`` puts on modules."""
 
     def __init__(self, weights: MasterWeights | None) -> None:
         self.weights = weights
@@ -273,6 +305,15 @@ class _Hook:
         return {
             prefix + name: masters[half] for name, half in own if half in masters and prefix + name in state
         }
+
+
+class _CastLookup(_Hook):
+    """Gives the output of a frozen embedding the type that a 16-bit copy of its table would give it."""
+
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if self.weights and torch.is_tensor(output) and torch.is_autocast_enabled(output.device.type):
+            return output.to(self.weights.dtype)
+        return output
 
 
 class _StateDictHook(_Hook):

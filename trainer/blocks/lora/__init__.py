@@ -1,7 +1,8 @@
 """Low-rank adaptation, through peft.
 
 ``selection`` chooses the layers, ``converting`` adds and merges the adapters, and ``layers``, ``nf4`` and
-``tokens`` hold the modules that it puts in the model. ``adapter`` writes and reads peft's adapter folder.
+``tokens`` hold the modules that it puts in the model. ``pretrained`` finds the weights that checkpoints
+need not hold. ``adapter`` and ``saved_adapter`` write and read peft's adapter folder.
 """
 
 from __future__ import annotations
@@ -17,6 +18,9 @@ from trainer.chain.costs import Costs
 
 if TYPE_CHECKING:
     from torch import nn
+
+RECORD = "_lora_conversion"
+"""The attribute that a LightningModule has while it holds adapters."""
 
 
 class Lora(Block):

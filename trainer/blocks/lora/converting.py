@@ -14,12 +14,11 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from trainer.blocks._common.tensors import refuse_lazy
-from trainer.blocks.lora import Lora, tokens
+from trainer.blocks.lora import RECORD, Lora, pretrained, tokens
 from trainer.blocks.lora.layers import ADAPTER, InFullPrecision, LoraAttention, LoraLinear, merged_weight
 from trainer.blocks.lora.selection import LINEAR, Selection, select, transformers_models
-from trainer.chain import Refused
+from trainer.chain import Refused, base_weights
 
-_RECORD = "_lora_conversion"
 _OWN_CLASSES = {lora.Linear: LoraLinear, lora.MultiheadAttention: LoraAttention}
 
 
@@ -36,7 +35,7 @@ class Conversion:
 
 def conversion_of(root: nn.Module) -> Conversion | None:
     """Returns the record of the adapters in ``root``, or None if it has none."""
-    return getattr(root, _RECORD, None)
+    return getattr(root, RECORD, None)
 
 
 def adapter_layers(root: nn.Module) -> dict[str, Any]:
@@ -57,6 +56,7 @@ def add_adapters(root: nn.Module, settings: Lora) -> None:
             f"without it, merge it first with peft's merge_and_unload, or remove {settings.name}."
         )
     selection = select(root, settings)
+    origins = pretrained.origins(root, selection.trained)
     _inject(root, selection.adapted, settings)
     record = Conversion(settings.model_dump())
     for param in selection.trained:
@@ -66,7 +66,28 @@ def add_adapters(root: nn.Module, settings: Lora) -> None:
     if settings.quantize:
         _quantize(root, selection)
     _upcast_trained(root, record)
-    setattr(root, _RECORD, record)
+    setattr(root, RECORD, record)
+    _refer_to_base(root, origins)
+
+
+def _refer_to_base(root: nn.Module, origins: Mapping[str, pretrained.Origin]) -> None:
+    """Tells the engine which of the converted module's weights a checkpoint need not hold."""
+    named = {
+        name: origin
+        for name, _ in root.named_parameters(remove_duplicate=False)
+        if (origin := origins.get(_original_name(name)))
+    }
+    if named:
+        sources = {name: origin.source for name, origin in named.items() if origin.source}
+        digests = {name: origin.digest for name, origin in named.items()}
+        base_weights.BaseWeights(", ".join(sorted(set(sources.values()))), digests, set(sources)).attach(root)
+
+
+def _original_name(name: str) -> str:
+    """Returns the name that a frozen parameter had before the conversion."""
+    return re.sub(
+        r"\.(packed|parametrizations\.weight\.original)$", ".weight", name.replace(".base_layer", "")
+    )
 
 
 def _inject(root: nn.Module, layers: Mapping[str, nn.Module], settings: Lora) -> None:
@@ -173,8 +194,9 @@ def merge_adapters(root: nn.Module) -> None:
     tokens.merge_rows(root)
     _replace(_slots(root), {layer: _merged(layer) for layer in adapter_layers(root).values()})
     for _, model in transformers_models(root):
-        _untie_if_apart(model)
-    delattr(root, _RECORD)
+        untie_if_apart(model)
+    base_weights.detach(root)
+    delattr(root, RECORD)
     delattr(root, "peft_config")
 
 
@@ -186,7 +208,7 @@ def _merged(layer: Any) -> nn.Module:
     return base
 
 
-def _untie_if_apart(model: Any) -> None:
+def untie_if_apart(model: Any) -> None:
     """After an adapter on a tied embedding or head, the config must not tie them again at loading."""
     head = model.get_output_embeddings()
     if head is not None and head.weight is not model.get_input_embeddings().weight:

@@ -13,12 +13,14 @@ from torch import Tensor, nn
 from trainer.chain import Pace, Refused
 from trainer.chain.asynchronous.exchange import AsyncChain
 from trainer.chain.chain import Chain
-from trainer.chain.conversion import converted_by
+from trainer.chain.conversion import converted_by, fixed_settings
 from trainer.chain.distributed import dtensor
+from trainer.chain.errors import Problems
 from trainer.chain.optimizer_modes import STATE_KEY
 from trainer.chain.runtime import State
 from trainer.chain.trees import map_leaves
 from trainer.engine.checkpoint import block_state, optimizer_state, serialize
+from trainer.engine.checkpoint.base_reference import BaseReference
 from trainer.engine.checkpoint.parameter_names import members
 from trainer.engine.checkpoint.rank_states import gather_for_checkpoint
 from trainer.engine.checkpoint.replica_states import ReplicaStates
@@ -51,6 +53,7 @@ class ChainCheckpoints:
         self.pending: Any = None
         """A checkpoint whose weights are loaded, and whose blocks' state waits for the chain to start."""
         self.fit: _Fit | None = None
+        self.base = BaseReference()
         self._chain: Chain | None = None
         self._uses_retained = False
 
@@ -83,6 +86,7 @@ class ChainCheckpoints:
             chain.site.say("The weights have changed since the last fit, so its blocks' state is not used.")
         elif not fitting:
             block_state.warn_of_missing_state(chain, {})
+        self.base.watch(self._module, chain.site.weights)
         if fitting:
             self.retained.state = None
             settings = optimizer_state.initial_settings(
@@ -118,6 +122,7 @@ class ChainCheckpoints:
         shared, own = self._blocks_state()
         checkpoint["format_version"] = FORMAT_VERSION
         checkpoint["chain"] = {**shared, "converted_by": list(converted_by(self._module))}
+        self.base.leave_out(checkpoint, self._module, self.strategy.world)  # type: ignore[attr-defined]
         fit = self.fit
         training_weights = fit.chain.modes.training_weights() if fit and fit.chain is self._chain else {}
         if fit is not None and own is not None and "optimizer_states" in checkpoint:
@@ -250,6 +255,7 @@ def load_blocks(chain: Chain, checkpoint: Mapping[str, Any], fitting: bool) -> N
 def check_conversions(checkpoint: Mapping[str, Any], module: nn.Module) -> None:
     """Refuses a checkpoint whose weights do not fit, because other blocks had converted its model."""
     saved, now = set(checkpoint.get("chain", {}).get("converted_by", ())), set(converted_by(module))
+    _check_conversion_settings(checkpoint.get("chain", {}).get("settings", {}), module)
     if saved == now or checkpoint["state_dict"].keys() == module.state_dict().keys():
         return
     name = min(saved ^ now)
@@ -258,6 +264,19 @@ def check_conversions(checkpoint: Mapping[str, Any], module: nn.Module) -> None:
         f"parameters, and the checkpoint was written {'with' if name in saved else 'without'} it. Keep the "
         "blocks as they were, or start a new run from these weights."
     )
+
+
+def _check_conversion_settings(saved: State, module: nn.Module) -> None:
+    """Refuses settings that give the saved weights other shapes or another meaning, also in an export."""
+    problems = Problems()
+    for name, settings in fixed_settings(module).items():
+        for key, now in settings.items():
+            if (before := saved.get(name, {}).get(key, now)) != now:
+                problems.append(
+                    f"strategy.{name}.{key} cannot change on resume or in an export, from {before} to {now}: "
+                    "the checkpoint's weights depend on it. Keep it, or start a new run."
+                )
+    problems.refuse()
 
 
 def make_hyperparameters_plain(checkpoint: State, keep_objects: bool) -> None:

@@ -10,6 +10,7 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
+from trainer.chain.base_weights import state_without_base
 from trainer.chain.chain import Chain
 from trainer.chain.runtime import State
 from trainer.engine.checkpoint.block_state import model_axes
@@ -32,7 +33,7 @@ class ReplicaStates:
 
     def _replica(self) -> State:
         blocks = {name: runtime.state_dict() for name, runtime in self.chain.runtimes.items()}
-        return _cpu_copy({"weights": dict(self.module.state_dict()), "blocks": blocks})
+        return _cpu_copy({"weights": state_without_base(self.chain.site), "blocks": blocks})
 
     def add_to(self, checkpoint: State, path: str) -> None:
         """Puts the averaged model and every replica in the checkpoint of rank 0. All ranks call this.
