@@ -12,7 +12,8 @@ import pytest
 @pytest.fixture(autouse=True)
 def _clean_process_state():
     environment = dict(os.environ)
-    logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
+    for package in ("pytorch_lightning", "lightning.pytorch"):
+        logging.getLogger(package).setLevel(logging.ERROR)
     yield
     os.environ.clear()
     os.environ.update(environment)

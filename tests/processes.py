@@ -11,9 +11,11 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+from tests.lightning.package import NAME
+
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["pytorch_lightning", "torch._dynamo", "trainer.app.cli", "trainer.app.commands.job"]
+    ["tests.lightning.package", "torch._dynamo", "trainer.app.cli", "trainer.app.commands.job"]
 )
 
 
@@ -44,7 +46,7 @@ def on_ranks(size, function, *args, **kwargs):
 
 def _rank(rank, size, folder, pipe, function, args, kwargs):
     os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
-    logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
+    logging.getLogger(NAME).setLevel(logging.ERROR)
     buffer = io.BytesIO()
     try:
         if size > 1:

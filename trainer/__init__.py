@@ -5,19 +5,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainer import compat
+from trainer.chain.audience import reword_notices
+from trainer.registration import register_with_lightning
 
 if TYPE_CHECKING:
     from trainer.chain import Refused
     from trainer.engine.export import export
+    from trainer.engine.lightning.packages import for_lightning
     from trainer.engine.strategy import ChainStrategy
 
-__all__ = ["ChainStrategy", "Refused", "export"]
+__all__ = ["ChainStrategy", "Refused", "export", "for_lightning"]
 
 # The module that defines each public name. It is imported when the name is first used.
 _MODULES = {
-    "ChainStrategy": "trainer.engine.strategy",
-    "Refused": "trainer.chain",
-    "export": "trainer.engine.export",
+    "ChainStrategy": "engine.strategy",
+    "Refused": "chain",
+    "export": "engine.export",
+    "for_lightning": "engine.lightning.packages",
 }
 
 # A wheel holds conf/ and tasks/ inside this package; a checkout holds them beside it.
@@ -25,9 +29,11 @@ if not (Path(__file__).parent / "conf").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 compat.install_earlier_modules()
+register_with_lightning()
+reword_notices()
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
-        raise AttributeError(f"module 'trainer' has no attribute {name!r}")
-    return getattr(import_module(_MODULES[name]), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -192,5 +192,5 @@ def test_spellings_of_a_budget(budget, limit):
     "budget", [0, -0.5, 1.5, 40, True, "2G", "lots", "0GiB", float("nan"), float("inf"), []]
 )
 def test_a_budget_that_means_nothing_is_refused(budget):
-    with pytest.raises(Refused, match=r"strategy\.recompute\.budget=.*2GiB"):
+    with pytest.raises(Refused, match=r"Recompute\(budget=.*2GiB"):
         Recompute(budget=budget)

@@ -141,7 +141,7 @@ def test_memory_that_grows_with_the_data_is_reported_and_then_planned_for(caplog
     with caplog.at_level(logging.WARNING, "trainer"):
         task = outcome([Recompute(budget=limit)], batches, routed, Measured)[0]
     assert task.peaks[0] <= limit < task.peaks[1] and task.peaks[2] <= limit
-    assert caplog.text.count("may exceed strategy.recompute.budget") == 1
+    assert caplog.text.count("may exceed Recompute(budget=") == 1
 
 
 def test_thawed_weights_get_a_new_plan():

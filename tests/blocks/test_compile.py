@@ -88,7 +88,7 @@ def test_each_shape_has_its_own_graph_unless_dynamic(caplog):
     with caplog.at_level(logging.WARNING, "trainer"):
         trained([RECORDED], build=lambda: nn.Linear(8, 8), batches=batches)
     assert len(SEEN["graphs"]) == 8
-    assert "set strategy.compile.dynamic=true" in caplog.text
+    assert "set Compile(dynamic=True)" in caplog.text
     trained([RECORDED.model_copy(update={"dynamic": True})], build=lambda: nn.Linear(8, 8), batches=batches)
     assert len(SEEN["graphs"]) <= 10
 

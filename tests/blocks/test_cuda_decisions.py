@@ -144,7 +144,7 @@ def test_cudnns_benchmark_mode_is_warned_of(monkeypatch, caplog, settings, devic
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", benchmark)
     model = Stack(Layer)
     Recompute(**settings).start(site_of(model, device)).attach([sgd()(model)])
-    assert ("trainer.benchmark=false" in caplog.text) == (benchmark and device == CUDA)
+    assert ("Trainer(benchmark=False)" in caplog.text) == (benchmark and device == CUDA)
 
 
 @pytest.mark.parametrize("counts_in", ["a new tensor", "a buffer"])

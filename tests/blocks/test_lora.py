@@ -92,8 +92,8 @@ def test_a_classifiers_head_is_trained_in_full():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"targets": ["q_prj"]}, "strategy.lora.targets: 'q_prj' matches no module.*q_proj"),
-        ({"targets": ["norm"]}, "a LlamaRMSNorm, which cannot have an adapter.*strategy.lora.train"),
+        ({"targets": ["q_prj"]}, r"Lora\(targets=...\): 'q_prj' matches no module.*q_proj"),
+        ({"targets": ["norm"]}, r"a LlamaRMSNorm, which cannot have an adapter.*Lora\(train="),
         ({"train": ["layers"]}, "no layer is left"),
     ],
 )

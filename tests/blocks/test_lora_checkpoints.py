@@ -98,7 +98,7 @@ def test_one_changed_value_of_the_base_is_refused_and_a_moved_base_is_not(base, 
 @pytest.mark.parametrize("changed", [{"rank": 3}, {"alpha": 8}, {"targets": ["q_proj"]}], ids=str)
 def test_an_export_with_other_settings_is_refused(base, tmp_path, changed):
     train(pretrained(base), tmp_path / "run.ckpt")
-    with pytest.raises(Refused, match=f"strategy.lora.{min(changed)} cannot change"):
+    with pytest.raises(Refused, match=rf"Lora\({min(changed)}=...\) cannot change"):
         export(Tuning(pretrained(base)), [Lora(**{"rank": 2} | changed)], tmp_path / "run.ckpt")
 
 

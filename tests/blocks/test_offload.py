@@ -84,7 +84,7 @@ def test_a_killed_process_leaves_nothing(tmp_path):
 
 def test_a_write_that_fails_names_the_setting(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    with pytest.raises(OSError, match=r"strategy\.recompute\.scratch") as failure:
+    with pytest.raises(OSError, match=r"Recompute\(scratch=") as failure:
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
         try:
             Disk(str(tmp_path)).put(torch.ones(1000).untyped_storage())

@@ -231,7 +231,7 @@ def test_a_weight_written_through_data_before_backward_stops_the_run():
 @pytest.mark.parametrize(
     ("build", "settings", "message"),
     [
-        (lambda: nn.Linear(8, 8), {}, "no repeated layers.*strategy.recompute.checkpoints"),
+        (lambda: nn.Linear(8, 8), {}, r"no repeated layers.*Recompute\(checkpoints="),
         (lambda: Stack(Layer), {"checkpoints": "layer.*"}, r"Did you mean layers\.\*"),
         (lambda: nn.Sequential(nn.LazyLinear(8), nn.LazyLinear(8)), {}, r"shape of model\.0\.weight"),
     ],

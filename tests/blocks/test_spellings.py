@@ -31,5 +31,5 @@ def test_trainer_arguments_stand_for_blocks(blocks, arguments, expected):
     ],
 )
 def test_two_spellings_that_disagree_are_refused(block, key, value):
-    with pytest.raises(Refused, match=f"trainer.{key}.*disagrees with strategy.{block.name}"):
+    with pytest.raises(Refused, match=rf"Trainer\({key}.*disagrees with {type(block).__name__}"):
         with_trainer_arguments([block], **{key: value})

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
-from pytorch_lightning.loggers import Logger
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import MeanMetric
 
+from tests.lightning.package import pl
 from tests.processes import on_ranks
 from trainer import ChainStrategy
 from trainer.engine.boundary import BoundaryCallback
@@ -128,7 +127,7 @@ class Net(pl.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": self.build_schedule(optimizer)}
 
 
-class History(Logger):
+class History(pl.loggers.Logger):
     name, version = "history", 0
     is_reproducible = True
 

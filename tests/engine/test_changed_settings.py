@@ -1,7 +1,6 @@
 """What a resumed run is asked to change is applied and reported, or refused by key."""
 
 import pytest
-import pytorch_lightning as pl
 import torch
 from torch.optim import lr_scheduler
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
@@ -19,6 +18,7 @@ from tests.engine.kit import (
 )
 from tests.engine.test_exact_resume import SaveIn
 from tests.engine.test_resume_data import StatefulStream
+from tests.lightning.package import pl
 from trainer import Refused
 from trainer.blocks import Clip, Dgc, Ema, GradientMerge, Lamb
 
@@ -109,7 +109,7 @@ class OwnBatches(BatchSampler):
 )
 def test_a_size_that_cannot_change_mid_epoch_is_refused(loader, tmp_path):
     path, _ = stop(Run(data=lambda: loader(4)), 1, tmp_path)
-    with pytest.raises(Refused, match=r"data\.batch_size.* cannot change"):
+    with pytest.raises(Refused, match=r"DataLoader\(batch_size.* cannot change"):
         Run(data=lambda: loader(2)).fit(path)
 
 
@@ -223,12 +223,12 @@ def without_last(params):
 @pytest.mark.parametrize(
     ("before", "after", "key"),
     [
-        (Run(), Run([Lamb()]), r"strategy\.lamb cannot be added"),
-        (Run([Lamb()]), Run(), r"strategy\.lamb cannot be removed"),
-        (Run([Lamb()]), Run(strategy={"exact_resume": False}), r"strategy\.lamb cannot be removed"),
-        (Run([Ema()]), Run([Ema(zero_debias=False)]), r"strategy\.ema\.zero_debias cannot change"),
+        (Run(), Run([Lamb()]), "Lamb cannot be added"),
+        (Run([Lamb()]), Run(), "Lamb cannot be removed"),
+        (Run([Lamb()]), Run(strategy={"exact_resume": False}), "Lamb cannot be removed"),
+        (Run([Ema()]), Run([Ema(zero_debias=False)]), r"Ema\(zero_debias=...\) cannot change"),
         (Run(), Run(module=lambda: Net(lambda p: torch.optim.SGD(p, 0.1))), "optimizer cannot change"),
-        (Run(), Run(module=lambda: Net(without_last)), "param_groups cannot change.*last.bias"),
+        (Run(), Run(module=lambda: Net(without_last)), "parameter groups cannot change.*last.bias"),
     ],
 )
 def test_what_the_saved_state_cannot_follow_is_refused(before, after, key, tmp_path):
@@ -244,7 +244,7 @@ def test_blocks_come_go_and_change(tmp_path):
     assert_same(removed.module.state_dict(), live)
     assert told(removed, "ema is no longer in the chain")
     changed = Run([Ema(decay=0.9), Clip(max=1e-9)]).fit(path)
-    assert told(changed, "clip is new") and told(changed, "strategy.ema.decay changes from 0.5 to 0.9")
+    assert told(changed, "clip is new") and told(changed, "Ema(decay=...) changes from 0.5 to 0.9")
     assert not changed.module.last.weight.equal(live["last.weight"])
 
 

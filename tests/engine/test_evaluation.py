@@ -1,15 +1,14 @@
 """Evaluation counts each sample once at any number of ranks."""
 
 import pytest
-import pytorch_lightning as pl
 import torch
-from pytorch_lightning.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 from torchmetrics import CatMetric, MeanMetric
 from torchmetrics.classification import BinaryAUROC
 from torchmetrics.functional.classification import binary_auroc
 
 from tests.engine.kit import make_trainer, rank, run_on, world_size
+from tests.lightning.package import pl
 from trainer import ChainStrategy, Refused
 from trainer.blocks import Clip
 
@@ -73,7 +72,7 @@ def evaluate_everything():
         (size, make_trainer(ChainStrategy()).validate(Scorer(), data, verbose=False)[0])
         for size, data in loaders
     ]
-    combined = CombinedLoader([DataLoader(range(5), 2)], "sequential")
+    combined = pl.utilities.CombinedLoader([DataLoader(range(5), 2)], "sequential")
     trainer = make_trainer(ChainStrategy([Clip()]), max_epochs=2)
     trainer.fit(Scorer(), DataLoader(range(3)), combined)
     results.append((5, {name: value.item() for name, value in trainer.callback_metrics.items()}))

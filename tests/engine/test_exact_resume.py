@@ -5,17 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import (
-    BaseFinetuning,
-    EarlyStopping,
-    EMAWeightAveraging,
-    GradientAccumulationScheduler,
-    LearningRateMonitor,
-    ModelCheckpoint,
-    StochasticWeightAveraging,
-)
 from torch.utils.data import DataLoader
 from torchmetrics import CatMetric, MetricCollection
 from torchmetrics.classification import BinaryAUROC, BinaryPrecision, BinaryRecall
@@ -35,6 +25,7 @@ from tests.engine.kit import (
     shuffled,
     world_size,
 )
+from tests.lightning.package import pl
 from trainer.blocks import Amp, Clip, Dgc, Ema, GradientMerge, Lamb, Lars, Recompute
 
 
@@ -76,9 +67,11 @@ def test_from_every_step(name, ranks, tmp_path):
 def model_checkpoints(folder):
     keep = {"save_top_k": -1, "dirpath": folder}
     return [
-        ModelCheckpoint(filename="batch-{step}", every_n_train_steps=1, **keep),
-        ModelCheckpoint(filename="validation-{step}", save_on_train_epoch_end=False, **keep),
-        ModelCheckpoint(filename="epoch-{step}", save_on_train_epoch_end=True, monitor="val_loss", **keep),
+        pl.callbacks.ModelCheckpoint(filename="batch-{step}", every_n_train_steps=1, **keep),
+        pl.callbacks.ModelCheckpoint(filename="validation-{step}", save_on_train_epoch_end=False, **keep),
+        pl.callbacks.ModelCheckpoint(
+            filename="epoch-{step}", save_on_train_epoch_end=True, monitor="val_loss", **keep
+        ),
     ]
 
 
@@ -177,7 +170,7 @@ class Jitter(pl.Callback):
         self.counts = dict(state)
 
 
-RESTLESS = Run(module=Restless, callbacks=lambda: [Jitter(), LearningRateMonitor("epoch")])
+RESTLESS = Run(module=Restless, callbacks=lambda: [Jitter(), pl.callbacks.LearningRateMonitor("epoch")])
 
 
 def resume_restless(folder):
@@ -231,7 +224,9 @@ def test_a_batch_that_failed_is_done_again(tmp_path):
             return super().training_step(batch, batch_idx)
 
     with pytest.raises(KeyError):
-        Run(module=Failing).fit(callbacks=[ModelCheckpoint(tmp_path, "failed", save_on_exception=True)])
+        Run(module=Failing).fit(
+            callbacks=[pl.callbacks.ModelCheckpoint(tmp_path, "failed", save_on_exception=True)]
+        )
     resumed = Run().fit(tmp_path / "failed.ckpt")
     assert resumed.module.seen == Run().fit().module.seen[2:]
     assert any("middle of a batch" in line for line in resumed.said)
@@ -242,7 +237,8 @@ def extend(name, folder):
     whole = run.fit(callbacks=[SaveAtBoundaries(folder)])
     for stop in range(1, min(6, whole.trainer.global_step), world_size()):
         stopped = run.fit(
-            callbacks=[ModelCheckpoint(folder, f"end{stop}", save_on_train_epoch_end=True)], max_steps=stop
+            callbacks=[pl.callbacks.ModelCheckpoint(folder, f"end{stop}", save_on_train_epoch_end=True)],
+            max_steps=stop,
         )
         stopped.trainer.save_checkpoint(after := Path(folder) / "after.ckpt")
         rows, seen = whole.saves[f"{folder}/{stop}.ckpt"]
@@ -312,7 +308,7 @@ class Adversarial(Net):
         return optimizers, [each_epoch(optimizers[0])]
 
 
-class Thaw(BaseFinetuning):
+class Thaw(pl.callbacks.BaseFinetuning):
     def freeze_before_training(self, module):
         self.freeze(module.first)
 
@@ -415,19 +411,20 @@ MODULES = {
     "added group": Run(module=AddsAGroup),
     "metrics": Run(module=Scored),
     "early stopping": Run(
-        callbacks=lambda: [EarlyStopping("val_loss", min_delta=10, patience=2)], trainer={"max_epochs": 9}
+        callbacks=lambda: [pl.callbacks.EarlyStopping("val_loss", min_delta=10, patience=2)],
+        trainer={"max_epochs": 9},
     ),
-    "growing window": Run(callbacks=lambda: [GradientAccumulationScheduler({1: 3})]),
+    "growing window": Run(callbacks=lambda: [pl.callbacks.GradientAccumulationScheduler({1: 3})]),
     "swa": Run(
         [Lamb()],
         lambda: Net(schedule=each_epoch),
         callbacks=lambda: [
-            StochasticWeightAveraging(0.01, swa_epoch_start=2, annealing_epochs=2, device=None)
+            pl.callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2, annealing_epochs=2, device=None)
         ],
         data=lambda: shuffled(batch_size=7),
         trainer={"max_epochs": 4},
     ),
-    "weight averaging": Run(callbacks=lambda: [EMAWeightAveraging(decay=0.5)]),
+    "weight averaging": Run(callbacks=lambda: [pl.callbacks.EMAWeightAveraging(decay=0.5)]),
     "lazy": Run([Ema(), Lamb()], module=Lazy, trainer={"num_sanity_val_steps": 0}),
     "no optimizer": Run(module=Counting, validation=None),
     "sparse": Run([GradientMerge(k_steps=3)], module=Sparse),

@@ -1,7 +1,6 @@
 """Blocks that declare mesh axes, on four real processes, against the same run in one."""
 
 import pytest
-import pytorch_lightning as pl
 import torch
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -9,6 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import SumMetric
 
 from tests.engine.kit import SaveAtBoundaries, assert_same, make_trainer, run_on
+from tests.lightning.package import pl
 from trainer import ChainStrategy, Refused
 from trainer.blocks import ASync, Clip, Ema, Fp16Allreduce, Lars, LocalSgd
 from trainer.chain import Block, Context, Pace, Phase, Runtime, Split, resolve

@@ -1,13 +1,13 @@
 """Schedule-free optimizers train at one set of weights, and are validated and saved at another."""
 
 import pytest
-import pytorch_lightning as pl
 import torch
 from schedulefree import AdamWScheduleFree
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.engine.kit import Net, Run, check_every_resume, make_trainer, run_on, world_size
+from tests.lightning.package import pl
 from trainer import ChainStrategy, Refused
 from trainer.blocks import Amp, ASync, Clip, Ema, LocalSgd, Sharding
 from trainer.chain.distributed import dtensor

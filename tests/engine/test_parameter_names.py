@@ -4,12 +4,11 @@ import copy
 import random
 
 import pytest
-import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import BaseFinetuning
 from torch import nn
 
 from tests.engine.kit import Net, Run, assert_same, make_trainer, rank, run_on, shuffled
+from tests.lightning.package import pl
 from trainer import ChainStrategy, Refused
 from trainer.blocks import LocalSgd, Sharding
 from trainer.chain import Block, Pace, Phase, Runtime
@@ -97,7 +96,7 @@ def test_a_file_follows_names_and_still_loads_in_plain_torch_and_lightning(tmp_p
     assert {int(state["step"]) for state in trainer.optimizers[0].state.values()} == {6}
 
 
-class Unfreeze(BaseFinetuning):
+class Unfreeze(pl.callbacks.BaseFinetuning):
     def freeze_before_training(self, module):
         self.freeze(module.first)
 

@@ -7,12 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
-from pytorch_lightning.plugins.precision import MixedPrecision
-from pytorch_lightning.strategies import DDPStrategy
-from pytorch_lightning.tuner import Tuner
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
@@ -33,6 +28,7 @@ from tests.engine.kit import (
     world_size,
 )
 from tests.engine.test_exact_resume import Adversarial, Thaw, trainable
+from tests.lightning.package import pl, tuner
 from trainer import ChainStrategy, Refused
 from trainer.blocks import Amp, Clip, Dgc, Ema, GradientMerge, Lamb, Recompute
 
@@ -65,7 +61,7 @@ STOCK = [
 def against_stock(number):
     module, options = STOCK[number]
     results = []
-    for strategy in (DDPStrategy() if world_size() > 1 else "auto", ChainStrategy()):
+    for strategy in (pl.strategies.DDPStrategy() if world_size() > 1 else "auto", ChainStrategy()):
         trainer, trained = fit(strategy, module, **options)
         state = [trained.state_dict(), [optimizer.state_dict() for optimizer in trainer.optimizers]]
         results.append([state, trained.seen, trainer.logger.rows])
@@ -129,7 +125,7 @@ def test_every_disagreement_is_listed():
     with pytest.raises(Refused) as refusal:
         fit(ChainStrategy(blocks), precision="bf16-mixed", gradient_clip_val=1, accumulate_grad_batches=4)
     keys = [problem.partition("=")[0] for problem in refusal.value.problems]
-    assert keys == ["trainer.precision", "trainer.gradient_clip_val", "trainer.accumulate_grad_batches"]
+    assert keys == ["Trainer(precision", "Trainer(gradient_clip_val", "Trainer(accumulate_grad_batches"]
 
 
 @pytest.mark.parametrize(
@@ -145,7 +141,8 @@ def test_every_disagreement_is_listed():
         (lambda: fit(ChainStrategy([Dgc()], ddp_comm_hook=print)), "ddp_comm_hook would never be called"),
         (
             lambda: fit(
-                ChainStrategy([Ema()]), plugins=MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+                ChainStrategy([Ema()]),
+                plugins=pl.plugins.precision.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu")),
             ),
             "loss scaler would not be used",
         ),
@@ -180,7 +177,7 @@ def one_cycle(optimizer):
 @pytest.mark.parametrize("schedule", [nested, one_cycle, on_plateau])
 def test_schedulers_drive_the_optimizer_that_replaces_theirs(schedule):
     def rates(strategy):
-        monitor = LearningRateMonitor("step")
+        monitor = pl.callbacks.LearningRateMonitor("step")
         fit(strategy, lambda: Net(schedule=schedule), callbacks=[monitor], max_epochs=3)
         return next(iter(monitor.lrs.values()))
 
@@ -234,7 +231,9 @@ def plain_loss(state):
 
 
 def test_every_entry_point_sees_the_average_and_leaves_the_live_weights(tmp_path):
-    saver = ModelCheckpoint(tmp_path, "best", monitor="val_loss", mode="max", save_on_train_epoch_end=False)
+    saver = pl.callbacks.ModelCheckpoint(
+        tmp_path, "best", monitor="val_loss", mode="max", save_on_train_epoch_end=False
+    )
     trainer, module = fit(ChainStrategy([Ema(decay=0.9)]), Evaluated, callbacks=[saver], max_epochs=1)
     live, averages = copy.deepcopy(module.state_dict()), trainer.strategy.chain.runtimes["ema"].averages
     averaged = pytest.approx(plain_loss(live | averages))
@@ -287,7 +286,9 @@ def test_a_second_fit_goes_on_with_the_blocks_state(exact):
 
 def test_early_stopping_stops_where_it_does_in_stock_lightning():
     def steps(strategy):
-        return fit(strategy, callbacks=[EarlyStopping("val_loss", 10, 2)], max_epochs=9)[0].global_step
+        return fit(strategy, callbacks=[pl.callbacks.EarlyStopping("val_loss", 10, 2)], max_epochs=9)[
+            0
+        ].global_step
 
     assert steps(ChainStrategy([Lamb(), Ema()], exact_resume=True)) == steps("auto") == 12
 
@@ -302,7 +303,7 @@ def test_the_rate_finder_leaves_no_trace(exact, tmp_path):
         trainer = make_trainer(strategy, max_steps=3, default_root_dir=tmp_path)
         pl.seed_everything(0)
         if search:
-            Tuner(trainer).lr_find(module, shuffled(), num_training=5, update_attr=False)
+            tuner.Tuner(trainer).lr_find(module, shuffled(), num_training=5, update_attr=False)
             pl.seed_everything(0)
         trainer.fit(module, shuffled())
         return module.state_dict(), strategy.chain.runtimes["ema"].state_dict()
@@ -420,11 +421,11 @@ def test_a_weight_that_is_no_count_is_refused(weight):
 SCRIPT = """
 import os
 
-import pytorch_lightning as pl
 import torch
 
 from tests.engine.kit import make_trainer, shuffled
 from tests.engine.test_python_api import Evaluated, validation
+from tests.lightning.package import pl
 from trainer import ChainStrategy
 from trainer.blocks import Dgc, Ema
 

@@ -1,6 +1,8 @@
 import re
 from pathlib import Path
 
+from tests.lightning.package import NAME
+
 PAGE = Path(__file__).parents[2] / "docs" / "python-api.md"
 
 
@@ -10,4 +12,4 @@ def test_the_examples_run(tmp_path, monkeypatch):
     assert len(examples) >= 5
     names = {"__name__": "examples"}
     for example in examples:
-        exec(compile(example, PAGE, "exec"), names)
+        exec(compile(example.replace("pytorch_lightning", NAME), PAGE, "exec"), names)

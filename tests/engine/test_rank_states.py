@@ -11,7 +11,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
-import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
@@ -19,6 +18,7 @@ from torch.utils.data import DataLoader
 from tests.blocks.harness import assert_same, rank
 from tests.engine.kit import make_trainer
 from tests.engine.test_checkpoint_io import room_for
+from tests.lightning.package import pl
 from tests.processes import on_ranks
 from trainer import ChainStrategy
 from trainer.blocks import Dgc, Ema, LocalSgd

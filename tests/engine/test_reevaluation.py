@@ -1,12 +1,12 @@
 """A block can evaluate the loss again, sees skipped steps, and shares random numbers with the other ranks."""
 
 import pytest
-import pytorch_lightning as pl
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from tests.engine.kit import Net, Run, check_every_resume, make_trainer, rank, run_on, world_size
+from tests.lightning.package import pl
 from trainer import ChainStrategy, Refused
 from trainer.blocks import Amp, Clip, Ema, Fp16Allreduce, GradientMerge, Recompute, Sharding
 from trainer.chain import Block, Phase, Runtime

@@ -5,12 +5,10 @@ import signal
 import time
 
 import pytest
-import pytorch_lightning as pl
 import torch
-from pytorch_lightning.plugins.environments import SLURMEnvironment
-from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from tests.engine.kit import Net, Run, SaveAtBoundaries, assert_same, rank, run_on
+from tests.lightning.package import pl
 from trainer.blocks import Clip, Dgc, Ema, Sharding
 from trainer.engine.distributed.replica_check import ReplicasDiffer
 
@@ -77,13 +75,13 @@ class Signalled(pl.Callback):
 def requeued_and_resumed(folder, exact):
     os.environ.update(SLURM_JOB_ID="7", SLURM_PROCID=str(rank()), SLURM_LOCALID=str(rank()), SLURM_NODEID="0")
     os.environ.update(SLURM_NTASKS="2", SLURM_NTASKS_PER_NODE="2", PATH=f"{folder}:{os.environ['PATH']}")
-    strategy = {"cluster_environment": SLURMEnvironment(), "exact_resume": exact}
+    strategy = {"cluster_environment": pl.plugins.environments.SLURMEnvironment(), "exact_resume": exact}
     run = Run([Dgc(min_numel=1), Ema()], strategy=strategy, trainer={"default_root_dir": folder})
     whole = run.fit(callbacks=[Signalled(signal.SIGUSR1)])
     if exact:
         resumed = run.fit(folder / "hpc_ckpt_1.ckpt")
         assert_same(resumed.state(), whole.state())
-    with pytest.raises(SIGTERMException):
+    with pytest.raises(pl.utilities.exceptions.SIGTERMException):
         run.fit(callbacks=[Signalled(signal.SIGTERM)], default_root_dir=folder / "other")
 
 

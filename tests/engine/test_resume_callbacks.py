@@ -1,16 +1,17 @@
 """What Lightning's own callbacks change or decide survives a resume from any step, the last included."""
 
 import pytest
-import pytorch_lightning as pl
 import torch
-from pytorch_lightning import callbacks as stock
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 
 from tests.engine.kit import Points, Run, SaveAtBoundaries, assert_same, make_trainer, run_on, world_size
+from tests.lightning.package import pl
 from trainer import ChainStrategy, Refused
 from trainer.blocks import Clip
+
+stock = pl.callbacks
 
 
 class Small(pl.LightningModule):
@@ -184,10 +185,11 @@ def test_what_cannot_be_exact_is_announced(run, longer, notice, tmp_path):
     assert any(notice in line for line in run.fit(path, **longer).said)
 
 
-def test_a_learning_rate_finder_is_refused_on_resume(tmp_path):
+@pytest.mark.parametrize("finder", ["LearningRateFinder", "BatchSizeFinder"])
+def test_a_finder_is_refused_on_resume(finder, tmp_path):
     case(pl.Callback).fit(max_steps=1).trainer.save_checkpoint(path := tmp_path / "last.ckpt")
-    with pytest.raises(Refused, match="LearningRateFinder cannot run in a resumed fit"):
-        case(stock.LearningRateFinder).fit(path)
+    with pytest.raises(Refused, match=f"{finder} cannot run in a resumed fit"):
+        case(getattr(stock, finder)).fit(path)
 
 
 def scheduled(factor):

@@ -6,9 +6,7 @@ from collections import deque
 
 import numpy as np
 import pytest
-import pytorch_lightning as pl
 import torch
-from pytorch_lightning.utilities import CombinedLoader
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -36,6 +34,7 @@ from tests.engine.kit import (
     shuffled,
     world_size,
 )
+from tests.lightning.package import pl
 from tests.processes import CONTEXT
 from trainer import Refused
 from trainer.blocks import GradientMerge
@@ -299,7 +298,9 @@ LOADERS = {
     "several streams": case(
         lambda: {"a": stream(Stream(10), batch_size=2), "b": stream(Stream(12))}, max_epochs=2
     ),
-    "no cycling": case(lambda: CombinedLoader({"a": stream(Stream(14)), "b": stream(Stream(5))}, "max_size")),
+    "no cycling": case(
+        lambda: pl.utilities.CombinedLoader({"a": stream(Stream(14)), "b": stream(Stream(5))}, "max_size")
+    ),
 }
 ON_RANKS = {
     "distributed sampler": case(
@@ -425,7 +426,7 @@ def test_a_stream_shorter_than_its_length_still_ends_its_epochs_in_full():
 
 
 def test_a_combined_loader_serves_a_second_trainer():
-    loader = CombinedLoader({"a": points(shuffle=True)})
+    loader = pl.utilities.CombinedLoader({"a": points(shuffle=True)})
     run = case(lambda: loader)
     assert run.fit().module.seen == run.fit().module.seen != []
 
@@ -551,7 +552,7 @@ def refusal_of_a_split_sampler():
 
 
 def test_a_sampler_that_splits_the_data_is_not_split_again():
-    assert all("use_distributed_sampler=false" in text for text in run_on(2, refusal_of_a_split_sampler))
+    assert all("use_distributed_sampler=False" in text for text in run_on(2, refusal_of_a_split_sampler))
 
 
 class Linear(pl.LightningModule):

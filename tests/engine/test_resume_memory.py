@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
-import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader
 
 from tests.engine.kit import make_trainer
+from tests.lightning.package import pl
 from tests.processes import on_ranks
 from trainer import ChainStrategy
 from trainer.blocks import Dgc, Ema

@@ -4,10 +4,10 @@ import itertools
 import random
 
 import pytest
-import pytorch_lightning as pl
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from tests.engine.kit import Net, Points, SaveAtBoundaries, make_trainer, run_on, sample
+from tests.lightning.package import pl
 from trainer import ChainStrategy, Refused
 from trainer.chain import Block, Phase, Runtime
 from trainer.engine.resume.saved_ranks import find_saved_rank

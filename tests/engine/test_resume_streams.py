@@ -5,12 +5,12 @@ import os
 import random
 
 import pytest
-import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from tests.engine.kit import Run, SaveAtBoundaries, assert_same, rank, run_on, world_size
 from tests.engine.test_resume_data import StatefulStream, own_share, permutation
+from tests.lightning.package import pl
 
 
 class Reader(pl.LightningModule):

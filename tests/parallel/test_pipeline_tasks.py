@@ -45,7 +45,7 @@ REFUSED = {
     "two calls": (tasks.TwoCalls, Pipeline(), "calls layers.0 more than once"),
     "auxiliary loss": (tasks.KeptAuxiliaryLoss, Pipeline(), "layers.0 computes and does not return"),
     "penalty on weights": (tasks.WeightPenalty, Pipeline(), "uses layers.0.linear.weight outside"),
-    "rows are compared": (tasks.Contrastive, GPIPE, "set strategy.pipeline.micro_batches=1"),
+    "rows are compared": (tasks.Contrastive, GPIPE, "set Pipeline(micro_batches=1)"),
     "too few layers": (partial(tasks.Plain, count=3), INTERLEAVED, "needs at least 4 layers"),
     "unknown layers": (tasks.Plain, Pipeline(layers="blocks.*"), "'blocks.*' matches no module"),
 }

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tqdm import tqdm
+from wrapt import register_post_import_hook
 
 log = logging.getLogger("trainer")
 
@@ -25,6 +26,14 @@ _IGNORED_WARNINGS = (
     ".*is an instance of `nn.Module` and is already saved",
     ".*The `srun` command is available",
 )
+
+
+def _show_only_warnings(*names: str) -> None:
+    for name in names:
+        library = logging.getLogger(name)
+        library.handlers.clear()
+        library.setLevel(logging.WARNING)
+        library.propagate = True
 
 
 class _ConsoleHandler(logging.Handler):
@@ -65,11 +74,13 @@ def start_logging(rank: int = 0) -> None:
     root.addHandler(_handler)
     root.setLevel(logging.INFO)
     _handler.setLevel(logging.ERROR if rank else logging.INFO)
-    for name in ("pytorch_lightning", "lightning_fabric", "hydra", "httpx", "httpx2", "huggingface_hub"):
-        library = logging.getLogger(name)
-        library.handlers.clear()
-        library.setLevel(logging.WARNING)
-        library.propagate = True
+    _show_only_warnings(
+        "pytorch_lightning", "lightning_fabric", "hydra", "httpx", "httpx2", "huggingface_hub"
+    )
+    # It sets up its loggers when the user's code imports it.
+    register_post_import_hook(
+        lambda _: _show_only_warnings("lightning", "lightning.pytorch", "lightning.fabric"), "lightning"
+    )
     logging.captureWarnings(True)
     for message in _IGNORED_WARNINGS:
         warnings.filterwarnings("ignore", message)

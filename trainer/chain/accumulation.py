@@ -104,6 +104,7 @@ def weight_of(output: Any) -> float | None:
     if not 0 <= weight < float("inf"):
         raise Refused(
             f"training_step returned weight={output['weight']!r}, but a batch's weight is one number, zero "
-            "or more, such as its token count. Fix it, or use another key."
+            "or more, such as its token count. Fix it, use another key, or pass batch_weights=False to "
+            "ChainStrategy."
         )
     return weight

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from trainer.chain.audience import BLOCK_CLASSES
 from trainer.chain.costs import Costs, Estimate, TrainingPass
 from trainer.chain.distributed.mesh import DATA_PARALLEL
 from trainer.chain.errors import explain
@@ -152,6 +153,7 @@ class Block(BaseModel):
         super().__init_subclass__(**kwargs)
         if "name" not in vars(cls):
             cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+        BLOCK_CLASSES[cls.name] = cls.__name__
         claims: Any = cls.claims
         if isinstance(claims, Phase):
             cls.claims = (claims,)

@@ -6,18 +6,20 @@ from contextlib import contextmanager
 
 from pydantic import ValidationError
 
+from trainer.chain.audience import for_reader
+
 
 class Refused(ValueError):
     """What was asked for cannot run correctly.
 
     Args:
         problems: One message for each reason, which names its key, its cause and its fix. They are kept in
-            the attribute of the same name.
+            the attribute of the same name. Outside the command line, config keys in them become arguments.
     """
 
     def __init__(self, *problems: str) -> None:
-        super().__init__(*problems)
-        self.problems = problems
+        self.problems = tuple(for_reader(str(problem)) for problem in problems)
+        super().__init__(*self.problems)
 
     def __str__(self) -> str:
         if len(self.problems) == 1:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from trainer.chain import Block, conversion, resolve
 from trainer.chain.checksums import checksums
 from trainer.chain.distributed import dtensor
 from trainer.chain.resolve import mesh_problems
+from trainer.engine.lightning.packages import PYTORCH_LIGHTNING, in_either, package_of
 from trainer.engine.strategy import ChainStrategy
 
 Module = TypeVar("Module", bound=pl.LightningModule)
@@ -49,7 +51,7 @@ def export(
         Refused: If the checkpoint is damaged, or was written with blocks that convert the model otherwise.
     """
     strategy = EvaluationStrategy(blocks, world_size=1, live=live)
-    trainer = pl.Trainer(
+    trainer = import_module(package_of(module) or PYTORCH_LIGHTNING).Trainer(
         strategy=strategy,
         accelerator="cpu",
         devices=1,
@@ -130,7 +132,7 @@ class EvaluationStrategy(ChainStrategy):
         self.connect(module)
         self.setup_environment()
         configured = module.configure_callbacks() or []
-        callbacks = [configured] if isinstance(configured, pl.Callback) else list(configured)
+        callbacks = [configured] if isinstance(configured, in_either(pl.Callback)) else list(configured)
         try:
             self._build(module, datamodule, callbacks)
             self._load(module, datamodule, callbacks, self.load_checkpoint(checkpoint, weights_only))

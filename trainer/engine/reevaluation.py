@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from lightning_utilities import apply_to_collection
-from pytorch_lightning.strategies import DDPStrategy
 from torch import Tensor
 
 from trainer.chain import Refused, randomness
 from trainer.chain.chain import Chain
+from trainer.engine.distributed.process_strategy import ProcessStrategy
 from trainer.engine.dry_run import without_logging
 from trainer.engine.lightning import results
 
@@ -28,7 +28,7 @@ class _Batch:
 class BatchReplay:
     """Keeps the batches of the current accumulation window, with the random state that each one met."""
 
-    def __init__(self, strategy: DDPStrategy, chain: Chain) -> None:
+    def __init__(self, strategy: ProcessStrategy, chain: Chain) -> None:
         assert strategy.lightning_module is not None
         self.strategy, self.chain, self.module = strategy, chain, strategy.lightning_module
         self._batches: list[_Batch] = []
@@ -78,7 +78,7 @@ class BatchReplay:
                 chain.before_backward()
             if loss is not None:
                 loss = loss / trainer.accumulate_grad_batches * (batch.loss_factor * correction)
-                DDPStrategy.backward(self.strategy, loss, trainer.optimizers[0])
+                self.strategy.stock.backward(loss, trainer.optimizers[0])
             chain.precision.end_compute()
             if is_last:
                 chain.after_backward()

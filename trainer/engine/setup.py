@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import pytorch_lightning as pl
 from pytorch_lightning.plugins.precision import MixedPrecision, Precision
@@ -22,6 +22,7 @@ from trainer.engine.boundary import BoundaryCallback
 from trainer.engine.checkpoint.scheduler_handover import retarget_schedulers
 from trainer.engine.distributed.process_strategy import ProcessStrategy
 from trainer.engine.lightning.internals import clips_itself
+from trainer.engine.lightning.packages import adapt, class_like
 from trainer.engine.micro_batches.sample import sample_step
 from trainer.engine.precision import ChainPrecision
 
@@ -75,7 +76,8 @@ def start_chain(
 
     if plan.holders(Phase.PRECISION):
         undo.callback(setattr, strategy, "precision_plugin", plugin)
-        strategy.precision_plugin = ChainPrecision(chain.precision, chain.precision.precision_name())
+        name = chain.precision.precision_name()
+        strategy.precision_plugin = adapt(ChainPrecision(chain.precision, name), trainer)
         if fp16_on_cpu:
             site.say("The run uses fp16 as asked, whatever Lightning said about bf16.")
     else:
@@ -130,10 +132,9 @@ def requested_blocks(
     trainer: pl.Trainer, blocks: Sequence[Block], precision: Any, plugin: Precision
 ) -> list[Block]:
     """``blocks``, and those that the Trainer's precision, clipping and accumulation arguments stand for."""
-    if precision is None and type(plugin) is not Precision:
-        precision = (
-            plugin.precision if type(plugin) is MixedPrecision else f"{type(plugin).__name__} (a plugin)"
-        )
+    if precision is None and type(plugin) is not class_like(Precision, plugin):
+        is_mixed = type(plugin) is class_like(MixedPrecision, plugin)
+        precision = plugin.precision if is_mixed else f"{type(plugin).__name__} (a plugin)"
     # A module that does its own clipping is handed Lightning's two arguments to use as it likes.
     clips = not clips_itself(trainer.lightning_module)
     algorithm = trainer.gradient_clip_algorithm
@@ -148,13 +149,13 @@ def requested_blocks(
 
 def plugin_problems(plugin: Precision, precision: Any) -> Iterator[str]:
     """Why a precision plugin cannot run beside blocks."""
-    if type(plugin) is MixedPrecision:
-        if precision is None and plugin.scaler is not None:
+    if type(plugin) is class_like(MixedPrecision, plugin):
+        if precision is None and cast(MixedPrecision, plugin).scaler is not None:
             yield (
                 "The MixedPrecision plugin's loss scaler would not be used, because the amp block does the "
                 'scaling. Remove the plugin, and use Amp(dtype="fp16").'
             )
-    elif type(plugin).optimizer_step is not Precision.optimizer_step:
+    elif type(plugin).optimizer_step is not class_like(Precision, plugin).optimizer_step:
         yield (
             f"The precision plugin {type(plugin).__name__} steps the optimizer itself, so no block could "
             "act. Remove the plugin, and use the amp block."

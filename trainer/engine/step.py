@@ -1,5 +1,6 @@
 """One optimizer step under Lightning: weighing batches, running the chain, and skipping overflows."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -7,7 +8,6 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.strategies import DDPStrategy
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -40,12 +40,20 @@ class Stepper:
         strategy: Its model is wrapped in DDP already, if DDP is used.
         chain: The running blocks.
         batch_share: Gives the size of this rank's current batch, relative to the mean over the ranks.
+        batch_weights: As for ``ChainStrategy``.
     """
 
-    def __init__(self, strategy: ProcessStrategy, chain: Chain, batch_share: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        strategy: ProcessStrategy,
+        chain: Chain,
+        batch_share: Callable[[], float],
+        batch_weights: bool | None = True,
+    ) -> None:
         assert strategy.lightning_module is not None
         self.strategy, self.chain, self.batch_share = strategy, chain, batch_share
         self.module: pl.LightningModule = strategy.lightning_module
+        self.batch_weights = batch_weights
         self.loss_factor = 1.0
         self.made_backward = False
         self._dry_running = [each for each in chain.runtimes.values() if overrides(each, "dry_run")]
@@ -85,6 +93,7 @@ class Stepper:
             if trainer.fit_loop.batch_idx % trainer.accumulate_grad_batches == 0:
                 chain.window.reset()
             self.loss_factor = self._weigh(output)
+            self._announce_weight(output)
         if self._replay is not None:
             self._replay.note_factor(self.loss_factor)
         if output is None:
@@ -102,7 +111,7 @@ class Stepper:
         scheduler.run_batch(args[0], passes)
         chain.precision.end_compute()
         output = passes.finish()
-        weight = 0.0 if output is None else window.add(weight_of(output), self.batch_share())
+        weight = 0.0 if output is None else window.add(self._weight_of(output), self.batch_share())
         if not internals.is_accumulating(trainer):
             window.close(weight, k, ())
             if window.correction != 1 and (grads := dense_values(self.module.parameters())):
@@ -113,10 +122,27 @@ class Stepper:
             self.module.zero_grad()
         return output
 
+    def _weight_of(self, output: Any) -> float | None:
+        return None if self.batch_weights is False else weight_of(output)
+
+    def _announce_weight(self, output: Any) -> None:
+        """Warns once if a run that asked for nothing is changed by an output that is called ``weight``."""
+        if self.batch_weights is not None or self._weight_of(output) is None:
+            return
+        window = self.chain.window
+        corrected = not window.count and not math.isclose(window.correction, 1)
+        if corrected or not math.isclose(self.loss_factor, 1):
+            self.batch_weights = True
+            self.chain.site.say(
+                "training_step returns an output called weight, so batches and ranks are averaged by it, and "
+                "training differs from stock Lightning's. Pass batch_weights=False to ChainStrategy to "
+                "ignore it, or True to keep it without this warning."
+            )
+
     def _weigh(self, output: Any) -> float:
         """The factor on this batch's loss, from its weight and its place in the accumulation window."""
         trainer, window = self.module.trainer, self.chain.window
-        weight = 0.0 if output is None else window.add(weight_of(output), self.batch_share())
+        weight = 0.0 if output is None else window.add(self._weight_of(output), self.batch_share())
         if internals.is_accumulating(trainer):
             return window.early_factor(weight)
         k = trainer.accumulate_grad_batches
@@ -237,7 +263,7 @@ class StockStepper(Stepper):
     _told_short_window = False
 
     def _weigh(self, output: Any) -> float:
-        if weight_of(output) is not None or self.chain.window.count:
+        if self._weight_of(output) is not None or self.chain.window.count:
             return super()._weigh(output)
         trainer = self.module.trainer
         k = trainer.accumulate_grad_batches
@@ -259,7 +285,7 @@ class StockStepper(Stepper):
         chain.ddp_ranks.count_all_reduce(self._ddp_bytes)
         if optimizer in chain.optimizers:
             chain.updates[chain.optimizers.index(optimizer)] += 1
-        return DDPStrategy.optimizer_step(self.strategy, optimizer, closure, **kwargs)
+        return self.strategy.stock.optimizer_step(optimizer, closure, **kwargs)
 
     def metrics(self) -> dict[str, Any]:
         return {}

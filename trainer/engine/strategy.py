@@ -20,7 +20,8 @@ from trainer.chain.asynchronous.exchange import AsyncChain
 from trainer.chain.chain import Chain
 from trainer.chain.optimizer_modes import OptimizerModes
 from trainer.chain.seeds import SharedGenerators
-from trainer.engine.checkpoint import contents
+from trainer.engine.block_arguments import blocks_from
+from trainer.engine.checkpoint import contents, hyperparameters
 from trainer.engine.checkpoint.sharded.load import by_name, with_placeholders
 from trainer.engine.data import loaders
 from trainer.engine.data.base import LoaderContext
@@ -29,7 +30,7 @@ from trainer.engine.distributed.buffers import rank_zero_buffers
 from trainer.engine.distributed.deferred_signals import DeferredSignals
 from trainer.engine.distributed.process_strategy import ProcessStrategy
 from trainer.engine.distributed.replica_check import check_replicas
-from trainer.engine.lightning import results
+from trainer.engine.lightning import internals, packages, results
 from trainer.engine.lightning.async_loops import make_async
 from trainer.engine.lightning.loops import extend_loops
 from trainer.engine.lightning.resume_fit_loop import make_exact
@@ -46,12 +47,14 @@ class ChainStrategy(ProcessStrategy):
     """Runs ``blocks`` together, in one process or many, or refuses them with the reason.
 
     Args:
-        blocks: In any order.
+        blocks: In any order. In a LightningCLI file, each has a ``class_path`` and ``init_args``.
         exact_resume: Make a run that is resumed from any checkpoint end with the same bits as one that never
             stopped. The order of the data and all randomness then follow from the seed and the position.
         allow_changed_data: Under ``exact_resume``, continue even if the data differs from the checkpoint's.
         validate_every_n_steps: Validate after every n optimizer steps, in place of the Trainer's interval.
         pad_evaluation: Repeat samples until all ranks evaluate equally many, as Lightning does.
+        batch_weights: Average batches and ranks by the ``weight`` that ``training_step`` returns. False
+            ignores that output, as Lightning does. None is True, with a warning if there are no blocks.
         **kwargs: As for ``DDPStrategy``, such as ``timeout`` or ``start_method``.
 
     Raises:
@@ -62,22 +65,17 @@ class ChainStrategy(ProcessStrategy):
 
     def __init__(
         self,
-        blocks: Iterable[Block] = (),
+        blocks: Iterable[Block | Mapping[str, Any]] = (),
         *,
         exact_resume: bool = False,
         allow_changed_data: bool = False,
         validate_every_n_steps: int | None = None,
         pad_evaluation: bool = False,
+        batch_weights: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        given: Any = (blocks,) if isinstance(blocks, Block | type | str) else blocks
-        self.blocks: tuple[Block, ...] = tuple(given)
-        for block in self.blocks:
-            if not isinstance(block, Block):
-                raise Refused(
-                    f"ChainStrategy takes a list of block instances, such as [Ema()], but got {block!r}."
-                )
+        self.blocks = blocks_from(blocks)
         every = validate_every_n_steps
         if every is not None and (type(every) is not int or every < 1):
             raise Refused(f"validate_every_n_steps={every!r}: it should be a whole number, 1 or more.")
@@ -88,6 +86,7 @@ class ChainStrategy(ProcessStrategy):
         self.exact_resume = exact_resume or plan.pace is Pace.FREE or plan.model_parallel_size > 1
         self.allow_changed_data, self.pad_evaluation = allow_changed_data, pad_evaluation
         self.validate_every_n_steps = validate_every_n_steps
+        self.batch_weights = True if batch_weights is None and self.blocks else batch_weights
         self.seed = 0
         self.checkpoints = contents.ChainCheckpoints(self, sharded=self.splits != Split.NOTHING)
         self.resume_state: ResumeState | None = None
@@ -100,6 +99,12 @@ class ChainStrategy(ProcessStrategy):
         self._as_read: dict[str, Any] | None = None
         self._evaluating = False
         self._undo, self._evaluation = ExitStack(), ExitStack()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy keeps the settings and the blocks' state, but nothing that only a running call uses."""
+        running = ("_chain", "_stepper", "_signals", "_callback_state", "resume_state")
+        stacks = {"_undo": ExitStack(), "_evaluation": ExitStack()}
+        return {**super().__getstate__(), **dict.fromkeys(running), **stacks}
 
     @property
     def chain(self) -> Chain:
@@ -128,6 +133,12 @@ class ChainStrategy(ProcessStrategy):
         return self._module.trainer.state.fn == TrainerFn.FITTING
 
     # Setting up and tearing down
+
+    def connect(self, model: pl.LightningModule) -> None:
+        super().connect(model)
+        data = internals.data_of(model)
+        packages.common_package({"the module": model, "the data": data})
+        hyperparameters.allow_configs_of(model, data)
 
     def setup_distributed(self) -> None:
         super().setup_distributed()
@@ -183,7 +194,9 @@ class ChainStrategy(ProcessStrategy):
     def _start_fit(self, trainer: pl.Trainer, chain: Chain) -> None:
         chain.precision.begin_compute()
         self.start_ddp(chain, self.is_stock, self.exact_resume)
-        self._stepper = (StockStepper if self.is_stock else Stepper)(self, chain, self._batch_share)
+        self._stepper = (StockStepper if self.is_stock else Stepper)(
+            self, chain, self._batch_share, self.batch_weights
+        )
         chain.precision.end_compute()
         if not self.is_stock:
             self._signals = DeferredSignals(trainer)
@@ -207,6 +220,7 @@ class ChainStrategy(ProcessStrategy):
         # The ranks send their weights back to this process, whose module needs the same parameters.
         self.seed = _global_seed()
         self.convert_module()
+        hyperparameters.allow_configs_of(self._module)
 
     def state_for_main_process(self) -> bytes:
         return self.checkpoints.retained.to_bytes()
@@ -222,7 +236,7 @@ class ChainStrategy(ProcessStrategy):
         """Wraps a user's loader for ``stage``. ``stock`` prepares one as Lightning would."""
         loader = loaders.unwrapped(loader)
         if stage == RunningStage.TRAINING and self.exact_resume:
-            context = LoaderContext(self.ranks, lambda: self.seed, self.allow_changed_data)
+            context = LoaderContext(self.ranks, partial(getattr, self, "seed"), self.allow_changed_data)
             return loaders.resumable(loader, context, shard, stock)
         if stage == RunningStage.VALIDATING and self.exact_resume:
             loader = without_lasting_randomness(loader)
@@ -362,7 +376,7 @@ class ChainStrategy(ProcessStrategy):
             self.checkpoints.synchronize_workers(checkpoint)
             self._check_replicas()
             resume = self.resume_state.state_dict(str(filepath)) if self.resume_state and resumable else None
-            contents.make_hyperparameters_plain(checkpoint, keep_objects=not self.exact_resume)
+            hyperparameters.make_loadable(checkpoint, keep_objects=not self.exact_resume)
             with self.checkpoints.added_to(checkpoint, str(filepath), resume, self.seed):
                 super().save_checkpoint(checkpoint, filepath, storage_options)
 

@@ -9,6 +9,7 @@ from pytorch_lightning.loggers import CSVLogger, Logger, TensorBoardLogger
 from trainer.app.config import targets
 from trainer.app.config.schema import Config
 from trainer.chain import Refused
+from trainer.engine.lightning.packages import in_either
 
 # The arguments by which Lightning's loggers name a run.
 _RUN_ARGUMENTS = ("version", "id", "run_id", "experiment_key")
@@ -30,9 +31,9 @@ def build_loggers(config: Any, versions: dict[str, Any], step: int, is_first: bo
         if version is not None:
             section = _resuming_version(key, section, version, step)
         logger = targets.build(key, section)
-        if not isinstance(logger, Logger):
+        if not isinstance(logger, in_either(Logger)):
             raise Refused(f"{key}._target_ gave a {type(logger).__name__}, which is not a Lightning logger.")
-        if isinstance(logger, CSVLogger) and version is not None and is_first:
+        if isinstance(logger, in_either(CSVLogger)) and version is not None and is_first:
             _keep_rows(logger, step)
         loggers[key] = logger
     return loggers
@@ -45,7 +46,7 @@ def _resuming_version(key: str, section: Config, version: str | int, step: int) 
     extra = {}
     if accepted and all(section.get(name) is None for name in _RUN_ARGUMENTS):
         extra[accepted[0]] = version
-    if isinstance(target, type) and issubclass(target, TensorBoardLogger):
+    if isinstance(target, type) and issubclass(target, in_either(TensorBoardLogger)):
         # Hides what a killed run logged after its last checkpoint.
         extra["purge_step"] = step
     return {**section, **extra}

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import pytorch_lightning as pl
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
-from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import nn
 
 from trainer.app.build.blocks import build_blocks as build_blocks
@@ -21,6 +20,7 @@ from trainer.chain import Refused
 from trainer.chain.distributed.group import Ranks
 from trainer.chain.errors import Problems
 from trainer.engine.data.fingerprint import digest
+from trainer.engine.lightning.packages import in_either, is_overridden
 
 T = TypeVar("T")
 
@@ -166,17 +166,17 @@ def refuse_if_caused_by_input(error: Exception, data: pl.LightningDataModule) ->
     if isinstance(error, RuntimeError) and "in loading state_dict" in str(error):
         first = " ".join(str(error).splitlines()[1].split())[:300]
         raise Refused(f"The checkpoint does not fit the task as it is now built: {first} Undo that change.")
-    if isinstance(error, MisconfigurationException | FileNotFoundError):
+    if isinstance(error, in_either(MisconfigurationException, FileNotFoundError)):
         raise Refused(str(error)) from error
 
 
 def _expect(key: str, built: object, kind: type[T]) -> T:
-    if isinstance(built, kind):
+    if isinstance(built, in_either(kind)):
         return built
-    fix = "Name a class that derives from it."
-    if any(base.__module__.startswith("lightning.pytorch") for base in type(built).__mro__):
-        fix = "Import pytorch_lightning in place of lightning."
-    raise Refused(f"{key}._target_ gave a {type(built).__name__}, which is not a {kind.__name__}. {fix}")
+    raise Refused(
+        f"{key}._target_ gave a {type(built).__name__}, which is not a {kind.__name__}. "
+        "Name a class that derives from it."
+    )
 
 
 class _DataAttributes:

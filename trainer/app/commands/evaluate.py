@@ -2,12 +2,11 @@
 
 import logging
 
-from pytorch_lightning.utilities.model_helpers import is_overridden
-
 from trainer.app.commands.trained_run import TrainedRun
 from trainer.app.run.folder import write_json
 from trainer.chain import Refused
 from trainer.engine.callbacks.progress import format_metrics
+from trainer.engine.lightning.packages import is_overridden
 
 log = logging.getLogger("trainer")
 

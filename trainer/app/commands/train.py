@@ -24,6 +24,7 @@ from trainer.app.build.task import (
     refuse_if_caused_by_input,
 )
 from trainer.app.build.token_budget import TokenPace
+from trainer.app.build.trainer import build_trainer
 from trainer.app.commands.plan.command import explain_out_of_memory, resolve_auto
 from trainer.app.commands.plan.machine import room_for_a_copy
 from trainer.app.config import targets
@@ -40,6 +41,7 @@ from trainer.engine.callbacks.throughput import Throughput
 from trainer.engine.callbacks.token_counter import TokenCounter
 from trainer.engine.checkpoint.async_writer import AsyncWriter
 from trainer.engine.lightning.internals import callbacks_of
+from trainer.engine.lightning.packages import in_either
 from trainer.engine.lightning.supervision import leave_signals_alone
 
 log = logging.getLogger("trainer")
@@ -86,7 +88,7 @@ def _fit(job: Job, settings: Settings, context: RankContext, callbacks: Sequence
     recorder = Recorder(job, supervisor, loggers)
     recorder.throughput = _build_throughput(settings, task, data, recorder)
     try:
-        trainer = _build_trainer(settings, context.topology, blocks, recorder, callbacks)
+        trainer = _build_trainer(settings, context.topology, blocks, recorder, callbacks, task, data)
         trainer.fit(task, datamodule=data, ckpt_path=checkpoint, weights_only=not settings.checkpoint.trust)
     except Exception as error:
         if not supervisor.started:
@@ -193,6 +195,8 @@ def _build_trainer(
     blocks: list[Block],
     recorder: Recorder,
     callbacks: Sequence[pl.Callback],
+    task: pl.LightningModule,
+    data: pl.LightningDataModule,
 ) -> pl.Trainer:
     supervisor = recorder.supervisor
     arguments = settings.trainer.model_dump()
@@ -201,6 +205,7 @@ def _build_trainer(
     strategy = TrainingStrategy(
         blocks,
         exact_resume=True,
+        batch_weights=True,
         allow_changed_data=settings.checkpoint.allow_changed_data,
         validate_every_n_steps=interval if in_steps else None,
         timeout=timedelta(seconds=settings.cluster.timeout),
@@ -216,7 +221,7 @@ def _build_trainer(
         _keep_overrides(targets.build(key, section), key, recorder.job)
         for key, section in targets.sections_in("callbacks", settings.callbacks).items()
     ]
-    has_bar = any(isinstance(callback, ProgressBar) for callback in configured)
+    has_bar = any(isinstance(callback, in_either(ProgressBar)) for callback in configured)
     throughput = strategy.throughput = recorder.throughput
     progress = Progress(supervisor, settings.trainer.enable_progress_bar and not has_bar, throughput)
     # The counter ends a run before the supervisor looks, and the speed's history starts in an open folder.
@@ -237,13 +242,13 @@ def _build_trainer(
         default_root_dir=recorder.job.folder.path,
         logger=[*recorder.loggers.values(), supervisor.logger],
         callbacks=[*callbacks, *configured, PlateauStepper(), *own_callbacks],
-        enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in configured),
+        enable_checkpointing=any(isinstance(callback, in_either(Checkpoint)) for callback in configured),
         enable_progress_bar=has_bar,
         plugins=targets.build_all("trainer.plugins", arguments["plugins"]),
         profiler=build_profiler(arguments["profiler"], recorder.job.folder.path, node),
     )
     with targets.refusing("trainer"):
-        trainer = Trainer(**arguments)
+        trainer = build_trainer(Trainer, task, data, **arguments)
     trainer.before = recorder.job.saved
     trainer.changed = recorder.job.changed_keys
     if throughput is not None and throughput.counter.budget is not None:

@@ -10,6 +10,7 @@ import pytorch_lightning as pl
 from trainer.app.build.blocks import build_blocks
 from trainer.app.build.data import setup_of
 from trainer.app.build.task import build_task, builds_layers_in_hooks, evaluation_arguments
+from trainer.app.build.trainer import build_trainer
 from trainer.app.config.schema import Settings
 from trainer.app.launch.ranks import RankContext
 from trainer.app.launch.topology import JoinedEnvironment
@@ -37,7 +38,10 @@ class TrainedRun:
         self.step = contents.get("global_step")
         self.task, self.data = build_task(settings, context.ranks, context.local_rank, contents)
         self.strategy = _CommandStrategy(settings, context.topology.world_size)
-        self.trainer = pl.Trainer(
+        self.trainer = build_trainer(
+            pl.Trainer,
+            self.task,
+            self.data,
             strategy=self.strategy,
             accelerator=context.topology.accelerator,
             devices=context.topology.devices,

@@ -234,6 +234,7 @@ class _CallCheck:
             if f"{self.key}.".startswith(f"{key}.")
             for name in _BASE_CLASSES[key]
         ]
+        names += [name.replace("pytorch_lightning", "lightning.pytorch") for name in names]
         bases = []
         if self.owner is not None:
             names += _ARGUMENT_BASE_CLASSES

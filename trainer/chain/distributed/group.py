@@ -53,6 +53,10 @@ class Ranks:
         self._partition = [self.members]
         self._traffic = _Traffic()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A Trainer's loaders hold this, and process groups cannot be copied. A copy's collectives fail."""
+        return {**vars(self), **dict.fromkeys(("group", "host_group"), "not copied")}
+
     @property
     def process_group(self) -> Any:
         """``group``, for functions of torch that do not take None for the default one."""

@@ -166,8 +166,8 @@ class Supervisor(BoundaryCallback):
             self._save(trainer, best)
         elif (best or self._save_is_due) and not self.watch.streak:
             self._save(trainer, best, continues=True)
-        if may_be_best and candidate is None:
-            self._check_monitor(trainer)
+        if (may_be_best or ending) and candidate is None:
+            self._check_monitor(trainer, ending)
         if signal and not ending:
             raise Stopped(signal)
 
@@ -214,16 +214,26 @@ class Supervisor(BoundaryCallback):
         score = _world(trainer).broadcast_object(math.nan if score is None else float(score))
         return Best(monitor, self.policy.mode, score, trainer.global_step) if math.isfinite(score) else None
 
-    def _check_monitor(self, trainer: pl.Trainer) -> None:
-        """Saves and refuses the run if the user has asked to monitor a metric that is not logged."""
+    def _check_monitor(self, trainer: pl.Trainer, ending: bool) -> None:
+        """Saves and refuses the run if the user has asked to monitor a metric that is not logged.
+
+        If the metric is only the default one, the run warns at its end.
+        """
         monitor = self.policy.monitor
         logged = _world(trainer).broadcast_object([*trainer.callback_metrics])
-        if monitor not in (None, DEFAULT_MONITOR) and not monitored(dict.fromkeys(logged, True), monitor):
+        if monitor is None or monitored(dict.fromkeys(logged, True), monitor):
+            return
+        if monitor != DEFAULT_MONITOR:
             self._save(trainer, None)
             raise Refused(
                 f"checkpoint.monitor: the task has not logged {monitor}. "
                 f"{suggest(str(monitor), logged, 'It logs')} "
                 f"Step {trainer.global_step} is saved: resume with the right name."
+            )
+        if ending and self.best is None and trainer.is_global_zero:
+            log.warning(
+                f"There is no best.ckpt, because the run never logged {monitor}. It logged: "
+                f"{', '.join(logged) or 'nothing'}. Set checkpoint.monitor to another metric, or to null."
             )
 
     # Divergence

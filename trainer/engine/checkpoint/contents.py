@@ -19,7 +19,7 @@ from trainer.chain.errors import Problems
 from trainer.chain.optimizer_modes import STATE_KEY
 from trainer.chain.runtime import State
 from trainer.chain.trees import map_leaves
-from trainer.engine.checkpoint import block_state, optimizer_state, serialize
+from trainer.engine.checkpoint import block_state, optimizer_state
 from trainer.engine.checkpoint.base_reference import BaseReference
 from trainer.engine.checkpoint.parameter_names import members
 from trainer.engine.checkpoint.rank_states import gather_for_checkpoint
@@ -56,6 +56,10 @@ class ChainCheckpoints:
         self.base = BaseReference()
         self._chain: Chain | None = None
         self._uses_retained = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is like the main process after a spawned fit: it has the retained state, and no chain."""
+        return {**vars(self), "fit": None, "_chain": None}
 
     @property
     def _module(self) -> nn.Module:
@@ -277,14 +281,3 @@ def _check_conversion_settings(saved: State, module: nn.Module) -> None:
                     "the checkpoint's weights depend on it. Keep it, or start a new run."
                 )
     problems.refuse()
-
-
-def make_hyperparameters_plain(checkpoint: State, keep_objects: bool) -> None:
-    """Turns configs into plain containers, which ``torch.load`` reads with ``weights_only=True``."""
-    for prefix in ("", "datamodule_"):
-        key = f"{prefix}hyper_parameters"
-        if key in checkpoint:
-            checkpoint[key] = serialize.plain(checkpoint[key], keep_objects)
-            if f"{prefix}hparams_type" in checkpoint:
-                # A class cannot be loaded safely. Given any name, Lightning makes an AttributeDict.
-                checkpoint[f"{prefix}hparams_type"] = "AttributeDict"

@@ -250,6 +250,10 @@ class RequestSampler:
     def __iter__(self) -> Iterator[Any]:
         return self.requests
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A generator cannot be pickled, and each pass sets new requests."""
+        return {}
+
 
 class DatasetProxy:
     """The base of the datasets that wrap a user's dataset.

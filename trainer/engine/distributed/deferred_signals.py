@@ -11,13 +11,16 @@ from typing import Any
 import pytorch_lightning as pl
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
+from trainer.engine.lightning.internals import signal_environment
+from trainer.engine.lightning.packages import class_like
+
 
 class DeferredSignals:
     """Create it before Lightning installs its handlers. Lightning restores the earlier ones after the fit."""
 
     def __init__(self, trainer: pl.Trainer) -> None:
         self.trainer = trainer
-        environment = trainer.strategy.cluster_environment  # type: ignore[attr-defined]
+        environment = signal_environment(trainer)
         numbers = [getattr(environment, "requeue_signal", None)]
         if trainer.world_size > 1:
             numbers.append(signal.SIGTERM)
@@ -47,4 +50,4 @@ class DeferredSignals:
                 self._handlers[number](number, None)
                 self._received.discard(number)
         if self.trainer.received_sigterm:
-            raise SIGTERMException
+            raise class_like(SIGTERMException, self.trainer)

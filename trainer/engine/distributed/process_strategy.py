@@ -5,7 +5,7 @@ import logging
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, cast
 
 import torch
 import torch.distributed as dist
@@ -27,7 +27,7 @@ from trainer.engine.checkpoint.io import CheckpointNotWritten, SafeCheckpointIO
 from trainer.engine.checkpoint.sharded.load import open_folder, parameters_hidden
 from trainer.engine.distributed.buffers import broadcast_named
 from trainer.engine.distributed.network import choose_gloo_interface
-from trainer.engine.lightning import internals
+from trainer.engine.lightning import construction, internals, packages
 
 
 class _OneProcess(LightningEnvironment):
@@ -46,10 +46,23 @@ class ProcessStrategy(DDPStrategy):
     splits = Split.NOTHING
     """The most that any block shards over the ranks."""
 
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        # One process never builds DDP, and so would never notice a misspelt argument.
+    def __init__(
+        self,
+        *,
+        start_method: Literal["popen", "spawn", "fork", "forkserver"] | None = None,
+        find_unused_parameters: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        # LightningCLI passes every argument that it finds, so None must mean the default. The two that are
+        # named here have other defaults in the base classes.
+        kwargs |= {"start_method": start_method, "find_unused_parameters": find_unused_parameters}
         known = inspect.signature(DistributedDataParallel).parameters
+        defaults = {*known, "start_method"}
+        super().__init__(
+            **{k: value for k, value in kwargs.items() if value is not None or k not in defaults}
+        )
+        self._was_given_start_method = start_method is not None
+        # One process never builds DDP, and so would never notice a misspelt argument.
         if unknown := self._ddp_kwargs.keys() - known.keys():
             name = min(unknown)
             choices = [
@@ -67,6 +80,25 @@ class ProcessStrategy(DDPStrategy):
         self._warned_of_async_logging = False
         self.uneven_batches = False
         """Whether the ranks' batches may differ in size at this moment."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes its own process groups."""
+        return {**super().__getstate__(), "mesh": Mesh(Ranks()), "writer": None, "_writing_ranks": None}
+
+    @property
+    def stock(self) -> DDPStrategy:
+        """This strategy with the methods of Lightning's own, in the Trainer's package."""
+        return cast(DDPStrategy, super())
+
+    @property
+    def accelerator(self) -> Any:
+        return self._accelerator
+
+    @accelerator.setter
+    def accelerator(self, accelerator: Any) -> None:
+        # This is the first that a new Trainer does with its strategy.
+        construction.join_trainer(self)
+        self._accelerator = accelerator
 
     @property
     def world(self) -> Ranks:
@@ -106,16 +138,19 @@ class ProcessStrategy(DDPStrategy):
         return isinstance(self._launcher, internals.ReturningLauncher)
 
     def _configure_launcher(self) -> None:
-        self.requested_precision = internals.requested_precision()
+        self.requested_precision = construction.requested_precision()
+        if not self._was_given_start_method and construction.is_interactive(self):
+            self._start_method = "fork"
         if self.num_processes * self.num_nodes == 1:
             self._launcher = None
             if not self._was_given_environment and (self.world_size, self.global_rank) != (1, 0):
                 # Lightning runs one device without a cluster environment, also under srun or torchrun.
-                self.cluster_environment = _OneProcess()
+                self.cluster_environment = packages.adapt(_OneProcess(), self)
         elif self._start_method == "popen":
             super()._configure_launcher()
         else:
-            self._launcher = internals.ReturningLauncher(self, start_method=self._start_method)
+            launcher = internals.ReturningLauncher(self, start_method=self._start_method)
+            self._launcher = packages.adapt(launcher, self)
 
     def setup_distributed(self) -> None:
         if self.world_size == 1:
@@ -307,3 +342,6 @@ class ProcessStrategy(DDPStrategy):
         shared = self.world.broadcast_object(failure)
         if shared is not None:
             raise failure or shared
+
+
+construction.pass_for_a_strategy_of_lightning(ProcessStrategy)

@@ -14,7 +14,6 @@ from typing import Any, cast
 
 import pytorch_lightning as pl
 from pytorch_lightning.callbacks import Checkpoint
-from pytorch_lightning.loops import _TrainingEpochLoop
 from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signature
 from torchmetrics import Metric
 
@@ -25,6 +24,8 @@ from trainer.engine.boundary import BoundaryCallback
 from trainer.engine.lightning import results
 from trainer.engine.lightning.async_batches import WorkerBatches
 from trainer.engine.lightning.internals import callbacks_of, method_disabled, validates_by_time
+from trainer.engine.lightning.loops import EpochLoop
+from trainer.engine.lightning.packages import extend
 from trainer.engine.lightning.resume_epoch_loop import DataCursors, ExactEpochLoop
 from trainer.engine.lightning.resume_fit_loop import ExactFitLoop, make_exact
 
@@ -212,7 +213,7 @@ class AsyncEpochLoop(ExactEpochLoop):
         if not validates_by_time(self.trainer) or self.at_barrier or self.trainer.should_stop:
             return super()._should_check_val_fx(data_fetcher)
         # The workers can agree on the time only at a barrier.
-        if _TrainingEpochLoop._should_check_val_fx(self, data_fetcher):
+        if super(EpochLoop, self)._should_check_val_fx(data_fetcher):
             self.wants_barrier = True
         return False
 
@@ -319,6 +320,6 @@ def _never() -> bool:
 def make_async(trainer: pl.Trainer) -> None:
     """Gives the Trainer's fit loop and epoch loop the classes for asynchronous training."""
     loop = make_exact(trainer)
-    loop.__class__ = AsyncFitLoop
-    loop.epoch_loop.__class__ = AsyncEpochLoop
+    extend(loop, AsyncFitLoop)
+    extend(loop.epoch_loop, AsyncEpochLoop)
     loop.clear_position()

@@ -1,8 +1,8 @@
 """Small extensions of the Trainer, and access to what it does not make public."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Protocol, TypeVar, cast
 
 import pytorch_lightning as pl
@@ -10,20 +10,20 @@ from pytorch_lightning.strategies.launchers.multiprocessing import _MultiProcess
 from pytorch_lightning.trainer import call
 from pytorch_lightning.trainer.connectors.data_connector import _DataConnector
 from pytorch_lightning.trainer.states import RunningStage
-from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.autograd import Variable
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from trainer.engine.lightning.host import host_of
+from trainer.engine.lightning.packages import extend, in_either, is_overridden
 
 C = TypeVar("C")
 
 
 def callbacks_of(trainer: pl.Trainer, kind: type[C]) -> list[C]:
     """Returns the Trainer's callbacks of class ``kind``, in order."""
-    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
+    return [callback for callback in trainer.callbacks if isinstance(callback, in_either(kind))]  # type: ignore[attr-defined]
 
 
 @contextmanager
@@ -48,19 +48,6 @@ def method_disabled(owners: Iterable[object], name: str) -> Iterator[None]:
         for owner in owners:
             stack.enter_context(method_replaced(owner, name, lambda *args, **kwargs: None))
         yield
-
-
-def requested_precision() -> str | int | None:
-    """Returns the ``precision`` argument of the Trainer that is being built, or None if there is none.
-
-    On a CPU Lightning turns ``16-mixed`` into bf16 before the strategy sees it, and keeps no record. So the
-    constructor's stack frame is the only source.
-    """
-    constructor = inspect.unwrap(pl.Trainer.__init__).__code__
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not constructor:
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals["precision"]
 
 
 def call_before_optimizer_step_hooks(trainer: pl.Trainer, optimizer: Optimizer) -> None:
@@ -93,6 +80,21 @@ def validates_by_time(trainer: pl.Trainer) -> bool:
     return trainer._val_check_time_interval is not None  # type: ignore[attr-defined]
 
 
+def data_of(module: pl.LightningModule) -> object:
+    """Returns the data of the Trainer's call, which takes the other package's data module for a loader."""
+    trainer = module._trainer
+    if trainer is None:
+        return None
+    loop = trainer._active_loop
+    loaders = None if loop is None else loop._data_source.instance
+    return loaders if trainer.datamodule is None else trainer.datamodule  # type: ignore[attr-defined]
+
+
+def signal_environment(trainer: pl.Trainer) -> object:
+    """Returns the cluster environment for which Lightning installs signal handlers, also on one device."""
+    return trainer._accelerator_connector.cluster_environment
+
+
 def once_gradients_are_computed(loss: Tensor, callback: Callable[[], None]) -> None:
     """Has the backward pass call ``callback`` at its end, before DDP waits for its all-reduce."""
     loss.register_hook(lambda _: Variable._execution_engine.queue_callback(callback))
@@ -123,24 +125,14 @@ class _StrategyDataConnector(_DataConnector):
     """Lets the strategy prepare each loader, and offers it Lightning's own preparation as a function."""
 
     def _prepare_dataloader(self, dataloader: object, shuffle: bool, mode: RunningStage) -> object:
-        connector = self.trainer._accelerator_connector
-        wanted = connector.use_distributed_sampler
-        shard = wanted and self.trainer.world_size > 1
-
-        def stock(loader: object) -> object:
-            # Lightning would add a DistributedSampler under any DDPStrategy, even in a single process.
-            connector.use_distributed_sampler = shard
-            try:
-                return _DataConnector._prepare_dataloader(self, loader, shuffle, mode)
-            finally:
-                connector.use_distributed_sampler = wanted
-
+        shard = self.trainer._accelerator_connector.use_distributed_sampler and self.trainer.world_size > 1
+        stock = partial(super()._prepare_dataloader, shuffle=shuffle, mode=mode)
         return host_of(self.trainer).prepare_loader(dataloader, mode, shard, stock)
 
 
 def prepare_loaders_with_strategy(trainer: pl.Trainer) -> None:
     """Makes the Trainer pass every loader through the strategy's ``prepare_loader``."""
-    trainer._data_connector.__class__ = _StrategyDataConnector
+    extend(trainer._data_connector, _StrategyDataConnector)
 
 
 class SpawningStrategy(Protocol):

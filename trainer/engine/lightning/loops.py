@@ -21,6 +21,7 @@ from trainer.engine.lightning.internals import (
     prepare_loaders_with_strategy,
     validates_by_time,
 )
+from trainer.engine.lightning.packages import extend
 
 
 class FitLoop(_FitLoop):
@@ -185,4 +186,4 @@ def extend_loops(trainer: pl.Trainer, strategy: LoopHost) -> None:
         (trainer.predict_loop, PredictionLoop),
     ):
         if not isinstance(loop, cls):
-            loop.__class__ = cls
+            extend(loop, cls)

@@ -18,6 +18,7 @@ from torchmetrics import Metric
 
 from trainer.chain.distributed.group import Ranks
 from trainer.engine.lightning.internals import callbacks_of
+from trainer.engine.lightning.packages import adapt, class_like, extend, in_either
 
 # The fields of _Metadata that are plain values.
 _META = (
@@ -35,9 +36,9 @@ class _RestoredMetadata(_Metadata):
     """
 
     def __ne__(self, other: object) -> bool:
-        if isinstance(other, _Metadata) and _reduction(other) == _reduction(self):
+        if isinstance(other, in_either(_Metadata)) and _reduction(other) == _reduction(self):
             vars(self).update(vars(other))
-            self.__class__ = _Metadata  # type: ignore[assignment]
+            extend(self, _Metadata)
             return False
         return True
 
@@ -63,11 +64,11 @@ def _serialize(result: _ResultMetric) -> dict[str, Any]:
 
 def _restore(saved: dict[str, Any], trainer: pl.Trainer) -> _ResultMetric:
     """Rebuilds a result from what ``_serialize`` returned."""
-    meta = _RestoredMetadata(**saved["meta"])
+    meta = adapt(_RestoredMetadata(**saved["meta"]), trainer)
     meta.sync = _Sync(
         fn=trainer.strategy.reduce, _should=saved["sync"], rank_zero_only=saved["rank_zero_only"]
     )
-    result = _ResultMetric(meta, is_tensor=saved["value"] is not None)
+    result = class_like(_ResultMetric, trainer)(meta, is_tensor=saved["value"] is not None)
     result.value = saved["value"]
     if saved["count"] is not None:
         result.cumulated_batch_size = saved["count"]
@@ -86,7 +87,7 @@ def find_metrics(trainer: pl.Trainer) -> dict[str, Metric]:
     modules = dict(trainer.lightning_module.named_modules())
     for callback in callbacks_of(trainer, pl.Callback):
         for name, value in vars(callback).items():
-            if isinstance(value, torch.nn.Module) and not isinstance(value, pl.LightningModule):
+            if isinstance(value, torch.nn.Module) and not isinstance(value, in_either(pl.LightningModule)):
                 modules.update(value.named_modules(prefix=f"{callback.state_key}:{name}"))
     return {name: module for name, module in modules.items() if isinstance(module, Metric)}
 

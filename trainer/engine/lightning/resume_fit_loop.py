@@ -22,6 +22,7 @@ from trainer.engine.lightning import results
 from trainer.engine.lightning.host import LoopHost, ResumeHooks, host_of
 from trainer.engine.lightning.internals import callbacks_of
 from trainer.engine.lightning.loops import EpochLoop, FitLoop
+from trainer.engine.lightning.packages import extend
 from trainer.engine.lightning.resume_epoch_loop import ExactEpochLoop, ExactValidationLoop, Stage
 from trainer.engine.lightning.running_hook import RunningHook
 
@@ -379,9 +380,9 @@ class ExactFitLoop(FitLoop):
 def make_exact(trainer: pl.Trainer) -> ExactFitLoop:
     """Gives the Trainer's fit loop, and the loops that it runs, the classes for exact resume."""
     loop = cast(ExactFitLoop, trainer.fit_loop)
-    loop.__class__ = ExactFitLoop
-    loop.epoch_loop.__class__ = ExactEpochLoop
-    loop.epoch_loop.val_loop.__class__ = ExactValidationLoop
+    extend(loop, ExactFitLoop)
+    extend(loop.epoch_loop, ExactEpochLoop)
+    extend(loop.epoch_loop.val_loop, ExactValidationLoop)
     loop.running_hook = RunningHook(trainer)
     loop.clear_position()
     return loop

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 
 import pytorch_lightning as pl
 from pytorch_lightning.callbacks import Checkpoint, EarlyStopping, ProgressBar, Timer
-from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from trainer.engine.lightning.internals import callbacks_of, method_replaced
+from trainer.engine.lightning.packages import in_either, is_overridden
 
 _CLOSING_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
 
@@ -50,16 +50,16 @@ class RunningHook:
         key, _, hook = self.action.removeprefix("[Callback]").rpartition(".")
         callbacks = callbacks_of(self.trainer, pl.Callback)
         # At an epoch's end, these run after the module's hook, and all other callbacks before it.
-        monitors = (EarlyStopping, Checkpoint) if hook == "on_train_epoch_end" else ()
+        monitors = in_either(EarlyStopping, Checkpoint) if hook == "on_train_epoch_end" else ()
         order = [
             *(callback for callback in callbacks if not isinstance(callback, monitors)),
             self.trainer.lightning_module,
             *(callback for callback in callbacks if isinstance(callback, monitors)),
         ]
-        keys = [owner.state_key if isinstance(owner, pl.Callback) else None for owner in order]
+        keys = [None if owner is self.trainer.lightning_module else owner.state_key for owner in order]
         later = order[keys.index(key) + 1 :] if key in keys else order
         return any(
-            is_overridden(hook, owner, pl.Callback if isinstance(owner, pl.Callback) else None)
+            is_overridden(hook, owner)
             for owner in later
-            if not isinstance(owner, Checkpoint | ProgressBar | Timer)
+            if not isinstance(owner, in_either(Checkpoint, ProgressBar, Timer))
         )

@@ -7,6 +7,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import (
     BaseFinetuning,
+    BatchSizeFinder,
     EarlyStopping,
     LearningRateFinder,
     ModelPruning,
@@ -14,7 +15,6 @@ from pytorch_lightning.callbacks import (
     StochasticWeightAveraging,
     WeightAveraging,
 )
-from pytorch_lightning.callbacks.early_stopping import EarlyStoppingReason
 from torch import Tensor
 
 from trainer.chain import Refused
@@ -26,10 +26,10 @@ from trainer.engine.resume.module_state import on_host
 _STOPPING_RULES = ("patience", "min_delta", "check_finite", "stopping_threshold", "divergence_threshold")
 # The setting that each of EarlyStopping's decisions depends on.
 _RULE_BEHIND = {
-    EarlyStoppingReason.PATIENCE_EXHAUSTED: "min_delta",
-    EarlyStoppingReason.NON_FINITE_METRIC: "check_finite",
-    EarlyStoppingReason.STOPPING_THRESHOLD: "stopping_threshold",
-    EarlyStoppingReason.DIVERGENCE_THRESHOLD: "divergence_threshold",
+    "PATIENCE_EXHAUSTED": "min_delta",
+    "NON_FINITE_METRIC": "check_finite",
+    "STOPPING_THRESHOLD": "stopping_threshold",
+    "DIVERGENCE_THRESHOLD": "divergence_threshold",
 }
 
 
@@ -73,11 +73,12 @@ class CallbackState:
         if self._mask_hook is not None:
             self._mask_hook.remove()
         self._built_groups = [optimizer.param_groups for optimizer in self.trainer.optimizers]
-        if callbacks_of(self.trainer, LearningRateFinder) and self.trainer.ckpt_path is not None:
-            raise Refused(
-                "LearningRateFinder cannot run in a resumed fit: it would search again and discard the "
-                "checkpoint's optimizer and position. Remove it, and set the learning rate that it found."
-            )
+        for finder, result in ((LearningRateFinder, "learning rate"), (BatchSizeFinder, "batch size")):
+            if callbacks_of(self.trainer, finder) and self.trainer.ckpt_path is not None:
+                raise Refused(
+                    f"{finder.__name__} cannot run in a resumed fit: it would search again and discard the "
+                    f"checkpoint's optimizer and position. Remove it, and set the {result} that it found."
+                )
 
     def before_loading_optimizers(self, checkpoint: State) -> None:
         """Undoes what fine-tuning callbacks did to the optimizers, and notes how far SWA had come."""
@@ -212,14 +213,14 @@ def _still_stops(stopper: EarlyStopping, rules: State, saved_rules: State | None
     if saved_rules is None or saved_rules["patience"] != rules["patience"]:
         stopper.patience = rules["patience"]
     reason = stopper.stopping_reason
-    if reason is EarlyStoppingReason.NOT_STOPPED:
+    if reason.name == "NOT_STOPPED":
         return False
-    rule = _RULE_BEHIND[reason]
+    rule = _RULE_BEHIND[reason.name]
     still_valid = saved_rules is None or saved_rules[rule] == rules[rule]
-    if reason is EarlyStoppingReason.PATIENCE_EXHAUSTED and saved_rules != rules:
+    if reason.name == "PATIENCE_EXHAUSTED" and saved_rules != rules:
         still_valid = still_valid and stopper.wait_count >= stopper.patience
     if not still_valid:
-        stopper.stopping_reason = EarlyStoppingReason.NOT_STOPPED
+        stopper.stopping_reason = type(reason).NOT_STOPPED
         stopper.stopping_reason_message = None
         stopper.stopped_epoch = 0
     return still_valid

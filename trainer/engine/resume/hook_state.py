@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager, contextmanager
 
 import pytorch_lightning as pl
 from pytorch_lightning.callbacks import Checkpoint, Timer
-from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from trainer.chain.runtime import State
 from trainer.engine.boundary import BoundaryCallback
 from trainer.engine.checkpoint.optimizer_state import hyperparameters
 from trainer.engine.data.fingerprint import digest
 from trainer.engine.lightning.internals import callbacks_of, method_disabled
+from trainer.engine.lightning.packages import in_either, is_overridden
 
 
 def take(trainer: pl.Trainer, hook: str) -> State:
@@ -89,6 +89,6 @@ def _callbacks(trainer: pl.Trainer, hook: str) -> list[pl.Callback]:
         callback
         for callback in callbacks_of(trainer, pl.Callback)
         # These keep track of files and of the clock, which do not go back.
-        if not isinstance(callback, Checkpoint | Timer | BoundaryCallback)
-        and is_overridden(hook, callback, pl.Callback)
+        if not isinstance(callback, in_either(Checkpoint, Timer, BoundaryCallback))
+        and is_overridden(hook, callback)
     ]

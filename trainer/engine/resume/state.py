@@ -7,7 +7,6 @@ from contextlib import contextmanager
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.utilities import rank_zero_info
-from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch.nn.parallel import DistributedDataParallel
 
 from trainer.chain import Phase, Refused
@@ -17,6 +16,7 @@ from trainer.engine.checkpoint import serialize
 from trainer.engine.checkpoint.io import copy_to_memory
 from trainer.engine.lightning import results
 from trainer.engine.lightning.host import host_of
+from trainer.engine.lightning.packages import is_overridden
 from trainer.engine.lightning.resume_fit_loop import ExactFitLoop
 from trainer.engine.resume import hook_state
 from trainer.engine.resume.callback_state import CallbackState, in_batch_norm_epoch
@@ -75,6 +75,8 @@ class ResumeState:
         self.run_end = RunEnd(self.loop, chain, callbacks)
         self.stopped_early: str | None = None
         """Why the checkpoint's run trains no further, if early stopping had ended it."""
+        self._is_resumed = trainer.ckpt_path is not None
+        """Whether the fit was given a checkpoint. The tuner also loads one, to undo its search."""
         self._groups_before_epoch: list[int] = []
         """How many parameter groups each optimizer had before the hooks at this epoch's start."""
         self._source = SavedRank(self.world.rank, same_replicas=True, same_mesh=True)
@@ -182,7 +184,8 @@ class ResumeState:
         hook_state.put_into(saved["rewind"], checkpoint)
         self.callbacks.before_loading_optimizers(checkpoint)
         self._checkpoint_copy = checkpoint_copy
-        self.loop.skip_sanity_check()
+        if self._is_resumed:
+            self.loop.skip_sanity_check()
 
     def _check_accumulation(self, saved_batches_per_update: int, saved_world_size: int) -> None:
         """Refuses a change after which the saved gradients of an unfinished update would be wrong."""

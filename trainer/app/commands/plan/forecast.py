@@ -33,6 +33,7 @@ from trainer.chain.distributed.mesh import Mesh
 from trainer.chain.errors import Problems
 from trainer.chain.optimizers import facts_of, rule_of
 from trainer.engine.dry_run import quiet_forward
+from trainer.engine.lightning.packages import in_either
 from trainer.engine.schedules import Constant
 
 log = logging.getLogger("trainer")
@@ -311,7 +312,7 @@ def _largest_batch(data: LightningDataModule) -> Any:
     if callable(largest_batch):
         return largest_batch()
     loader = data.train_dataloader()
-    if not isinstance(loader, CombinedLoader):
+    if not isinstance(loader, in_either(CombinedLoader)):
         loader = CombinedLoader(loader, "max_size_cycle")
     batches = (batch for batch, *_ in itertools.islice(iter(loader), _BATCHES_SAMPLED))
     largest = max(batches, key=batch_bytes, default=None)

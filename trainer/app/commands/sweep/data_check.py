@@ -7,7 +7,6 @@ from functools import partial
 
 import pytorch_lightning as pl
 from pytorch_lightning.utilities import CombinedLoader
-from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch.utils.data import IterableDataset
 
 from trainer.app.commands.job import set_up_job
@@ -23,6 +22,7 @@ from trainer.chain.distributed.group import Ranks
 from trainer.engine.callbacks.supervisor import strategy_of
 from trainer.engine.data.base import ALLOW_CHANGED_DATA, LoaderContext, is_ordinary
 from trainer.engine.data.map_style import MapStyleLoader
+from trainer.engine.lightning.packages import in_either, is_overridden
 
 log = logging.getLogger("trainer")
 
@@ -97,7 +97,7 @@ def _validation_fingerprints(trainer: pl.Trainer) -> list[str]:
     with randomness.preserved(randomness.generators_in([data])):
         randomness.reseed(0)
         loaders = source.val_dataloader()
-        combined = loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)
+        combined = loaders if isinstance(loaders, in_either(CombinedLoader)) else CombinedLoader(loaders)
         return [
             MapStyleLoader(loader, loader_context, shard=False).take_fingerprint()
             for loader in combined.flattened

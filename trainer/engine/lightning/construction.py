@@ -1,0 +1,70 @@
+"""What the strategy needs of a Trainer that is still being built.
+
+Lightning hands the strategy neither the Trainer nor its arguments until a fit starts, which is too late for
+these. So they are read from the constructors' stack frames.
+"""
+
+import inspect
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+import pytorch_lightning as pl
+from pytorch_lightning.trainer.connectors.accelerator_connector import _AcceleratorConnector
+from wrapt import register_post_import_hook
+
+from trainer.engine.lightning import packages
+
+
+class _Connector(_AcceleratorConnector):
+    """Lightning calls every DDPStrategy distributed, and then refuses its tuner and adds samplers."""
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.strategy.world_size > 1  # type: ignore[attr-defined]
+
+
+def _constructor_arguments(cls: type) -> Mapping[str, Any]:
+    codes = [inspect.unwrap(each.__init__).__code__ for each in packages.in_either(cls)]  # type: ignore[misc]
+    frame = inspect.currentframe()
+    while frame is not None and not any(frame.f_code is code for code in codes):
+        frame = frame.f_back
+    return {} if frame is None else frame.f_locals
+
+
+def pass_for_a_strategy_of_lightning(cls: type) -> None:
+    """Has ``lightning`` take instances of ``cls`` for strategies, until ``join_trainer`` adapts them."""
+    register_post_import_hook(
+        lambda module: module.Strategy.register(cls), f"{packages.LIGHTNING}.strategies"
+    )
+
+
+def join_trainer(strategy: object) -> None:
+    """Fits ``strategy`` and our callbacks to the package of the Trainer that is being built, if one is.
+
+    Raises:
+        Refused: If a callback is from the other package.
+    """
+    arguments = _constructor_arguments(pl.Trainer)
+    if not arguments:
+        return
+    trainer, given = arguments["self"], arguments["callbacks"]
+    callbacks = list(given) if isinstance(given, list | tuple) else [given]
+    named = {f"callbacks[{index}]": callback for index, callback in enumerate(callbacks)}
+    packages.adapt_all([strategy, *callbacks], packages.common_package({"the Trainer": trainer, **named}))
+    if connector := _constructor_arguments(_AcceleratorConnector).get("self"):
+        packages.extend(connector, _Connector)
+
+
+def requested_precision() -> str | int | None:
+    """Returns the ``precision`` argument of the Trainer that is being built, or None if there is none.
+
+    On a CPU Lightning turns ``16-mixed`` into bf16 before the strategy sees it, and keeps no record.
+    """
+    return _constructor_arguments(pl.Trainer).get("precision")
+
+
+def is_interactive(strategy: object) -> bool:
+    """Whether Lightning takes this process for a notebook, whose script cannot be started again."""
+    module = f"{packages.package_of(strategy)}.trainer.connectors.accelerator_connector"
+    return import_module(module)._IS_INTERACTIVE
