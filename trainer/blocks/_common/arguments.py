@@ -101,6 +101,8 @@ def is_plain_object(item: Any) -> bool:
     package = cls.__module__.partition(".")[0]
     return (
         cls.__new__ is object.__new__
+        # A C type that cannot be instantiated, such as torch.dtype, inherits that too, but has no attributes.
+        and (hasattr(item, "__dict__") or bool(_slots(cls)))
         and (package == "__main__" or package not in sys.stdlib_module_names)
         and not any(hasattr(cls, name) for name in ("__del__", "fit"))
     )
