@@ -18,10 +18,11 @@ from trainer import Refused
 from trainer.chain import Phase, Runtime
 from trainer.chain.distributed.group import Ranks
 from trainer.chain.distributed.mesh import Mesh
-from trainer.engine.checkpoint import block_state
+from trainer.engine.checkpoint import own_state
 from trainer.engine.checkpoint.io import FORMAT_VERSION, SafeCheckpointIO, peek
 from trainer.engine.checkpoint.sharded.lazy_tensor import read_like
-from trainer.engine.checkpoint.sharded.save import prepare_rank_files, write_folder
+from trainer.engine.checkpoint.sharded.parts import prepare_rank_files
+from trainer.engine.checkpoint.sharded.save import write_folder
 
 LAYOUTS = list(itertools.product([Replicate(), Shard(0), Shard(1)], repeat=2))
 # Neither dimension divides evenly.
@@ -101,8 +102,9 @@ def test_a_run_on_a_two_dimensional_mesh_resumes_exactly_and_on_other_meshes(tmp
 def load_rank_state(states, saved_mesh, mesh, rank):
     """Returns what a block receives on global rank ``rank`` of ``mesh``."""
     chain = mock.Mock(runtimes={"noting": mock.Mock(spec=Runtime)})
+    chain.site.weights = {}
     chain.site.mesh.shape, chain.site.world = mesh, Ranks(rank, torch.Size(mesh.values()).numel())
-    block_state.load_rank_state(chain, [{"noting": state} for state in states], saved_mesh)
+    own_state.load_rank_state(chain, [{"noting": state} for state in states], saved_mesh)
     return [call.args[0] for call in chain.runtimes["noting"].load_rank_state_dict.call_args_list]
 
 

@@ -38,6 +38,17 @@ def map_leaves(
     return function(path, tree)
 
 
+def merge_into(tree: dict[Any, Any], other: dict[Any, Any]) -> None:
+    """Adds to ``tree`` what only ``other`` has: keys of nested dicts, and entries of lists of names."""
+    for key, value in other.items():
+        own = tree.setdefault(key, value)
+        if isinstance(own, dict) and isinstance(value, dict):
+            merge_into(own, value)
+        elif type(own) is type(value) is list and all(isinstance(name, str) for name in (*own, *value)):
+            known = set(own)
+            tree[key] = own + [name for name in value if name not in known]
+
+
 def flatten(tree: Any, *, is_leaf: Callable[[Any], bool] | None = None) -> dict[Keys, Any]:
     """Returns the leaves that ``map_leaves`` would visit, by their keys and in the same order."""
     leaves: dict[Keys, Any] = {}

@@ -1,23 +1,19 @@
 """The blocks' state: in checkpoints, and between one Trainer call and the next."""
 
 import io
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from pytorch_lightning.utilities import move_data_to_device
-from torch import Tensor, nn
+from torch import nn
 
-from trainer.chain import Block, Phase, Refused
+from trainer.chain import Block, Phase, Site, deferred
 from trainer.chain.chain import Chain
 from trainer.chain.distributed import dtensor
-from trainer.chain.distributed.mesh import DATA_AXES
 from trainer.chain.errors import Problems
 from trainer.chain.runtime import State, overrides
-from trainer.chain.trees import flatten
-from trainer.engine.checkpoint.sharded.load import by_name
-from trainer.engine.checkpoint.torch_file import copy_to_memory
+from trainer.chain.trees import merge_into
+from trainer.engine.checkpoint.own_state import load_rank_state as load_rank_state
+from trainer.engine.checkpoint.sharded.load import by_name, held_part
 from trainer.engine.data.fingerprint import digest
 
 
@@ -56,65 +52,7 @@ def load_shared_state(chain: Chain, saved: State) -> None:
         chain.updates = list(saved["updates"])
     for name, runtime in chain.runtimes.items():
         if name in saved["blocks"]:
-            runtime.load_state_dict(by_name(saved["blocks"][name], chain.site))
-
-
-def model_axes(mesh_shape: Mapping[str, int]) -> list[tuple[str, int]]:
-    """Returns the axes along which a mesh splits the model, with their sizes, outermost first."""
-    return [(axis, size) for axis, size in mesh_shape.items() if axis not in DATA_AXES and size > 1]
-
-
-def load_rank_state(chain: Chain, states: Sequence[State], saved_mesh: Mapping[str, int]) -> None:
-    """Gives each block this rank's saved state.
-
-    If the data-parallel size has changed, that is the mean over the old ranks that held this rank's part of
-    the model.
-
-    Args:
-        chain: The started chain.
-        states: What ``rank_state`` returned, by global rank.
-        saved_mesh: The size of each mesh axis when they were saved.
-
-    Raises:
-        Refused: If a block has such state, and the model is now split in another way.
-    """
-    world = chain.site.world
-    before, now = model_axes(saved_mesh), model_axes(chain.site.mesh.shape)
-    # The model's axes are the innermost, so ranks that hold the same part of it lie this far apart.
-    stride = math.prod(size for _, size in now)
-    for name, runtime in chain.runtimes.items():
-        if name not in states[0]:
-            continue
-        saved = [state[name] for state in states]
-        if before != now:
-            if flatten(saved):
-                raise Refused(
-                    f"The model's split cannot change on resume, from {_describe(before)} to "
-                    f"{_describe(now)}: strategy.{name} saved state for each rank, which belongs to that "
-                    f"rank's part of the model. Keep the split, or resume without {name} to drop that state."
-                )
-        elif len(saved) == world.size:
-            runtime.load_rank_state_dict(copy_to_memory(saved[world.rank]))
-        else:
-            runtime.load_rank_state_dict(_mean(saved[world.rank % stride :: stride]))
-
-
-def _describe(axes: list[tuple[str, int]]) -> str:
-    return " and ".join(f"{axis}={size}" for axis, size in axes) or "no model axis"
-
-
-def _mean(values: list[Any]) -> Any:
-    """Averages floating-point tensors over the ranks that have them. Other values are the lowest rank's."""
-    first = values[0]
-    if isinstance(first, dict):
-        keys = dict.fromkeys(key for value in values for key in value)
-        return {key: _mean([value[key] for value in values if key in value]) for key in keys}
-    if isinstance(first, Tensor) and first.is_floating_point():
-        total = torch.zeros_like(first)
-        for value in values:
-            total += copy_to_memory(value)
-        return total.div_(len(values))
-    return copy_to_memory(first)
+            runtime.load_state_dict(by_name(held_part(saved["blocks"][name], chain.site), chain.site))
 
 
 def check_changes(chain: Chain, saved: State) -> None:
@@ -164,10 +102,18 @@ class RetainedState:
     def __init__(self) -> None:
         self.state: State | None = None
 
-    def keep(self, shared: State, rank_states: list[State], module: nn.Module) -> None:
-        """Keeps the state unsharded and on the CPU. All ranks call this."""
-        state = {"shared": dtensor.gathered(shared), "ranks": rank_states, "weights": _digest(module)}
-        self.state = move_data_to_device(state, torch.device("cpu"))
+    def keep(self, shared: State, rank_states: list[State], site: Site) -> None:
+        """Keeps the state whole and on the CPU. All ranks call this."""
+        if deferred.applies_to(site.module):
+            # No rank may hold the whole model, so the next Trainer call reads a checkpoint.
+            self.state = None
+            return
+        shared = move_data_to_device(dtensor.gathered(shared), torch.device("cpu"))
+        if any(weight.is_meta for weight in site.weights.values()):
+            # The next call may divide the layers among the stages in another way.
+            for blocks in site.mesh["pp"].all_gather_object(shared["blocks"]):
+                merge_into(shared["blocks"], blocks)
+        self.state = {"shared": shared, "ranks": rank_states, "weights": _digest(site.module)}
 
     def fits(self, module: nn.Module) -> bool:
         """Whether there is state, and ``module`` still has the weights that it was kept for."""

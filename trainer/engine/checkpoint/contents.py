@@ -96,7 +96,8 @@ class ChainCheckpoints:
             settings = optimizer_state.initial_settings(
                 self.strategy.optimizers, self.strategy.lr_scheduler_configs, chain.site.weights
             )
-            self.fit = _Fit(chain, settings, ReplicaStates(chain) if chain.pace is Pace.APART else None)
+            replicas = ReplicaStates(chain, self.sharded) if chain.pace is Pace.APART else None
+            self.fit = _Fit(chain, settings, replicas)
 
     @contextmanager
     def retaining(self, chain: Chain, on_rank_zero: bool) -> Iterator[None]:
@@ -109,7 +110,7 @@ class ChainCheckpoints:
         own = move_data_to_device(own, torch.device("cpu"))
         rank_states = world.gather_object(own) if on_rank_zero else [own] * world.size
         yield
-        self.retained.keep(block_state.shared_state(chain), rank_states, self._module)
+        self.retained.keep(block_state.shared_state(chain), rank_states, chain.site)
 
     # Saving
 

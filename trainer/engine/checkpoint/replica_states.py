@@ -12,28 +12,49 @@ from torch import Tensor
 
 from trainer.chain.base_weights import state_without_base
 from trainer.chain.chain import Chain
+from trainer.chain.distributed import dtensor
 from trainer.chain.runtime import State
-from trainer.engine.checkpoint.block_state import model_axes
+from trainer.chain.trees import flatten, map_leaves
+from trainer.engine.checkpoint.own_state import same_replica_layout
 from trainer.engine.checkpoint.parameter_names import Groups, reorder, same_members
 from trainer.engine.checkpoint.rank_states import gather_for_checkpoint
+from trainer.engine.checkpoint.sharded.load import by_name
 from trainer.engine.checkpoint.state_means import mean_of, mean_over_ranks
 from trainer.engine.checkpoint.torch_file import copy_to_memory
 from trainer.engine.data.fingerprint import digest
 
 
 class ReplicaStates:
-    """The replicas of one fit under ``Pace.APART``. It outlasts the fit, for checkpoints saved afterwards."""
+    """The replicas of one fit under ``Pace.APART``. It outlasts the fit, for checkpoints saved afterwards.
 
-    def __init__(self, chain: Chain) -> None:
+    Args:
+        chain: The started chain.
+        sharded: Whether checkpoints are folders, to which each rank writes its part of its replica.
+    """
+
+    def __init__(self, chain: Chain, sharded: bool) -> None:
         self.chain = chain
+        self.sharded = sharded
         self.world = chain.site.world
+        self.replicas = chain.site.mesh["dp_replicate"] if sharded else self.world
+        """The ranks that hold the same part of different replicas."""
         self.module = chain.site.module
         self._final: tuple[State, str] | None = None
         """Once the fit has ended: this rank's own replica, and a digest of the average that replaced it."""
 
     def _replica(self) -> State:
         blocks = {name: runtime.state_dict() for name, runtime in self.chain.runtimes.items()}
-        return _cpu_copy({"weights": state_without_base(self.chain.site), "blocks": blocks})
+        return _cpu_copy({"weights": self._held_weights(), "blocks": blocks})
+
+    def _held_weights(self) -> State:
+        state = state_without_base(self.chain.site)
+        return {name: value for name, value in state.items() if not getattr(value, "is_meta", False)}
+
+    def _mean_blocks(self, blocks: State) -> State:
+        """Returns the mean over the replicas of this rank's part of the blocks' state."""
+        own = flatten(blocks)
+        mean = mean_over_ranks(map_leaves(blocks, lambda _, value: dtensor.local(value)), self.replicas)
+        return map_leaves(mean, lambda keys, value: dtensor.from_local(value, own.get(keys)))
 
     def add_to(self, checkpoint: State, path: str) -> None:
         """Puts the averaged model and every replica in the checkpoint of rank 0. All ranks call this.
@@ -43,7 +64,7 @@ class ReplicaStates:
         if self._final is None:
             own, state = self._replica(), checkpoint["state_dict"]
             with self.chain.exchange.averaged_model():
-                for name, live in self.module.state_dict().items():
+                for name, live in self._held_weights().items():
                     # A callback may have put other weights in the checkpoint.
                     if torch.is_tensor(live) and _shares_memory(state.get(name), live):
                         state[name] = _cpu_copy(live)
@@ -56,6 +77,11 @@ class ReplicaStates:
         replica = (
             {**own, "optimizers": self._optimizers(checkpoint)} if resumable else {"blocks": own["blocks"]}
         )
+        if self.sharded:
+            checkpoint["chain"]["blocks"] = self._mean_blocks(own["blocks"])
+            if resumable:
+                checkpoint["chain"]["ranks"][0]["replica"] = replica
+            return
         replicas = gather_for_checkpoint(replica, self.world, path)
         if replicas:
             checkpoint["chain"]["blocks"] = mean_of([replica["blocks"] for replica in replicas])
@@ -66,7 +92,7 @@ class ReplicaStates:
         """This rank's optimizer states, in the parameter order of rank 0, which the checkpoint lists."""
         own_order: list[Groups] = checkpoint["chain"].get("members", [])
         saved_order = self.world.broadcast_object(own_order)
-        if self.world.rank == 0:
+        if self.replicas.rank == 0:
             # They are the checkpoint's optimizer_states.
             return []
         states = _cpu_copy(checkpoint["optimizer_states"])
@@ -81,19 +107,29 @@ class ReplicaStates:
         replicas = saved.get("replicas")
         if not replicas:
             return
-        same_split = model_axes(saved.get("mesh", {})) == model_axes(self.chain.site.mesh.shape)
+        same_split = same_replica_layout(saved.get("mesh", {}), self.chain.site.mesh.shape)
         if len(replicas) != self.world.size or not same_split:
             self.chain.site.say("The ranks continue from their saved average, and the optimizer of rank 0.")
             return
         own = copy_to_memory(replicas[self.world.rank])
-        self.chain.load_weights(own["weights"])
-        self._load_blocks(own["blocks"])
+        self.chain.load_weights(by_name(own["weights"], self.chain.site))
+        self._load_blocks(by_name(own["blocks"], self.chain.site))
         if own["optimizers"]:
+            self._add_state_of_peers(own["optimizers"], replicas)
             # An exact resume may have rewound the hyperparameters, in the groups of rank 0.
             checkpoint["optimizer_states"] = [
                 {**state, "param_groups": shared["param_groups"]} if "param_groups" in shared else state
                 for state, shared in zip(own["optimizers"], checkpoint["optimizer_states"], strict=True)
             ]
+
+    def _add_state_of_peers(self, states: list[State], replicas: list[State]) -> None:
+        """Adds the optimizer state that other ranks of this replica kept, which this one may keep now."""
+        size = self.world.size // self.replicas.size
+        first = self.replicas.rank * size
+        for peer in replicas[first : first + size]:
+            for state, other in zip(states, peer["optimizers"], strict=False):
+                for index, value in other.get("state", {}).items():
+                    state["state"].setdefault(index, value)
 
     def _load_blocks(self, states: State) -> None:
         for name, runtime in self.chain.runtimes.items():
@@ -106,7 +142,7 @@ class ReplicaStates:
         with self.chain.exchange.averaged_model():
             averaged = _cpu_copy(self.module.state_dict())
         self.chain.load_weights(averaged)
-        self._load_blocks(mean_over_ranks(own["blocks"], self.world))
+        self._load_blocks(self._mean_blocks(own["blocks"]))
         self._final = own, self._digest()
 
     def _digest(self) -> str:
@@ -114,8 +150,12 @@ class ReplicaStates:
 
 
 def _shares_memory(value: Any, live: Tensor) -> bool:
-    return torch.is_tensor(value) and live.layout == torch.strided and value.data_ptr() == live.data_ptr()
+    if not torch.is_tensor(value) or live.layout != torch.strided:
+        return False
+    return dtensor.local(value).data_ptr() == dtensor.local(live).data_ptr()
 
 
 def _cpu_copy(value: Any) -> Any:
-    return apply_to_collection(value, Tensor, lambda tensor: tensor.detach().to("cpu", copy=True))
+    return apply_to_collection(
+        value, Tensor, lambda tensor: tensor if tensor.is_meta else tensor.detach().to("cpu", copy=True)
+    )

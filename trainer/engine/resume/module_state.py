@@ -20,8 +20,8 @@ _TRACKING = "track_running_stats"
 
 
 def on_host(value: Any) -> Any:
-    """Returns a CPU copy of a tensor, and any other value as it is."""
-    return value.detach().to("cpu", copy=True) if torch.is_tensor(value) else value
+    """Returns a CPU copy of a tensor that has values, and any other value as it is."""
+    return value.detach().to("cpu", copy=True) if torch.is_tensor(value) and not value.is_meta else value
 
 
 def copy_of_weights(module: nn.Module) -> State:

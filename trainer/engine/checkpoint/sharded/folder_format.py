@@ -84,7 +84,7 @@ def write_tensors(tensors: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> 
 
 def read_tensors(targets: Mapping[str, Tensor], folder: Path) -> None:
     """Fills ``targets``, by key. For a DTensor, only stored shards that overlap this rank's are read."""
-    reader = _Reader(folder)
+    reader = Reader(folder)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")
@@ -113,7 +113,7 @@ class _Writer(dcp.FileSystemWriter):
             raise
 
 
-class _Reader(dcp.FileSystemReader):
+class Reader(dcp.FileSystemReader):
     """Reads the index safely. torch uses plain pickle, which would run whatever the file names."""
 
     failure: Exception | None = None

@@ -78,16 +78,19 @@ def read_unsharded(tree: Any, wanted: Callable[[Keys], bool] = lambda _: True) -
     return result
 
 
-def read_like(tree: Any, weights: Mapping[str, Tensor], name_of: Callable[[Keys], Any]) -> Any:
+def read_like(
+    tree: Any, weights: Mapping[str, Tensor], name_of: Callable[[Keys], Any], on_host: bool = False
+) -> Any:
     """Returns ``tree`` with its tensors in memory, and sharded to suit this run's weights.
 
     Args:
         tree: Holds ``LazyTensor``s from a folder, or unsharded tensors from a single file.
         weights: The module's parameters, by name.
         name_of: Gives the name of the weight that the tensor at these keys belongs to, or None.
+        on_host: Whether shards are kept in host memory.
     """
     meshes = [cast("DTensor", w).device_mesh for w in weights.values() if dtensor.is_distributed(w)]
-    reader = TensorReader(list(dict.fromkeys(meshes)))
+    reader = TensorReader(list(dict.fromkeys(meshes)), on_host)
     result = map_leaves(tree, lambda keys, value: reader.allocate(value, weights.get(name_of(keys))))
     reader.finish()
     return result
@@ -98,10 +101,12 @@ class TensorReader:
 
     Args:
         meshes: The device meshes of the model's weights. Without any, every tensor is read unsharded.
+        on_host: Whether shards are kept in host memory, and not on their weight's device.
     """
 
-    def __init__(self, meshes: Sequence[DeviceMesh] = ()) -> None:
+    def __init__(self, meshes: Sequence[DeviceMesh] = (), on_host: bool = False) -> None:
         self.meshes = meshes
+        self.on_host = on_host
         self.targets: dict[Path, dict[str, Tensor]] = {}
 
     def allocate(self, value: Any, weight: Tensor | None = None) -> Any:
@@ -109,15 +114,19 @@ class TensorReader:
 
         A tensor with the shape of its ``weight`` gets that weight's placements, however it was saved. Any
         other that was a DTensor is sharded as it was along the axes that remain, and replicated along new
-        ones. The state of a plain weight is always plain.
+        ones. The state of a plain weight is always plain, and that of another stage's weight is not read.
         """
         if not isinstance(value, LazyTensor | Tensor) or dtensor.is_distributed(value):
             return value
+        if weight is not None and weight.is_meta:
+            return torch.empty(value.shape, dtype=value.dtype, device="meta")
         if weight is not None and dtensor.is_distributed(weight) and weight.shape == value.shape:
             shard = torch.empty_like(dtensor.local(weight), dtype=value.dtype)
             if isinstance(value, Tensor):
-                return dtensor.from_local(shard.copy_(dtensor.own_shard(value, weight)), weight)
-            return self.fill(dtensor.from_local(shard, weight), value)
+                shard.copy_(dtensor.own_shard(value, weight).reshape(shard.shape))
+            result = dtensor.from_local(shard, weight)
+            result = result.cpu() if self.on_host else result
+            return result if isinstance(value, Tensor) else self.fill(result, value)
         if isinstance(value, Tensor):
             return value
         mesh = self._mesh_for(value, weight)
@@ -140,9 +149,8 @@ class TensorReader:
         return next((mesh for mesh in self.meshes if _axes(mesh) == axes), self.meshes[0])
 
     def fill(self, target: Tensor, source: LazyTensor) -> Tensor:
-        """Returns ``target``, into which ``finish`` will read ``source``."""
-        self.targets.setdefault(source.folder, {})[source.key] = target
-        return target
+        """Returns the tensor that ``finish`` reads ``source`` into: the first ``target`` given for it."""
+        return self.targets.setdefault(source.folder, {}).setdefault(source.key, target)
 
     def finish(self) -> None:
         """Reads the values of all tensors."""

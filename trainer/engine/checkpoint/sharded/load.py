@@ -46,7 +46,10 @@ def peek_folder(folder: Path, weights_only: bool) -> State:
     checkpoint = resolve_references(meta, folder)
     if count := checkpoint["chain"].pop("rank_files"):
         paths = [folder / rank_file(rank) for rank in range(count)]
-        checkpoint["chain"]["ranks"] = [torch_file.peek(path, weights_only) for path in paths]
+        states = [resolve_references(torch_file.peek(path, weights_only), folder) for path in paths]
+        checkpoint["chain"]["ranks"] = states
+        if "replica" in states[0]:
+            checkpoint["chain"]["replicas"] = [state.pop("replica") for state in states]
     return checkpoint
 
 
@@ -75,7 +78,7 @@ def open_folder(
     def is_needed_now(keys: Keys) -> bool:
         if keys[0] == "state_dict":
             return not (splits_weights and keys[1] in parameters)
-        return keys[0] != "optimizer_states" and keys[:2] != ("chain", "blocks")
+        return keys[0] not in ("optimizer_states", "chain")
 
     return read_unsharded(peek_folder(folder, weights_only), is_needed_now)
 
@@ -102,30 +105,48 @@ def load_weights(state: Mapping[str, Any], site: Site) -> None:
     reader = TensorReader()
     for name, weight in site.weights.items():
         source = state.get(name)
-        if isinstance(source, LazyTensor):
+        if isinstance(source, LazyTensor) and not weight.is_meta:
             reader.fill(weight.detach(), source)
     reader.finish()
 
 
 def by_name(state: Any, site: Site) -> Any:
     """Returns ``state`` in memory. A tensor that lies under a weight's name is sharded as that weight is."""
+    return read_like(state, site.weights, partial(weight_name, site))
 
-    def name_of(keys: Keys) -> str | None:
-        return next((key for key in reversed(keys) if key in site.weights), None)
 
-    return read_like(state, site.weights, name_of)
+def weight_name(site: Site, keys: Keys) -> str | None:
+    """Returns the name of the weight under which the value at ``keys`` lies, or None."""
+    return next((key for key in reversed(keys) if key in site.weights), None)
+
+
+def held_part(state: Any, site: Site) -> Any:
+    """Returns a block's ``state`` without what lies under the names of other pipeline stages' weights."""
+    absent = {name for name, weight in site.weights.items() if weight.is_meta}
+    if not absent:
+        return state
+
+    def prune(_: Keys, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {key: visit(item) for key, item in value.items() if key not in absent}
+
+    visit = partial(map_leaves, function=prune, is_leaf=lambda value: isinstance(value, dict))
+    return visit(state)
 
 
 def for_optimizers(states: list[State], optimizers: Sequence[Optimizer], site: Site) -> list[State]:
     """Returns this rank's shards of the saved ``states``, which are in the order of the parameters."""
     on_other_ranks = {name for name, owner in site.layout.owners.items() if owner != site.ranks.rank}
+    on_other_ranks.update(name for name, weight in site.weights.items() if weight.is_meta)
     result = []
     for state, groups in zip(states, members(optimizers, site.weights), strict=False):
         names = names_by_index(state, groups)
         if on_other_ranks and "state" in state:
             kept = [index for index in state["state"] if names.get(index) not in on_other_ranks]
             state = {**state, "state": {index: state["state"][index] for index in kept}}
-        result.append(read_like(state, site.weights, partial(_weight_of_state, names)))
+        on_host = bool(site.layout.state_on_host)
+        result.append(read_like(state, site.weights, partial(_weight_of_state, names), on_host))
     return result + states[len(result) :]
 
 
