@@ -58,11 +58,11 @@ def results():
     return on_ranks(2, train)
 
 
-def test_a_repeated_order_costs_five_agreements_a_batch(results):
+def test_the_usual_order_and_a_repeated_one_cost_five_agreements_a_batch(results):
     for counts, _ in results:
+        assert counts[:3] == [5, 5, 5]
         # For each layer two all-gathers and a reduce-scatter, and the ends of the call and the two passes.
-        assert counts[:3] == [3 * len(ALL) + 3, 3 * len(ALL) + 3, 5]
-        assert counts[6] == 5
+        assert counts[4:7] == [3 * 2 + 3, 3 * 2 + 3, 5]
 
 
 def test_ranks_that_leave_the_order_train_as_plain_torch_does(results):

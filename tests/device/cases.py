@@ -43,6 +43,8 @@ CASES = [
     *(Case(("a_sync", name), 2) for name in ("lamb", "lars", "ema")),
     Case(("a_sync", "ema"), 2, {"a_sync": {"k_steps": 2}}),
     *(Case(("sharding", "ema"), 2, {"sharding": {"stage": stage}}) for stage in (1, 2)),
+    *_on_one_and_two("sharding", settings={"sharding": {"offload": True}}),
+    Case(("sharding", "lamb"), 2, {"sharding": {"stage": 1, "offload": True}}),
 ]
 
 

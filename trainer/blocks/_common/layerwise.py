@@ -88,6 +88,7 @@ class LayerwiseOptimizer(Optimizer):
     decoupled_decay: ClassVar[bool]
     """Whether the weight decay bypasses the optimizer's moments."""
     site: Site | None = None
+    _step_has_begun = False
 
     def __init__(
         self, base: Optimizer, weight_decay: float, excluded: set[Tensor], always_adapt: bool
@@ -120,14 +121,20 @@ class LayerwiseOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self.trust_ratios = []
-        with torch.no_grad():
-            for number, group in enumerate(self.param_groups):
-                for chunk in self._chunks(number, group):
-                    self._update(group, chunk)
+        self.update()
+        self._step_has_begun = False
         if self.site is not None and self.site.layout.owners:
             self._all_gather_ratios(self.site)
         return loss
+
+    @torch.no_grad()
+    def update(self) -> None:
+        """Steps the parameters that have gradients. A closure may call it to make a part of its step."""
+        if not self._step_has_begun:
+            self.trust_ratios, self._step_has_begun = [], True
+        for number, group in enumerate(self.param_groups):
+            for chunk in self._chunks(number, group):
+                self._update(group, chunk)
 
     def _all_gather_ratios(self, site: Site) -> None:
         """Collects the trust ratios when each rank has stepped other tensors. Unused entries hold -1."""

@@ -30,7 +30,8 @@ class Dgc(Block):
 
     Each rank accumulates its updates in a residual, and sends the residual's top k values on each step.
     The rest stays there for later steps (error feedback). The paper's rule is for momentum SGD; those for
-    Adam, AdamW and LAMB are in ``rules.py``.
+    Adam, AdamW and LAMB are in ``rules.py``. Of a weight that is sharded or split, each rank compresses its
+    own part.
 
     Reference: Lin et al. 2018, Deep Gradient Compression, arXiv:1712.01887.
     """
@@ -54,7 +55,7 @@ class Dgc(Block):
     """Tensors with fewer values are averaged uncompressed, and updated by the optimizer."""
 
     def traits(self) -> Collection[str]:
-        return {Trait.PER_RANK_STATE}
+        return {Trait.PER_RANK_STATE, Trait.SYNCHRONIZES_SHARDS}
 
     def sparsity_at(self, update: int) -> float | None:
         """Returns the sparsity of an update, counted from 0, or None before compression starts."""
@@ -66,19 +67,25 @@ class Dgc(Block):
 
     def forecast(self, costs: Costs) -> str:
         """Gives the costs at the final sparsity."""
-        large = [(numel, max(4, size)) for numel, size in costs.trainable if numel >= self.min_numel]
-        small_bytes = sum(numel * size for numel, size in costs.trainable if numel < self.min_numel)
+        shards = costs.shards
+        large = [
+            (numel // shards, max(4, size)) for numel, size in costs.trainable if numel >= self.min_numel
+        ]
+        small_bytes = sum(numel * size for numel, size in costs.trainable if numel < self.min_numel) / shards
         # One number for each tensor says whether it has a gradient.
-        costs.sent_per_step = costs.all_reduce(small_bytes + 4 * len(costs.trainable)) + sum(
-            min(transport_bytes(numel, sent_values(numel, self.sparsity[-1]), size, costs.world_size))
+        costs.sent_between_replicas = costs.all_reduce(small_bytes + 4 * len(costs.trainable)) + sum(
+            min(transport_bytes(numel, sent_values(numel, self.sparsity[-1]), size, costs.replicas))
             for numel, size in large
         )
         # A large tensor has a residual, and a velocity or a second moment.
         state_bytes = 2 * sum(numel * size for numel, size in large)
         costs.block_state += state_bytes
         costs.saved_rank_state += state_bytes
-        costs.optimizer_state = costs.saved_optimizer_state = costs.states_per_weight * small_bytes
-        costs.buffers = small_bytes if costs.world_size > 1 else 0
+        costs.optimizer_state = costs.states_per_weight * small_bytes
+        costs.saved_optimizer_state = shards * costs.optimizer_state
+        # They take the place of DDP's buffers, which a sharded run does not have.
+        others = costs.buffers if shards > 1 else 0
+        costs.buffers = others + (small_bytes if costs.replicas > 1 else 0)
         return f"sends the top {100 * (1 - self.sparsity[-1]):.3g}% of {len(large)} large tensors"
 
     def start(self, site: Site) -> Runtime:

@@ -14,7 +14,7 @@ from trainer.blocks.dgc import Dgc, rules, sent_values, transport_bytes
 from trainer.blocks.dgc.selection import top_k_indices
 from trainer.blocks.dgc.tables import Batch, Memory, Table, for_saving, new_tables
 from trainer.chain import Refused, Runtime, Site, Step
-from trainer.chain.distributed.dtensor import is_distributed
+from trainer.chain.distributed.dtensor import local, local_parts
 from trainer.chain.optimizers import Group
 from trainer.chain.runtime import State
 
@@ -51,18 +51,13 @@ class SparseExchange(Runtime):
         self.large = [
             name
             for name, weight in site.weights.items()
-            if weight.numel() >= settings.min_numel and weight.is_floating_point()
+            if weight.numel() >= settings.min_numel and weight.is_floating_point() and not weight.is_meta
         ]
         """The names of the weights whose updates are compressed."""
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
         for name in self.large:
-            if is_distributed(self.site.weights[name]):
-                raise Refused(
-                    f"dgc cannot compress {name}, which another block has made a DTensor. Raise "
-                    f"{self.settings.key('min_numel')} above its size, or remove dgc."
-                )
-            if self.site.weights[name].numel() > _INT32_VALUES:
+            if local(self.site.weights[name]).numel() > _INT32_VALUES:
                 raise Refused(f"dgc sends 32-bit indices, and {name} has more values. Split that parameter.")
         if optimizers and not any(self.site.weights[name].requires_grad for name in self.large):
             largest = max((w.numel() for w in self.site.weights.values() if w.requires_grad), default=0)
@@ -86,7 +81,7 @@ class SparseExchange(Runtime):
 
     def exchange(self, step: Step) -> None:
         large = {name: step.params[name] for name in self.compressed(step)}
-        small = [param for name, param in step.params.items() if name not in large]
+        small = [param for name, param in step.params.items() if name not in large and not param.is_meta]
         used = self.site.ranks.average_gradients_(small, probed=list(large.values()))
         self.sparsity = self.settings.sparsity_at(step.index) or 0.0
         active = {name: param for (name, param), is_used in zip(large.items(), used, strict=True) if is_used}
@@ -124,10 +119,13 @@ class SparseExchange(Runtime):
             for batch in table.batches(keys.get):
                 group = groups[batch.names[0]]
                 options = options_by_name[batch.names[0]]
-                rules.accumulate(batch, optimizer, group, options)
+                rules.accumulate(batch, optimizer, group, options, self.site.ranks)
                 decay = options.decay if options.decoupled else 0.0
-                indices, values = self._take_top_k(batch)
-                updates.append(_Update(batch.names, batch.params, float(group["lr"]), decay, indices, values))
+                parts = local_parts(batch.params)
+                if parts[0].numel():
+                    updates.append(
+                        _Update(batch.names, parts, float(group["lr"]), decay, *self._take_top_k(batch))
+                    )
         return updates
 
     def _add_tables(
@@ -204,13 +202,14 @@ class SparseExchange(Runtime):
         return {"sparsity": self.sparsity, "residual_norm": norm}
 
     def rank_state_dict(self) -> State:
-        return {name: for_saving(memory) for name, memory in self.memories.items()}
+        return {name: for_saving(memory, self.site.weights[name]) for name, memory in self.memories.items()}
 
     def load_rank_state_dict(self, state: State) -> None:
-        self.tables = []
+        self.tables, device = [], self.site.device
         self.memories = {
-            name: {k: v.to(self.site.device) if isinstance(v, Tensor) else v for k, v in memory.items()}
+            name: {k: v.to(device).reshape(-1) if isinstance(v, Tensor) else v for k, v in memory.items()}
             for name, memory in state.items()
+            if name in self.site.weights
         }
 
 

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from trainer.blocks._common.layerwise import TensorOptions, lamb_trust_ratios
 from trainer.blocks._common.stacks import laid_out_alike
 from trainer.blocks.dgc.tables import Batch, Memory
+from trainer.chain.distributed.dtensor import CountsTraffic, local, local_parts, whole_norms
 from trainer.chain.optimizers import Group, l1_of
 
 
@@ -17,13 +18,14 @@ def new_memory(param: Tensor, optimizer: Optimizer, group: Group) -> Memory:
     """Returns a tensor's initial DGC state. It takes over the optimizer's state from uncompressed updates."""
     dense = optimizer.state.pop(param, {})
     dtype = torch.promote_types(param.dtype, torch.float32)
+    part = local(param)
 
     def inherited(key: str) -> Tensor:
         if dense.get(key) is None:
-            return param.new_zeros(param.numel(), dtype=dtype)
-        return dense[key].to_dense().to(dtype).reshape(-1)
+            return part.new_zeros(part.numel(), dtype=dtype)
+        return local(dense[key]).to_dense().to(part.device, dtype).reshape(-1)
 
-    memory: Memory = {"residual": param.new_zeros(param.numel(), dtype=dtype)}
+    memory: Memory = {"residual": part.new_zeros(part.numel(), dtype=dtype)}
     if "betas" in optimizer.defaults:
         memory.update(second_moment=inherited("exp_avg_sq"), step=int(dense.get("step", 0)))
     else:
@@ -31,7 +33,9 @@ def new_memory(param: Tensor, optimizer: Optimizer, group: Group) -> Memory:
     return memory
 
 
-def accumulate(batch: Batch, optimizer: Optimizer, group: Group, options: TensorOptions) -> None:
+def accumulate(
+    batch: Batch, optimizer: Optimizer, group: Group, options: TensorOptions, ranks: CountsTraffic
+) -> None:
     """Adds this step to the residuals, and uses up the gradients.
 
     The arithmetic runs on lists of tensors, not on the tables: a CPU kernel may round the last few values
@@ -40,11 +44,11 @@ def accumulate(batch: Batch, optimizer: Optimizer, group: Group, options: Tensor
     dtype = batch.matrices["residual"].dtype
     grads = [_take_gradient(param, dtype, optimizer, group) for param in batch.params]
     if options.decay and not options.decoupled:
-        torch._foreach_add_(grads, [param.contiguous() for param in batch.params], alpha=options.decay)
+        torch._foreach_add_(grads, [local(param).contiguous() for param in batch.params], alpha=options.decay)
     if "velocity" in batch.tensors:
         _momentum(batch, grads, group)
     else:
-        _preconditioned(batch, grads, group, options.adapt)
+        _preconditioned(batch, grads, group, options.adapt, ranks)
 
 
 def _take_gradient(param: Tensor, dtype: torch.dtype, optimizer: Optimizer, group: Group) -> Tensor:
@@ -53,8 +57,8 @@ def _take_gradient(param: Tensor, dtype: torch.dtype, optimizer: Optimizer, grou
     param.grad = None
     if grad is None:
         # Another rank used the tensor. The chain adds L1 only to gradients that exist.
-        return param.sign().contiguous().to(dtype).mul_(l1_of(optimizer, group))
-    return grad.to_dense().contiguous().to(dtype)
+        return local(param).sign().contiguous().to(dtype).mul_(l1_of(optimizer, group))
+    return local(grad).to_dense().contiguous().to(dtype)
 
 
 def _momentum(batch: Batch, grads: list[Tensor], group: Group) -> None:
@@ -78,7 +82,9 @@ def _momentum(batch: Batch, grads: list[Tensor], group: Group) -> None:
         torch._foreach_add_(residuals, velocities)
 
 
-def _preconditioned(batch: Batch, grads: list[Tensor], group: Group, adapt: bool) -> None:
+def _preconditioned(
+    batch: Batch, grads: list[Tensor], group: Group, adapt: bool, ranks: CountsTraffic
+) -> None:
     """s ← β₂s + (1−β₂)g²; r = g / (√ŝ + ε); v ← v + r.
 
     There is no first moment, because values accumulate in the residual v until they are sent.
@@ -100,8 +106,9 @@ def _preconditioned(batch: Batch, grads: list[Tensor], group: Group, adapt: bool
         return
     dtype = grads[0].dtype
     noise_factor = math.sqrt((1 - beta1) / (1 + beta1))
-    update_norms = noise_factor * _norms(grads, dtype)
-    factors = lamb_trust_ratios(_norms(batch.params, dtype), update_norms, default=root_correction)
+    norms = torch.stack([_norms(local_parts(batch.params), dtype), _norms(grads, dtype)])
+    weight_norms, update_norms = whole_norms(norms, batch.params, ranks)
+    factors = lamb_trust_ratios(weight_norms, noise_factor * update_norms, default=root_correction)
     torch._foreach_addcmul_(residuals, grads, factors.unbind())
 
 

@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.chain.distributed import dtensor
+
 Memory = dict[str, Any]
-"""One tensor's state, as saved: flat ``residual``, and ``velocity`` or ``second_moment`` and ``step``."""
+"""The state of this rank's part of a tensor: flat ``residual``, and ``velocity`` or ``second_moment`` and
+``step``."""
 
 # An update makes temporary tensors of a table's size. A CPU gains little from large tables.
 _MOST_VALUES_ON_CPU = 1 << 22
@@ -23,6 +26,7 @@ class Batch:
 
     names: list[str]
     params: list[Tensor]
+    """They may be DTensors. The state is that of this rank's shards."""
     memories: list[Memory]
     matrices: dict[str, Tensor]
     """For each kind of state, such as ``residual``, a matrix with one row for each parameter."""
@@ -44,7 +48,7 @@ class Table:
         self.tensors: dict[str, Sequence[Tensor]] = {}
         for kind in [kind for kind in self.memories[0] if kind != "step"]:
             matrix = self.matrices[kind] = torch.stack([memory[kind] for memory in self.memories])
-            self.tensors[kind] = matrix.view(len(matrix), *self.params[0].shape).unbind()
+            self.tensors[kind] = matrix.view(len(matrix), *dtensor.local(self.params[0]).shape).unbind()
             for memory, row in zip(self.memories, matrix.unbind(), strict=True):
                 memory[kind] = row
 
@@ -68,7 +72,9 @@ def new_tables(params: Mapping[str, Tensor], memories: Mapping[str, Memory]) -> 
     alike: dict[Hashable, list[str]] = defaultdict(list)
     for name, param in params.items():
         memory = memories[name]
-        alike[param.shape, param.dtype, memory["residual"].dtype, frozenset(memory)].append(name)
+        # Ranks that share a weight must make the same tables, whatever the sizes of their shards.
+        placements = getattr(param, "placements", None)
+        alike[param.shape, placements, param.dtype, memory["residual"].dtype, frozenset(memory)].append(name)
     for names in alike.values():
         first = params[names[0]]
         rows = max(1, (_MOST_VALUES_ON_CPU if first.is_cpu else _MOST_VALUES) // first.numel())
@@ -76,12 +82,20 @@ def new_tables(params: Mapping[str, Tensor], memories: Mapping[str, Memory]) -> 
             yield Table({name: params[name] for name in names[start : start + rows]}, memories)
 
 
-def for_saving(memory: Memory) -> Memory:
+def for_saving(memory: Memory, param: Tensor) -> Memory:
     """Returns ``memory`` with each row in a storage of its own, without copying it.
 
-    ``torch.save`` writes the entire storage of a view, which here would be the table.
+    ``torch.save`` writes the entire storage of a view, which here would be the table. The state of a DTensor
+    is returned as DTensors like it, so that a run with another layout can read its parts.
     """
-    return {kind: _in_own_storage(value) if kind != "step" else value for kind, value in memory.items()}
+
+    def saved(row: Tensor) -> Tensor:
+        row = _in_own_storage(row)
+        if dtensor.is_distributed(param):
+            return dtensor.from_local(row.view(dtensor.local(param).shape), param)
+        return row
+
+    return {kind: saved(value) if kind != "step" else value for kind, value in memory.items()}
 
 
 def _in_own_storage(row: Tensor) -> Tensor:

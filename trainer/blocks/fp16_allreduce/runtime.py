@@ -38,7 +38,8 @@ class HalfPrecisionAllReduce(Runtime):
     def before_backward(self) -> None:
         self.close()
         # The module's own parameters get the gradients. With master weights these are not site.weights.
-        params = [p for p in self.site.module.parameters() if p.requires_grad and dtensor.local(p).numel()]
+        held = (param for param in self.site.module.parameters() if not param.is_meta)
+        params = [param for param in held if param.requires_grad and dtensor.local(param).numel()]
         self.buckets = _buckets(params[::-1])
         self.bucket_of = {param: number for number, bucket in enumerate(self.buckets) for param in bucket}
         self.missing = [set(bucket) for bucket in self.buckets]

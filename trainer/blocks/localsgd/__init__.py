@@ -1,12 +1,13 @@
 """Local SGD, with a fixed or an adaptive averaging period."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Self
 
 from pydantic import Field, model_validator
 
-from trainer.chain import Block, Needs, Order, Pace, Phase, Runtime, Site
+from trainer.chain import Block, Needs, Order, Pace, Phase, Runtime, Site, Trait
 from trainer.chain.block import Integer
 from trainer.chain.costs import Costs
 
@@ -56,6 +57,9 @@ class LocalSgd(Block):
         """Returns k = ⌈k₀·√((F/F₀)·(lr₀/lr))⌉, limited to between 1 and ``cap``. F is the loss."""
         return max(1, math.ceil(min(self.cap, self.k_steps * math.sqrt(loss_ratio / lr_ratio))))
 
+    def traits(self) -> Collection[str]:
+        return {Trait.SYNCHRONIZES_SHARDS}
+
     def requirements(self) -> Needs:
         # Under manual optimization, no loss is known to belong to an update.
         return replace(self.needs, automatic=self.adaptive)
@@ -67,7 +71,7 @@ class LocalSgd(Block):
         return f"averages the weights every {self.k_steps} updates{adapting}"
 
     def forecast(self, costs: Costs) -> str:
-        costs.sent_per_step /= self.k_steps
+        costs.sent_between_replicas /= self.k_steps
         return self.summary
 
     def start(self, site: Site) -> Runtime:

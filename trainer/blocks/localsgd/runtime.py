@@ -15,6 +15,7 @@ from trainer.blocks._common.sparse import make_usable
 from trainer.blocks._common.tensors import Statistics, is_inexact, refuse_lazy
 from trainer.blocks.localsgd import LocalSgd
 from trainer.chain import Runtime, Site, Step
+from trainer.chain.distributed.dtensor import local
 from trainer.chain.runtime import State
 
 
@@ -72,7 +73,8 @@ class LocalSgdRuntime(Runtime):
         schedule.top_rate = max(schedule.top_rate, lr)
         if schedule.first_loss is not None and not due:
             return
-        total, count = self.site.ranks.all_reduce_numbers(
+        # All ranks that hold parts of one replica must choose the same period.
+        total, count = self.site.world.all_reduce_numbers(
             [0, 0] if step.loss is None else [float(step.loss), 1]
         )
         if not count:
@@ -96,7 +98,8 @@ class LocalSgdRuntime(Runtime):
         Buffers, and weights that no optimizer holds, go with the first optimizer.
         """
         owners = {p: o for o in self.optimizers for group in o.param_groups for p in group["params"]}
-        tensors = [t for t in (*self.site.weights.values(), *self.statistics.tensors()) if is_inexact(t)]
+        held = (t for t in (*self.site.weights.values(), *self.statistics.tensors()) if not t.is_meta)
+        tensors = [t for t in held if is_inexact(t)]
         return [t for t in tensors if optimizer is None or owners.get(t, self.optimizers[0]) is optimizer]
 
     @contextmanager
@@ -104,7 +107,7 @@ class LocalSgdRuntime(Runtime):
         survey = self.derived.survey()
         with torch.no_grad():
             tensors = differing(self._tensors_of(None), self.site.ranks)
-            local_values = [tensor.clone() for tensor in tensors]
+            local_values = [local(tensor).clone() for tensor in tensors]
         with survey.restoring():
             self.derived.average_(tensors)
             survey.refit()
@@ -112,7 +115,7 @@ class LocalSgdRuntime(Runtime):
                 yield
             finally:
                 with torch.no_grad():
-                    for tensor, value in zip(tensors, local_values, strict=True):
+                    for tensor, value in zip(map(local, tensors), local_values, strict=True):
                         if tensor.shape == value.shape:
                             tensor.copy_(value)
 

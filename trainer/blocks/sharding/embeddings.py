@@ -20,7 +20,7 @@ class MaxNorms:
         for name, table in site.module.named_modules():
             if not isinstance(table, nn.Embedding | nn.EmbeddingBag) or table.max_norm is None:
                 continue
-            if "weight" in dict(table.named_parameters(recurse=False)):
+            if "weight" in dict(table.named_parameters(recurse=False)) and not table.weight.is_meta:
                 self.tables[name] = table
                 self.used[name] = torch.zeros(len(table.weight), dtype=torch.int32, device=site.device)
                 table.register_forward_pre_hook(_RecordRows(self.used[name]), with_kwargs=True)
@@ -29,12 +29,16 @@ class MaxNorms:
         """Renormalizes the rows that any rank has used since the last update. All ranks call it."""
         for name, table in self.tables.items():
             used = self.site.ranks.all_reduce_(self.used[name])
-            rows = dtensor.own_shard(used, table.weight).nonzero().view(-1)
+            rows = used[dtensor.shard_slices(table.weight)[0]].nonzero().view(-1)
             assert table.max_norm is not None
             torch.embedding_renorm_(
                 dtensor.local(table.weight).detach(), rows, table.max_norm, table.norm_type
             )
             used.zero_()
+
+    def pending(self) -> dict[str, Tensor]:
+        """Returns ``used`` for a checkpoint. It is empty after an update, and so suits any other layout."""
+        return {name: used for name, used in self.used.items() if used.any()}
 
     def load(self, used: dict[str, Tensor]) -> None:
         """Restores ``used`` from a checkpoint."""

@@ -1,7 +1,7 @@
 """The reduce-scatter of gradients: each rank gets its rows of their mean over the ranks."""
 
-import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ class _Pending(NamedTuple):
     """Keeps the memory alive until the collective has read it."""
     received: Tensor
     params: Sequence[Tensor]
+    widths: Sequence[int]
 
 
 class Reducer:
@@ -35,16 +36,22 @@ class Reducer:
         """Those for which this rank sent a gradient of its own."""
 
     @torch.no_grad()
-    def start(self, params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
-        """Starts reducing unsharded ``grads`` into the sharded ``params``. None counts as zero."""
+    def start(self, params: Sequence[Tensor], grads: Sequence[Tensor | None], widths: Sequence[int]) -> None:
+        """Starts reducing gradients.
+
+        Args:
+            params: The sharded weights that receive the result.
+            grads: The gradients of the all-gathered weights, as plain tensors. None counts as zero.
+            widths: The number of values in a rank's shard of each, padding included.
+        """
         self.finish()
         self.created.update(param for param in params if param.grad is None)
         self.contributed.update(param for param, grad in zip(params, grads, strict=True) if grad is not None)
         size = self.ranks.size
-        widths = [self._shard_size(param) for param in params]
-        sent = dtensor.local(params[0]).new_zeros((size, sum(widths)))
-        for columns, grad, width in zip(sent.split(widths, dim=1), grads, widths, strict=True):
-            if grad is not None:
+        dtype = reduce(torch.promote_types, (param.dtype for param in params))
+        sent = dtensor.local(params[0]).new_zeros((size, sum(widths)), dtype=dtype)
+        for columns, grad, width in zip(sent.split(list(widths), dim=1), grads, widths, strict=True):
+            if grad is not None and width:
                 flat = grad.to_dense().reshape(-1)
                 full, rest = divmod(len(flat), width)
                 columns[:full] = flat[: full * width].view(full, width)
@@ -61,20 +68,20 @@ class Reducer:
             work = torch_internals.collective("reduce_scatter")(
                 received[0], sent.view(-1), group=self.ranks.group, async_op=True
             )
-        self.pending = _Pending(work, sent, received, params)
+        self.pending = _Pending(work, sent, received, params, widths)
 
     @torch.no_grad()
     def finish(self) -> None:
         """Waits for the running reduce-scatter, and adds its result to the gradients."""
         if self.pending is None:
             return
-        work, _sent, received, params = self.pending
+        work, _sent, received, params, widths = self.pending
         self.pending = None
         work.wait()
-        parts = received.sum(0).split([self._shard_size(param) for param in params])
+        parts = received.sum(0).split(widths)
         for param, part in zip(params, parts, strict=True):
             own = dtensor.local(param)
-            accumulate(param, part[: own.numel()].view(own.shape))
+            accumulate(param, part[: own.numel()].view(own.shape).to(own.dtype))
 
     def end_pass(self, maybe_unused: Sequence[Tensor]) -> None:
         """Finishes a backward pass. Of ``maybe_unused``, a weight that no rank used gets no gradient."""
@@ -86,10 +93,6 @@ class Reducer:
                     param.grad = None
         self.created = set()
         self.contributed = set()
-
-    def _shard_size(self, param: Tensor) -> int:
-        """Returns the number of values in a rank's shard, padding included."""
-        return math.ceil(len(param) / self.ranks.size) * (param.numel() // len(param))
 
 
 def accumulate(param: Tensor, part: Tensor) -> None:

@@ -4,7 +4,8 @@ Before an all-gather or a reduce-scatter, the ranks agree on which one is next, 
 costs a collective on the host each time, so the order is cached for each segment, which is a call of the
 model or a backward pass. Once all ranks have made the same requests in a segment twice in a row, they agree
 only on its first request, and follow the cached order from there. A rank that then deviates still joins
-every collective of that order, and makes its own requests afterwards.
+every collective of that order, and makes its own requests afterwards. The first time, they follow the order
+of a model that runs each of its layers in turn, so that such a model never agrees on a single layer.
 """
 
 from collections import deque
@@ -50,13 +51,21 @@ class Lockstep:
     """Makes the ranks agree on their next collective.
 
     Args:
-        ranks: The data-parallel group.
+        ranks: The ranks that share the weights.
         serve: Joins a collective that only other ranks need.
+        expect: Gives the requests of a pass through all layers in turn, which is a backward pass if True.
         most_flags: The largest number of weights in a unit.
     """
 
-    def __init__(self, ranks: Ranks, serve: Callable[[Request], None], most_flags: int) -> None:
+    def __init__(
+        self,
+        ranks: Ranks,
+        serve: Callable[[Request], None],
+        expect: Callable[[bool], list[Request]],
+        most_flags: int,
+    ) -> None:
         self.serve = serve
+        self.expect = expect
         self.most_flags = most_flags
         self.size = ranks.size
         self.group = ranks.new_group("gloo")
@@ -80,13 +89,17 @@ class Lockstep:
         self._pass = _BACKWARD if backward else int(torch.is_grad_enabled())
         self._segment = 0
 
+    def request(self, action: Action, unit: int = 0, present: Sequence[bool] = ()) -> Request:
+        """Returns the request, with as many flags as any other."""
+        return Request(int(action), unit, (*present, *[False] * (self.most_flags - len(present))))
+
     def wait_for(self, action: Action, unit: int = 0, present: Sequence[bool] = ()) -> Sequence[bool]:
         """Joins other ranks' collectives until this request is next.
 
         Returns:
             For each weight of the unit, whether any rank has a gradient for it.
         """
-        own = Request(int(action), unit, (*present, *[False] * (self.most_flags - len(present))))
+        own = self.request(action, unit, present)
         while self._cached:
             cached = self._cached.popleft()
             self._done.append(cached)
@@ -123,15 +136,21 @@ class Lockstep:
 
     def _begin_segment(self, row: list[int]) -> None:
         self._key = (row[_PASS], row[_SEGMENT], row[_ACTION], row[_UNIT])
+        if self._key not in self.orders and self._same_on_all_ranks and not row[_SEGMENT]:
+            expected = self.expect(row[_PASS] == _BACKWARD)
+            if expected and expected[0][:2] == self._key[2:]:
+                self.orders[self._key] = expected[1:], True
         order, repeated = self.orders.get(self._key, ([], False))
         if repeated and self._same_on_all_ranks:
             self._cached.extend(order)
 
     def _end_segment(self, deviated: bool) -> None:
         if self._key is not None:
-            before, _ = self.orders.pop(self._key, (None, False))
+            before, _ = self.orders.get(self._key, (None, False))
             if self._same_on_all_ranks and not deviated:
                 self.orders[self._key] = self._done, self._done == before
+            else:
+                self.orders[self._key] = [], False
         self.may_have_extra_collectives = deviated
         self._segment += 1
         self._reset_segment()

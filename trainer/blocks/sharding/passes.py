@@ -1,6 +1,7 @@
 """Tracks forward and backward passes. The model has unsharded weights inside them, and shards between."""
 
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from trainer.blocks.sharding.lockstep import Action, Lockstep, Request
 from trainer.blocks.sharding.replicated import ReplicatedWeights
 from trainer.blocks.sharding.slots import Slots
 from trainer.blocks.sharding.units import Unit, UnitContext
+from trainer.chain.distributed import dtensor
 from trainer.chain.distributed.group import Ranks
 
 
@@ -32,11 +34,12 @@ class Passes:
     """Begins and ends the passes of a sharded model, on all ranks together.
 
     Args:
-        ranks: The data-parallel group.
+        ranks: The ranks that share the weights.
         root: The outermost sharded module.
         replicated: The weights that are not sharded.
         slots: Where the modules hold their parameters.
         most_params: The largest number of weights in a unit.
+        regathers: Whether a layer is freed after its forward pass, and all-gathered again for backward.
     """
 
     def __init__(
@@ -46,13 +49,15 @@ class Passes:
         replicated: ReplicatedWeights,
         slots: Slots,
         most_params: int,
+        regathers: bool,
     ) -> None:
         self.ranks = ranks
         self.root = root
         self.replicated = replicated
         self.slots = slots
         slots.sharded_of.update(replicated.dtensors)
-        self.lockstep = Lockstep(ranks, self._join_collective, most_params)
+        self.lockstep = Lockstep(ranks, self._join_collective, self._expected_order, most_params)
+        self.regathers = regathers
         self.reducer = Reducer(ranks)
         self.context = UnitContext(ranks, slots, self.lockstep, self.reducer)
         self.units: list[Unit] = []
@@ -68,6 +73,24 @@ class Passes:
             self.units[request.unit].join_all_gather()
         else:
             self.units[request.unit].join_reduce_scatter(request.present)
+
+    def _expected_order(self, backward: bool) -> list[Request]:
+        """Returns the requests of a pass that runs each layer once, in the order of their definition."""
+        request = self.lockstep.request
+        layers = [unit for unit in self.units if unit is not self.root_unit]
+        root = [unit for unit in self.units if unit is self.root_unit]
+        if not backward:
+            return [request(Action.GATHER, unit.number) for unit in (*root, *layers)]
+        gathers = deque(request(Action.GATHER, unit.number) for unit in reversed(layers) if self.regathers)
+        order = [gathers.popleft()] if gathers else []
+        for unit in (*reversed(layers), *root):
+            if gathers:
+                # fully_shard prefetches the layer before the one that is running.
+                order.append(gathers.popleft())
+            trainable = [shard.requires_grad for shard in unit.group.shards]
+            if any(trainable):
+                order.append(request(Action.REDUCE, unit.number, trainable))
+        return order
 
     def _install_replicated(self, plain: bool) -> None:
         self.slots.check_all()
@@ -178,7 +201,7 @@ class Passes:
             self.ranks.average_gradients_(trainable)
             for plain in trainable:
                 if plain.grad is not None:
-                    accumulate(self.replicated.dtensors[plain], plain.grad)
+                    accumulate(self.replicated.dtensors[plain], dtensor.local(plain.grad))
                 plain.grad = None
         self._install_replicated(plain=False)
         self.in_backward = False

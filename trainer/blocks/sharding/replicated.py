@@ -28,7 +28,10 @@ class ReplicatedWeights:
         """The DTensor for each plain weight."""
         for _, _, plain in slots:
             if plain not in self.dtensors:
-                value = DTensor.from_local(plain.detach(), mesh, [Replicate()])
+                value = plain.detach()
+                # One that a model axis has split is a DTensor already, in a pass too.
+                if not dtensor.is_distributed(value):
+                    value = DTensor.from_local(value, mesh, [Replicate()])
                 self.dtensors[plain] = nn.Parameter(value, plain.requires_grad)
 
     @torch.no_grad()
@@ -41,9 +44,11 @@ class ReplicatedWeights:
             source, target = (replicated, original) if plain else (original, replicated)
             target.requires_grad = source.requires_grad
             # The two share their memory, until something assigns to the .data of the one that is installed.
-            if dtensor.local(replicated).is_set_to(original):
+            if dtensor.local(replicated).is_set_to(dtensor.local(original)):
                 continue
-            if plain:
+            if plain and dtensor.is_distributed(original):
+                original.data = replicated.detach()
+            elif plain:
                 original.data = dtensor.local(replicated)
             else:
                 replicated.data = original.detach()

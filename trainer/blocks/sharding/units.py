@@ -37,7 +37,7 @@ class Unit:
         number: Its index, which is the same on all ranks.
         module: The module that ``fully_shard`` was called on.
         owners: The modules that hold the weights as attributes.
-        dtype: The dtype that the weights are all-gathered in.
+        dtype: The dtype that the weights are cast to for the all-gather, if any.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Unit:
         number: int,
         module: nn.Module,
         owners: Sequence[nn.Module],
-        dtype: torch.dtype,
+        dtype: torch.dtype | None,
     ) -> None:
         self.context = context
         self.number = number
@@ -56,7 +56,9 @@ class Unit:
         self.group = torch_internals.Group(module)
         self.pinned = False
         """Whether the weights stay unsharded until the pass ends, since they are used outside their layer."""
-        self.shard_bytes = sum(shard.numel() for shard in self.group.padded_shards()) * dtype.itemsize
+        padded = self.group.padded_shards()
+        self.widths = [shard.numel() for shard in padded]
+        self.shard_bytes = sum(shard.numel() * (dtype or shard.dtype).itemsize for shard in padded)
         self.group.intercept(
             all_gather=self._on_all_gather,
             install=self._on_install,
@@ -95,7 +97,11 @@ class Unit:
     def join_all_gather(self) -> None:
         """Sends this rank's shards to ranks that run the layer while this one does not."""
         self.group.follow_shards()
-        own = torch.cat(self.group.padded_shards()).to(self.dtype)
+        shards = [shard.to(self.dtype or shard.dtype) for shard in self.group.padded_shards()]
+        if len({shard.dtype for shard in shards}) > 1:
+            # As fully_shard sends them.
+            shards = [shard.view(torch.uint8) for shard in shards]
+        own = torch.cat(shards)
         self._count_all_gather()
         ranks = self.context.ranks
         torch_internals.collective("all_gather")(own.new_empty(len(own) * ranks.size), own, group=ranks.group)
@@ -110,7 +116,7 @@ class Unit:
             self.context.slots.check(self.owners)
         proceed()
         if not self.buffers:
-            self.buffers = [weight.data for weight in self.group.unsharded]
+            self.buffers = [dtensor.local(weight).data for weight in self.group.unsharded]
             self.context.slots.sharded_of.update(zip(self.group.unsharded, self.group.shards, strict=True))
         if was_sharded:
             self._record_values()
@@ -125,9 +131,14 @@ class Unit:
 
     def _record_values(self) -> None:
         self.before_writes = [
-            (dtensor.own_shard(weight.detach(), shard).clone(), weight.requires_grad)
-            for weight, shard in zip(self.group.unsharded, self.group.shards, strict=True)
+            (self._own_rows(weight).clone(), weight.requires_grad) for weight in self.group.unsharded
         ]
+
+    def _own_rows(self, weight: Tensor) -> Tensor:
+        """Returns this rank's rows of an all-gathered weight, which a model axis may still split."""
+        values, ranks = dtensor.local(weight).detach(), self.context.ranks
+        rows = dtensor.chunk(range(len(values)), ranks.size, ranks.rank)
+        return values[rows.start : rows.stop]
 
     @torch.no_grad()
     def _keep_writes(self) -> None:
@@ -135,19 +146,21 @@ class Unit:
         self.context.slots.check(self.owners)
         weights = zip(self.group.shards, self.group.unsharded, self.buffers, self.before_writes, strict=True)
         for shard, weight, buffer, (old_rows, was_trainable) in weights:
-            is_assigned = weight.data_ptr() != buffer.data_ptr() or weight.stride() != buffer.stride()
-            if weight.shape != buffer.shape or not weight.untyped_storage().nbytes():
+            values = dtensor.local(weight)
+            is_assigned = values.data_ptr() != buffer.data_ptr() or values.stride() != buffer.stride()
+            if values.shape != buffer.shape or (values.numel() and not values.untyped_storage().nbytes()):
                 raise Refused(
                     f"{self.context.slots.names[shard]}.data was assigned a tensor of another shape, or "
                     "another layer's weight, inside a sharded step. Write with .data.copy_(), or use stage 1."
                 )
             # Only changed values are copied, because a hook may have written to the shard meanwhile.
             own = dtensor.local(shard)
-            rows = dtensor.own_shard(weight, shard)
-            own.copy_(torch.where(rows != old_rows, rows, own))
+            rows = self._own_rows(weight)
+            if own.numel():
+                own.copy_(torch.where(rows != old_rows, rows, own))
             if is_assigned:
-                buffer.copy_(weight.clone())
-                weight.data = buffer
+                buffer.copy_(values.clone())
+                weight.data = dtensor.from_local(buffer, weight)
             if weight.requires_grad != was_trainable:
                 shard.requires_grad = weight.requires_grad
         self.group.wait_for_writes()
@@ -190,10 +203,12 @@ class Unit:
         grads: list[Tensor | None] = [None] * len(indices)
         if own:
             weights = self.group.unsharded
-            grads = [weights[index].grad for index in indices]
+            dtensor.match_gradient_placements(weights)
+            grads = [dtensor.local(weights[index].grad) for index in indices]
             for weight in weights:
                 weight.grad = None
-        self.context.reducer.start([self.group.shards[index] for index in indices], grads)
+        shards = [self.group.shards[index] for index in indices]
+        self.context.reducer.start(shards, grads, [self.widths[index] for index in indices])
 
     # Uses outside the layer's own forward
 

@@ -2,11 +2,11 @@
 
 DTensor silently drops some of them. Assigning ``.data`` leaves its local tensor as it was, and a view across
 ranks, as in ``weight[0] = 1``, is really an all-gathered copy. While a model is sharded, this module replaces
-DTensor's ``__torch_function__``, and acts on the tensors of that model's mesh.
+DTensor's ``__torch_function__``, and acts on the tensors of that model's meshes.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -32,22 +32,24 @@ _ORIGIN = "_view_of"
 
 
 @contextmanager
-def unsharded_semantics(mesh: DeviceMesh) -> Iterator[None]:
-    """Inside, operations on the DTensors of ``mesh`` act as on unsharded tensors, on all ranks together."""
+def unsharded_semantics(meshes: Collection[DeviceMesh]) -> Iterator[None]:
+    """Inside, operations on the DTensors of ``meshes`` act as on unsharded tensors, on all ranks together."""
 
     def handle(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch_internals.without_torch_function():
-            return _call(mesh, function, args, kwargs or {})
+            return _call(meshes, function, args, kwargs or {})
 
     with torch_internals.dtensor_torch_function(handle):
         yield
 
 
-def _call(mesh: DeviceMesh, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(
+    meshes: Collection[DeviceMesh], function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     """Runs one torch function: as an assignment, a write or a view if it is one, and otherwise as it is."""
     name = _name_of(function)
     tensors = list(_tensors([*args, *kwargs.values()]))
-    if not any(isinstance(tensor, DTensor) and tensor.device_mesh == mesh for tensor in tensors):
+    if not any(isinstance(tensor, DTensor) and tensor.device_mesh in meshes for tensor in tensors):
         return function(*args, **kwargs)
     first = tensors[0]
     if function == _SET_DATA or (name == "set_" and len(tensors) == len(args) == 2):
@@ -197,7 +199,7 @@ def _write_unsharded(function: Any, targets: list[Tensor], args: Any, kwargs: An
 def _view(function: Callable[..., Any], tensor: DTensor, args: Any, kwargs: Any) -> Any:
     """A view that spans ranks is taken of a gathered copy, and remembers where writes to it belong."""
     origin = vars(tensor).get(_ORIGIN)
-    is_sharded = tensor.placements[0].is_shard()
+    is_sharded = dtensor.is_split(tensor)
     if origin is None and (not is_sharded or _name_of(function) in ("data", "detach")):
         return function(*args, **kwargs)
     if origin is None:
@@ -239,7 +241,7 @@ def _is_plain(value: Any) -> bool:
 def _unsharded(value: Any) -> Any:
     if not isinstance(value, DTensor):
         return value
-    if value.placements[0].is_replicate():
+    if all(placement.is_replicate() for placement in value.placements):
         return value.to_local()
     if value.requires_grad and torch.is_grad_enabled():
         return value.full_tensor()
@@ -248,10 +250,12 @@ def _unsharded(value: Any) -> Any:
 
 def _replicated(value: Any, mesh: DeviceMesh) -> Any:
     """Makes a plain tensor a replicated DTensor. It must be the same on all ranks, as without sharding."""
-    return DTensor.from_local(value, mesh, [Replicate()]) if _is_plain(value) else value
+    return DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim) if _is_plain(value) else value
 
 
 def _own_shard(gathered: Tensor, like: DTensor) -> Tensor:
+    if not any(placement.is_partial() for placement in like.placements):
+        return dtensor.own_shard(gathered, like)
     return _replicated(gathered, like.device_mesh).redistribute(placements=like.placements).to_local()
 
 

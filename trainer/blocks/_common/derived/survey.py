@@ -20,6 +20,7 @@ from trainer.blocks._common.derived.values import Kind, Reader, is_vector, kinds
 from trainer.blocks._common.tensors import Statistics, is_inexact
 from trainer.chain import Site
 from trainer.chain.checksums import checksums
+from trainer.chain.distributed.dtensor import is_distributed, local
 
 _NORM_STATISTICS = ("running_mean", "running_var")
 
@@ -66,10 +67,11 @@ class Derived:
     def average_(self, tensors: Sequence[Tensor]) -> None:
         """Replaces tensors with their mean over ranks. Masks and unit rows get the values of rank 0."""
         unknown = {id(self._get(name)) for name in self.owners}
-        tested = [tensor for tensor in tensors if id(tensor) in unknown]
+        # Reading a DTensor needs all ranks of its mesh, whose shards need not all be among ``tensors``.
+        tested = [tensor for tensor in tensors if id(tensor) in unknown and not is_distributed(tensor)]
         kinds = dict(zip(tested, self._kinds(tested), strict=True))
         not_averaged = {tensor: None for tensor, kind in kinds.items() if kind in (Kind.MASK, Kind.UNIT_ROWS)}
-        self.site.ranks.average_([tensor for tensor in tensors if tensor not in not_averaged])
+        self.site.ranks.average_([local(tensor) for tensor in tensors if tensor not in not_averaged])
         self.site.ranks.broadcast_(list(not_averaged))
         for tensor, kind in kinds.items():
             if kind is Kind.UNIT_VECTOR:
