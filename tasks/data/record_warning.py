@@ -7,11 +7,12 @@ from pathlib import Path
 from .chat.conversations import COLUMNS, BadConversation, conversation_of
 from .files import abbreviate
 from .records import TextOptions, file_format, read_records
+from .records.reader import format_by_name
 
 log = logging.getLogger(__name__)
 
 # Telling a format costs a read, which a cached corpus of many files would otherwise not need.
-_FILES_CHECKED = 200
+_FILES_OPENED = 200
 _FORMATS = {"json": "JSON", "csv": "CSV", "parquet": "Parquet", "arrow": "Arrow"}
 
 
@@ -20,18 +21,19 @@ def check_not_records(key: str, files: list[Path], encoding: str | None) -> None
 
     Args:
         key: The config key that names the files.
-        files: What ``data=text`` is about to read. Of a long list, an evenly spaced sample is checked.
+        files: What ``data=text`` is about to read. In a long list, most are judged by their names alone.
         encoding: The encoding of files that are not Unicode.
     """
-    checked = files[:: -(-len(files) // _FILES_CHECKED)]
-    formats = {file: kind for file in checked if (kind := _format_of(key, file, encoding))}
+    opened = set(files[:: -(-len(files) // _FILES_OPENED)])
+    kinds = (_format_of(key, file, encoding) if file in opened else format_by_name(file) for file in files)
+    formats = {file: kind for file, kind in zip(files, kinds, strict=True) if kind}
     if not formats:
         return
     first = next(iter(formats))
     found = f"{key}: there are {_FORMATS[formats[first]]} records in {abbreviate(list(formats), 3)}"
     fix = _reader_for(key, first, encoding)
     tables = [kind for kind in formats.values() if kind in ("parquet", "arrow")]
-    if len(tables) == len(checked):
+    if len(tables) == len(files):
         raise ValueError(f"{found}, which data=text cannot read. {fix}")
     effect = "skips" if len(tables) == len(formats) else "trains on their raw text, not on the values in"
     log.warning(f"{found}. data=text {effect} them. {fix}")
