@@ -35,6 +35,8 @@ TEMPLATES = {
     "{{ messages | length }}" + PLAIN: "<|end|>",
     DROPS_REASONING: "<|end|>",
     MOVES_SYSTEM: "</s>",
+    MOVES_SYSTEM.replace("loop.revindex <= 2", "loop.last"): "</s>",
+    PLAIN.replace("<|end|>", "<turn|>"): "<turn|>",
     EACH + "<|{{ m.role }}|>{{ m.content }}" + PROMPT: "<|user|>",
 }
 
@@ -61,6 +63,12 @@ def test_exactly_the_answers_count_even_if_turns_quote_each_other(pretrained, te
         texts[-1] += "."
         messages = [{"role": "system", "content": "the"}, *turns(*texts)]
         assert counted(vocabulary, messages) == "".join(text + end for text in texts[1::2])
+
+
+def test_a_system_message_that_is_written_only_in_prompts_is_trained_on():
+    template = ChatVocabulary(None, MOVES_SYSTEM.replace("loop.revindex <= 2", "loop.last")).template
+    conversation = Conversation([{"role": "system", "content": "S"}, *turns("q", "a", "r", "b")])
+    assert template.format(conversation).text == "[INST]q[/INST]a</s>[INST]S r[/INST]b</s>"
 
 
 def test_a_rewritten_turn_counts_as_the_template_writes_it_and_is_reported(tmp_path, caplog):
@@ -109,6 +117,10 @@ def test_tool_calls_count_and_tool_results_do_not(tmp_path):
     assert data.decode(data.stop_token_ids) == "<|end|><|call|>"
     with pytest.raises(ValueError, match=r"line 1, has a tool call .* does not write"):
         Chat(path, template=PLAIN).setup("fit")
+    openai[0]["tool_calls"] *= 2
+    path.write_text(json.dumps(rows))
+    with pytest.raises(ValueError, match=r"1 row(?s:.*)has a tool call .* does not write"):
+        Chat(path, template=own_end).setup("fit")
 
 
 def test_a_message_that_the_template_drops_is_refused():

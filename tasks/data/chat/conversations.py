@@ -46,10 +46,10 @@ class Conversation(NamedTuple):
         """Returns the conversation up to, and without, the message at ``index``."""
         return Conversation(self.messages[:index], self.tools)
 
-    def with_content(self, index: int, content: str) -> "Conversation":
-        """Returns a copy in which the message at ``index`` has another text."""
+    def changed(self, index: int, **fields: Any) -> "Conversation":
+        """Returns a copy in which the message at ``index`` has other values for ``fields``."""
         messages = list(self.messages)
-        messages[index] = {**messages[index], "content": content}
+        messages[index] = {**messages[index], **fields}
         return Conversation(messages, self.tools)
 
 

@@ -96,6 +96,7 @@ class ChatTemplate:
         self._added = re.compile("|".join(map(re.escape, names)) or "(?!)")
         self._after_stop = ""
         self._written_roles: set[tuple[str, bool]] = set()
+        self._system_only_in_prompts = self._writes_system_only_in_prompts()
         # Most templates take a tool call's arguments as an object, and a few only as JSON text.
         self._arguments_as_text = not self._formats(_TOOL_SAMPLE) and self._formats(
             _with_text_arguments(_TOOL_SAMPLE)
@@ -111,7 +112,16 @@ class ChatTemplate:
         """See the function ``render``."""
         if self._arguments_as_text:
             conversation = _with_text_arguments(conversation)
-        return render(self.tokenizer, conversation, generation_prompt)
+        text = render(self.tokenizer, conversation, generation_prompt)
+        roles = [message["role"] for message in conversation.messages]
+        if self._system_only_in_prompts and roles[:1] == ["system"] and roles[-2:] == ["user", "assistant"]:
+            # The model must be trained on the prompt that it will be given, with the system message.
+            without = render(
+                self.tokenizer, conversation._replace(messages=conversation.messages[1:-1]), True
+            )
+            if text.startswith(without):
+                return render(self.tokenizer, conversation.before(-1), True) + text.removeprefix(without)
+        return text
 
     # What the template does, found once from samples
 
@@ -121,6 +131,15 @@ class ChatTemplate:
         except BadConversation:
             return False
         return True
+
+    def _writes_system_only_in_prompts(self) -> bool:
+        """Mistral's templates put the system message into the last message, and only if that is a user's."""
+        sample = Conversation([{"role": "system", "content": _NEXT_MARK}, _QUESTION, _ANSWER])
+        try:
+            prompt, whole = render(self.tokenizer, sample.before(2), True), render(self.tokenizer, sample)
+        except BadConversation:
+            return False
+        return _NEXT_MARK in prompt and _NEXT_MARK not in whole
 
     def _ends_of(self, sample: Conversation) -> tuple[str, str]:
         """What follows the sample's answer as the last message, and when another message follows."""
@@ -168,7 +187,9 @@ class ChatTemplate:
         """Formats a conversation, and raises ``BadConversation`` if the template loses a message of it."""
         text, answers, shortened, end = self.render(conversation), [], False, 0
         for index, message in enumerate(conversation.messages):
-            if message["role"] != "assistant":
+            if message["role"] == "assistant":
+                self._check_calls_written(conversation, index)
+            else:
                 self._check_written(conversation, index, text)
         for index, message in enumerate(conversation.messages):
             if message["role"] != "assistant":
@@ -178,7 +199,6 @@ class ChatTemplate:
                 text, end = self._closed(text, message)
             else:
                 end = self._end_of(conversation, index, text, start)
-            _check_calls_written(message, index, text[start:end])
             if message.get("weight", 1):
                 answers.append((start, end))
                 shortened |= _is_shortened(message, text[:end], start)
@@ -190,24 +210,40 @@ class ChatTemplate:
         kind = (role, index == 0)
         if kind in self._written_roles and content.strip() in text:
             return
-        if _MARK not in self.render(conversation.with_content(index, _MARK)):
+        if _MARK not in self.render(conversation.changed(index, content=_MARK)):
             raise BadConversation(
                 f"has a {role} message (message {index + 1}) that the chat template does not write. "
                 f"{_OTHER_TEMPLATE}"
             )
         self._written_roles.add(kind)
 
+    def _check_calls_written(self, conversation: Conversation, index: int) -> None:
+        """Some templates write no tool calls, and some only the first of a message."""
+        if not (calls := conversation.messages[index].get("tool_calls")):
+            return
+        names = [f"{_MARK}{number}x" for number in range(len(calls))]
+        renamed = [
+            {**call, "function": {**call["function"], "name": name}}
+            for call, name in zip(calls, names, strict=True)
+        ]
+        text = self.render(conversation.changed(index, tool_calls=renamed))
+        if not all(name in text for name in names):
+            raise BadConversation(
+                f"has a tool call (message {index + 1}) that the chat template does not write. "
+                f"{_OTHER_TEMPLATE}"
+            )
+
     def _start_of(self, conversation: Conversation, index: int, text: str) -> int:
         """Where the assistant's turn at ``index`` starts in ``text``: after its generation prompt."""
         if index > 0 and text.startswith(prompt := self.render(conversation.before(index), True)):
             return len(prompt)
         if index == 0 or conversation.messages[index - 1]["role"] == "assistant":
-            marked = self.render(conversation.with_content(index, _MARK))
+            marked = self.render(conversation.changed(index, content=_MARK))
             return shared_length(text, marked) if _MARK in marked else 0
         # The template rewrites earlier text, so only what follows the previous message is compared.
         content = conversation.messages[index - 1]["content"]
         kept = len(content.rstrip())
-        anchored = conversation.with_content(index - 1, content[:kept] + _MARK + content[kept:])
+        anchored = conversation.changed(index - 1, content=content[:kept] + _MARK + content[kept:])
         _, found, header = self.render(anchored.before(index), True).rpartition(_MARK)
         rest = self.render(anchored).rpartition(_MARK)[2]
         if not found or not text.endswith(rest):
@@ -222,7 +258,7 @@ class ChatTemplate:
         if len(alone) > start and text.startswith(alone) and alone.endswith(tuple(self.stops)):
             return len(alone)
         following = conversation.messages[index + 1]
-        marked = self.render(conversation.with_content(index + 1, _MARK + following["content"]))
+        marked = self.render(conversation.changed(index + 1, content=_MARK + following["content"]))
         ends = [stop.end() for stop in self._stop.finditer(text, start, shared_length(text, marked))]
         if ends:
             # An answer may quote the stop token. But a following tool call may not have shown the mark.
@@ -231,7 +267,7 @@ class ChatTemplate:
         if (end := shared_length(text, alone)) > start:
             return end
         content = conversation.messages[index]["content"]
-        rest = self.render(conversation.with_content(index, content.rstrip() + _MARK)).rpartition(_MARK)[2]
+        rest = self.render(conversation.changed(index, content=content.rstrip() + _MARK)).rpartition(_MARK)[2]
         if not text.endswith(rest) or len(text) - len(rest) <= start:
             raise _not_found(index)
         return len(text) - len(rest)
@@ -258,18 +294,6 @@ def _not_found(index: int) -> BadConversation:
         f"has an answer (message {index + 1}) that cannot be found in what the chat template writes. "
         "Set data.template to another template, or data.train_on=all."
     )
-
-
-def _check_calls_written(message: Message, index: int, turn: str) -> None:
-    for call in message.get("tool_calls", ()):
-        name = call["function"]["name"]
-        # The answer's own text may mention the tool.
-        others = turn.replace(message["content"].strip(), "", 1)
-        if name not in others and json.dumps(name) not in others:
-            raise BadConversation(
-                f"has a tool call (message {index + 1}) that the chat template does not write. "
-                f"{_OTHER_TEMPLATE}"
-            )
 
 
 def _is_shortened(message: Message, text: str, start: int) -> bool:

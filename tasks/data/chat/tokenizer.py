@@ -35,8 +35,8 @@ _CHATML = """\
     {{- '<|im_end|>\\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
-# How templates spell control tokens: <|im_end|>, and the same with full-width bars.
-_BARRED_TOKEN = re.compile(r"<[|\uff5c][\w\u2581]+[|\uff5c]>")
+# How templates spell control tokens: <|im_end|>, the same with full-width bars, <|turn>, <turn|>, [|end|].
+_BARRED_TOKEN = re.compile(r"<[|\uff5c][\w\u2581]+[|\uff5c]?>|<\w+\|>|\[\|\w+\|\]")
 # Such as <end_of_turn> and </s>. Around a tool call or reasoning, tags like these are ordinary text.
 _TAG_TOKEN = re.compile(r"</?s>|<(?!tool)[a-z]+(?:_[a-z]+)+>")
 
