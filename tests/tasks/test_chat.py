@@ -104,6 +104,7 @@ def test_one_error_lists_every_bad_row_and_skipping_warns_in_every_run(tmp_path,
         "unknown role 'narrator' in message 1": {"messages": [{"role": "narrator", "content": "x"}]},
         "empty answer in message 2": {"messages": turns("q", " ")},
         "completion is missing": {"prompt": "q"},
+        "nothing in prompt": {"Prompt": None, "completion": "a"},
         "no assistant message": {"messages": turns("q")},
         "use data=documents": {"text": "x"},
         "no list of messages": {"messages": "hello"},
@@ -111,14 +112,14 @@ def test_one_error_lists_every_bad_row_and_skipping_warns_in_every_run(tmp_path,
         "broken tool call": {"messages": [*turns("q"), {"role": "assistant", "tool_calls": [{"x": 1}]}]},
     }
     path = write(tmp_path / "a.jsonl", [*numbered(1), *bad.values()])
-    with pytest.raises(ValueError, match=r"9 row.*data\.skip_broken") as raised:
+    with pytest.raises(ValueError, match=r"10 row.*data\.skip_broken") as raised:
         loaded(path)
     for line, (cause, reported) in enumerate(zip(bad, str(raised.value).splitlines()[1:], strict=True), 2):
         assert f"a.jsonl, line {line}," in reported and cause in reported
     for _ in ("written", "cached"):
         caplog.clear()
         assert len(texts(loaded(path, skip_broken=True))) == 1
-        assert "skipped 9 broken" in caplog.text and "line 10," in caplog.text
+        assert "skipped 10 broken" in caplog.text and "line 10," in caplog.text
 
 
 def test_examples_that_are_too_long(tmp_path, caplog):

@@ -21,9 +21,9 @@ DROPS_REASONING = (
 )
 # The system message moves into the last user turn, and there is no generation prompt.
 MOVES_SYSTEM = (
-    "{% for m in messages[1:] %}{% if m.role == 'user' %}[INST]{% if loop.revindex <= 2 %}"
-    "{{ messages[0].content }} {% endif %}{{ m.content }}[/INST]{% else %}{{ m.content }}</s>{% endif %}"
-    "{% endfor %}"
+    "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}[INST]"
+    "{% if loop.revindex <= 2 and messages[0].role == 'system' %}{{ messages[0].content }} {% endif %}"
+    "{{ m.content }}[/INST]{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
 )
 # Each maps to the end of an answer.
 TEMPLATES = {

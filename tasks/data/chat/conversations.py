@@ -2,9 +2,11 @@
 
 import ast
 import json
+from collections.abc import Container
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from ..columns import normalize_name
 from ..files import abbreviate
 from ..records import Record
 
@@ -68,7 +70,7 @@ def conversation_of(record: Record, needs_answer: bool = True) -> Conversation:
         messages = _messages(values[column], column)
     elif column := _first_of((*_PROMPT_COLUMNS, "input"), values):
         messages = _prompt_and_answer(values, column, needs_answer)
-    elif column := _first_of((*_MESSAGE_COLUMNS, *_PROMPT_COLUMNS), record.values):
+    elif column := _first_of((*_MESSAGE_COLUMNS, *_PROMPT_COLUMNS), [*map(normalize_name, record.names)]):
         raise BadConversation(f"has nothing in {column}. Fill it in, or remove the row.")
     else:
         hint = " For plain text, use data=documents." if "text" in record.names else ""
@@ -91,8 +93,8 @@ def _is_blank(value: Any) -> bool:
     return value in (None, [], {}) or (isinstance(value, str) and not value.strip())
 
 
-def _first_of(names: tuple[str, ...], values: dict[str, Any]) -> str | None:
-    return next((name for name in names if name in values), None)
+def _first_of(names: tuple[str, ...], present: Container[str]) -> str | None:
+    return next((name for name in names if name in present), None)
 
 
 def _parsed(value: Any) -> Any:

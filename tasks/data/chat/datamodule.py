@@ -12,7 +12,7 @@ from pydantic import NonNegativeInt, PositiveInt, validate_call
 
 from ..cache import digest
 from ..files import PREDICT_KEY
-from ..records import TextOptions, read_records, record_files
+from ..records import TextOptions, read_records, record_files, without_held_out
 from ..splits import KEYS, Fraction, Splits
 from ..vocabulary import Tokenized
 from .conversations import COLUMNS, BadConversation, Conversation, conversation_of
@@ -104,7 +104,8 @@ class Chat(Tokenized, Splits):
             for part in ([wanted] if own_path else self.paths)
         }
         if not own_path:
-            files["train"] = self.training_files(files)
+            held_out = {file.resolve() for part in files.keys() - {"train"} for file in files[part]}
+            files["train"] = without_held_out(KEYS["train"], self.paths["train"], files["train"], held_out)
         encoded = {
             part: encode_files(
                 KEYS[part], self.paths[part], own, self.vocabulary, self.options, self.cache_dir

@@ -29,7 +29,7 @@ ENTRY = np.dtype([("start", "<i8"), ("length", "<i8"), ("hash", "<u8")])
 """Where an example's tokens are, and a hash of its conversation."""
 
 # Increase this whenever the same row starts to give other tokens.
-_VERSION = 1
+_VERSION = 2
 _CHARACTERS_PER_CALL = 1 << 17
 _LISTED_ROWS = 20
 _WARNINGS = {
