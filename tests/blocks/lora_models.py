@@ -15,6 +15,7 @@ def tiny(family="llama", kind="AutoModelForCausalLM", **changes):
         "llama": {"intermediate_size": 96, "tie_word_embeddings": True},
         "gpt2": {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "bos_token_id": 1, "eos_token_id": 2},
         "mixtral": {"intermediate_size": 32, "num_key_value_heads": 2, "num_local_experts": 2},
+        "phi": {"intermediate_size": 96},
         "bert": {"intermediate_size": 96},
     }[family]
     config = transformers.AutoConfig.for_model(family, **sizes | extra | changes)

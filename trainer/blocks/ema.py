@@ -61,8 +61,8 @@ class Ema(Block):
         return {Trait.AVERAGES_WEIGHTS: "both put their own average of the weights in place for evaluation"}
 
     def forecast(self, costs: Costs) -> None:
-        costs.block_state += costs.weights
-        costs.saved_block_state += costs.weights
+        costs.block_state += costs.weights - costs.frozen
+        costs.saved_block_state += costs.weights - costs.frozen
 
     def start(self, site: Site) -> Runtime:
         return _MovingAverage(self, site)

@@ -15,6 +15,7 @@ from trainer.chain.errors import Refused
 from trainer.chain.site import Site
 
 _ATTRIBUTE = "_chain_base_weights"
+_INITIAL_FILE = "_chain_initial_file"
 
 
 @dataclass
@@ -25,13 +26,18 @@ class BaseWeights:
     whenever it has moved, sharded or loaded the weights, and ``forget_changed`` before it does so again.
     """
 
-    name: str
-    """Where the pretrained weights come from: a name on the Hugging Face hub, or a folder."""
     digests: dict[str, str]
     """A hash of each frozen parameter's original values, under each of its names in the converted module."""
-    pretrained: set[str]
-    """Those of these names whose values a new build of the module would have again."""
+    pretrained: dict[str, str]
+    """Those of these names whose values are in a model's files, each with its hub name, folder or file."""
+    initial_file: str | None = None
+    """The source that a new build of the module does not read by itself: see ``note_initial_file``."""
     _watched: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        """Where the pretrained weights come from."""
+        return ", ".join(sorted(set(self.pretrained.values())))
 
     def attach(self, module: nn.Module) -> None:
         """Makes this the record of ``module``, the LightningModule."""
@@ -52,16 +58,39 @@ class BaseWeights:
         # A tied weight has the same digest under each of its names.
         lost = {self.digests[name] for name in names if name in self.digests}
         self.digests = {name: digest for name, digest in self.digests.items() if digest not in lost}
-        self.pretrained &= self.digests.keys()
+        self.refer_only_to(self.digests)
+
+    def refer_only_to(self, names: Collection[str]) -> None:
+        """Makes checkpoints hold every weight but these."""
+        self.pretrained = {name: source for name, source in self.pretrained.items() if name in names}
 
     def fingerprint(self, names: Collection[str]) -> str:
         """Returns one hash of the original values of the weights with these names."""
         text = "\n".join(f"{name} {self.digests.get(name)}" for name in sorted(names))
         return hashlib.sha256(text.encode()).hexdigest()
 
-    def reference(self, names: Collection[str]) -> dict[str, Any]:
-        """Returns what a checkpoint holds, as ``chain.base``, in place of the weights with these names."""
-        return {"name": self.name, "fingerprint": self.fingerprint(names), "weights": sorted(names)}
+    def reference(self) -> dict[str, Any]:
+        """Returns what a checkpoint holds, as ``chain.base``, in place of the pretrained weights."""
+        return {
+            "name": self.name,
+            "fingerprint": self.fingerprint(self.pretrained),
+            "weights": sorted(self.pretrained),
+            "initial_file": self.initial_file if self.initial_file in self.pretrained.values() else None,
+        }
+
+
+def note_initial_file(module: nn.Module, path: str) -> None:
+    """Says that ``module`` took its weights from ``path`` after it was built, before any conversion.
+
+    A checkpoint may then refer to that file or folder, as ``chain.base.initial_file``. Whoever calls this
+    must load it again, and call this again, before the module of such a checkpoint is converted.
+    """
+    setattr(module, _INITIAL_FILE, path)
+
+
+def initial_file(module: nn.Module) -> str | None:
+    """Returns the path that ``note_initial_file`` was given, if any."""
+    return getattr(module, _INITIAL_FILE, None)
 
 
 def base_of(module: nn.Module) -> BaseWeights | None:

@@ -81,6 +81,12 @@ class Costs:
         return ring_all_reduce_bytes(size, self.replicas)
 
     @property
+    def frozen(self) -> float:
+        """The parameters of the unsplit model that are not trained."""
+        params = () if self.module is None else self.module.parameters()
+        return sum(param.numel() * param.element_size() for param in params if not param.requires_grad)
+
+    @property
     def replicas(self) -> int:
         """The number of ranks that hold the same gradients, or the same shard of them."""
         return self.world_size // self.shards

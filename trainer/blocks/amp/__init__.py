@@ -51,7 +51,7 @@ class Amp(Block):
 
     def forecast(self, costs: Costs) -> None:
         if self.master_weights:
-            costs.block_state += costs.weights / 2
+            costs.block_state += (costs.weights - costs.frozen) / 2
             costs.buffers /= 2
             costs.sent_per_step /= 2
 

@@ -52,7 +52,8 @@ class Lora(Block):
         # The plan converts the model first, so the costs already count adapters and frozen weights.
         trained = sum(numel for numel, _ in costs.trainable)
         base = ", on a base in nf4" if self.quantize else ""
-        return f"trains {trained:,} values, with adapters of rank {self.rank}{base}"
+        summary = f"trains {trained:,} values, with adapters of rank {self.rank}{base}"
+        return summary if costs.module is None else summary + describe_base(costs.module)
 
     def convert(self, module: nn.Module) -> None:
         require("peft", "lora", f"strategy.{self.name}")
@@ -71,6 +72,16 @@ class Lora(Block):
         from trainer.blocks.lora.converting import merge_adapters
 
         merge_adapters(module)
+
+
+def describe_base(module: nn.Module) -> str:
+    """Returns a clause on what checkpoints do with the frozen weights of a converted module."""
+    from trainer.chain.base_weights import base_of
+
+    base = base_of(module)
+    if base is None or not base.pretrained:
+        return "; checkpoints hold the frozen weights, which are not those of a pretrained model's files"
+    return f"; checkpoints refer to {base.name}, and need it unchanged"
 
 
 def require(package: str, extra: str, key: str) -> None:

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from trainer.blocks.lora import RECORD, Lora, require
+from trainer.blocks.lora.tokens import layers_with_trained_rows
 from trainer.chain import Block, Refused, conversion, deferred
 from trainer.chain.base_weights import base_of
 
@@ -35,14 +36,18 @@ def save_adapter(task: nn.Module, model: nn.Module | None, folder: str | Path) -
         folder: Where the two files go. It is made if need be.
 
     Raises:
-        Refused: If the task has no adapters.
+        Refused: If the task has no adapters, or another block has converted it too.
     """
     if not hasattr(task, RECORD):
         raise Refused("export.adapter: the run was trained without lora, so it has no adapter. Leave it out.")
+    if others := [name for name in conversion.converted_by(task) if name != Lora.name]:
+        raise Refused(
+            f"export.adapter: strategy.{others[0]} has changed the model too, which an adapter cannot hold. "
+            "Leave it out, to export the merged model."
+        )
     from peft import LoraConfig
 
     from trainer.blocks.lora.converting import adapter_layers, conversion_of
-    from trainer.blocks.lora.tokens import layers_with_trained_rows
 
     record = conversion_of(task)
     assert record is not None
@@ -50,6 +55,13 @@ def save_adapter(task: nn.Module, model: nn.Module | None, folder: str | Path) -
     layers = {name: layer for name, layer in adapter_layers(model).items() if ".base_layer." not in name}
     whole = _trained_modules(model)
     tensors = {_peft_name(name): value for name, value in _trained_tensors(model, whole).items()}
+    base = base_of(task)
+    own = _frozen_weights_not_in_files(task, model)
+    sources = set() if base is None else set(base.pretrained.values())
+    # Such as a new pooler, on whose random values the adapters were trained.
+    fits_files = len(sources) == 1 and all(value.is_floating_point() for value in own.values())
+    if fits_files:
+        tensors |= own
     token_ids, seen = {}, set()
     for name, _, rows in layers_with_trained_rows(model):
         # peft applies an embedding's rows to the head that is tied to it.
@@ -64,7 +76,7 @@ def save_adapter(task: nn.Module, model: nn.Module | None, folder: str | Path) -
         fan_in_fan_out=any(getattr(layer, "fan_in_fan_out", False) for layer in layers.values()),
         modules_to_save=whole or None,
         trainable_token_indices=token_ids or None,
-        base_model_name_or_path=getattr(model, "name_or_path", None) or None,
+        base_model_name_or_path=_base_name(sources, model),
         task_type=_task_type(model),
         inference_mode=True,
     )
@@ -74,12 +86,39 @@ def save_adapter(task: nn.Module, model: nn.Module | None, folder: str | Path) -
         for name, value in tensors.items()
     }
     save_file(copies, Path(folder, WEIGHTS), {"format": "pt"})
-    base = base_of(task)
-    if base is None or not base.pretrained or base.pretrained != base.digests.keys():
+    if not fits_files:
         log.warning(
             "The adapter fits only the frozen weights that it was trained on, and not all of those come from "
             "a pretrained model's files. Keep them with it, or export the merged model."
         )
+
+
+def _frozen_weights_not_in_files(task: nn.Module, model: nn.Module) -> dict[str, Tensor]:
+    """Returns the frozen parameters of ``model`` that no pretrained model supplies, by name."""
+    base = base_of(task)
+    supplied = set() if base is None else set(map(task.get_parameter, base.pretrained))
+    own = {
+        name.replace(".parametrizations.weight.original", ".weight"): param
+        for name, param in model.named_parameters(remove_duplicate=False)
+        if not param.requires_grad and param not in supplied
+    }
+    # peft wraps a layer with trained tokens.
+    for layer, _, _ in layers_with_trained_rows(model):
+        for name in own.keys() & {f"{layer}.weight", f"{layer}.bias"}:
+            own[f"{layer}.token_adapter.base_layer{name.removeprefix(layer)}"] = own.pop(name)
+    return own
+
+
+def _base_name(sources: Collection[str], model: nn.Module) -> str | None:
+    """Returns what ``from_pretrained`` takes to load the base model."""
+    if len(sources) != 1:
+        return str(getattr(model, "name_or_path", "")) or None
+    (source,) = sources
+    path = Path(source).expanduser()
+    if path.name == "model.safetensors":
+        path = path.parent
+    # The adapter will be used from other folders.
+    return str(path.resolve()) if path.exists() else source
 
 
 def _model_in(task: nn.Module) -> nn.Module:

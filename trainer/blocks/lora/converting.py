@@ -28,6 +28,8 @@ class Conversion:
 
     settings: dict[str, Any]
     """The block's settings."""
+    frozen: set[str]
+    """The parameters that were frozen before."""
     upcast: dict[str, torch.dtype] = field(default_factory=dict)
     """The 16-bit parameters that are trained in fp32, each with its original type."""
     hooks: list[RemovableHandle] = field(default_factory=list)
@@ -57,8 +59,9 @@ def add_adapters(root: nn.Module, settings: Lora) -> None:
         )
     selection = select(root, settings)
     origins = pretrained.origins(root, selection.trained)
+    frozen = {name for name, param in root.named_parameters() if not param.requires_grad}
+    record = Conversion(settings.model_dump(), frozen)
     _inject(root, selection.adapted, settings)
-    record = Conversion(settings.model_dump())
     for param in selection.trained:
         param.requires_grad_(True)
     for _, model in transformers_models(root):
@@ -78,9 +81,9 @@ def _refer_to_base(root: nn.Module, origins: Mapping[str, pretrained.Origin]) ->
         if (origin := origins.get(_original_name(name)))
     }
     if named:
-        sources = {name: origin.source for name, origin in named.items() if origin.source}
         digests = {name: origin.digest for name, origin in named.items()}
-        base_weights.BaseWeights(", ".join(sorted(set(sources.values()))), digests, set(sources)).attach(root)
+        sources = {name: origin.source for name, origin in named.items() if origin.source}
+        base_weights.BaseWeights(digests, sources, base_weights.initial_file(root)).attach(root)
 
 
 def _original_name(name: str) -> str:
@@ -195,6 +198,8 @@ def merge_adapters(root: nn.Module) -> None:
     _replace(_slots(root), {layer: _merged(layer) for layer in adapter_layers(root).values()})
     for _, model in transformers_models(root):
         untie_if_apart(model)
+    for name, param in root.named_parameters():
+        param.requires_grad_(name not in record.frozen)
     base_weights.detach(root)
     delattr(root, RECORD)
     delattr(root, "peft_config")

@@ -4,6 +4,8 @@ The ``Linear4bit`` of bitsandbytes keeps its scales outside the module's tensors
 parallelism and ``load_state_dict`` do not reach them. Here codes and scales lie in one ordinary parameter.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ from bitsandbytes.functional import QuantState, dequantize_4bit, quantize_4bit
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
+
+from trainer.chain import deferred
 
 BLOCK = 64
 """How many consecutive weights of a row share one scale."""
@@ -20,6 +24,8 @@ _BLOCK_BYTES = _CODE_BYTES + 4
 
 def pack(weight: Tensor) -> Tensor:
     """Quantizes a matrix. Each row of the result has its blocks in order: 32 bytes of codes, then a scale."""
+    if isinstance(weight, deferred.Deferred):
+        return _deferred_by_rows(pack, weight, -(-weight.shape[1] // BLOCK) * _BLOCK_BYTES, torch.uint8)
     padded = functional.pad(weight.float(), (0, -weight.shape[1] % BLOCK)).contiguous()
     codes, state = quantize_4bit(padded, blocksize=BLOCK, quant_type="nf4")
     blocks = [codes.view(-1, _CODE_BYTES), state.absmax.view(-1, 1).view(torch.uint8)]
@@ -34,12 +40,30 @@ def unpack(packed: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
             shard, packed.device_mesh, packed.placements, shape=torch.Size((len(packed), columns)),
             stride=(columns, 1),
         )  # fmt: skip
+    if isinstance(packed, deferred.Deferred):
+        return _deferred_by_rows(partial(unpack, columns=columns, dtype=dtype), packed, columns, dtype)
     blocks = packed.reshape(-1, _BLOCK_BYTES)
     codes = blocks[:, :_CODE_BYTES].reshape(-1, 1).contiguous()
     scales = blocks[:, _CODE_BYTES:].flatten().clone().view(torch.float32)
     shape = torch.Size((len(packed), len(blocks) * BLOCK // len(packed)))
     state = QuantState(scales, shape, blocksize=BLOCK, quant_type="nf4", dtype=dtype)
     return dequantize_4bit(codes, state).view(shape)[:, :columns]
+
+
+def _deferred_by_rows(
+    function: Callable[[Tensor], Tensor], matrix: deferred.Deferred, width: int, dtype: torch.dtype
+) -> Tensor:
+    """Returns ``function(matrix)`` without memory, so that a rank converts only the rows that it keeps."""
+    source = deferred.Deferred(matrix.snapshot())
+
+    def read_range(start: int, stop: int) -> Tensor:
+        if start == stop:
+            return torch.zeros(0, dtype=dtype)
+        first = start // width
+        rows = function(deferred.read(source[first : -(-stop // width)]))
+        return rows.flatten()[start - first * width : stop - first * width].clone()
+
+    return deferred.stored((len(matrix), width), dtype, read_range)
 
 
 class Nf4Linear(nn.Linear):

@@ -1,6 +1,6 @@
 """Reports what ``lora`` trains, and warns of adapters that the model does not use."""
 
-from trainer.blocks.lora import Lora
+from trainer.blocks.lora import Lora, describe_base
 from trainer.blocks.lora.converting import adapter_layers
 from trainer.chain import Runtime, Site, Step
 
@@ -33,4 +33,5 @@ class Adapting(Runtime):
             parts.append("frozen linear layers in nf4")
         if whole := [name for name in trained if ".lora_" not in name]:
             parts.append(f"also trains {', '.join(whole[:2])}{', ...' if len(whole) > 2 else ''}")
-        return f"{', '.join(parts)}; {sum(weight.numel() for weight in trained.values()):,} trained values"
+        count = sum(weight.numel() for weight in trained.values())
+        return f"{', '.join(parts)}; {count:,} trained values{describe_base(self.site.module)}"

@@ -39,9 +39,9 @@ class BaseReference:
             return
         self.forget_changed(module)
         # A weight may have changed in another rank's shard only.
-        base.forget(base.pretrained - set.intersection(*world.all_gather_object(base.pretrained)))
+        base.refer_only_to(set.intersection(*world.all_gather_object(set(base.pretrained))))
         if base.pretrained:
-            checkpoint["chain"]["base"] = base.reference(base.pretrained)
+            checkpoint["chain"]["base"] = base.reference()
             for name in base.pretrained:
                 checkpoint["state_dict"].pop(name, None)
 
@@ -55,7 +55,7 @@ class BaseReference:
         self.forget_changed(module)
         referred = referred_weights(checkpoint, module)
         if base := base_of(module):
-            base.pretrained &= set(checkpoint.get("chain", {}).get("base", {}).get("weights", ()))
+            base.refer_only_to(set(checkpoint.get("chain", {}).get("base", {}).get("weights", ())))
         held = checkpoint["state_dict"].keys() - referred.keys()
         checkpoint["state_dict"].update(referred)
         yield
