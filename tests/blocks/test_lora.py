@@ -11,6 +11,7 @@ from tests.blocks.harness import Task, assert_same, fit, regression_batches, sgd
 from tests.blocks.lora_models import PROBE, Tuning, logits, randomize_trained, tiny, token_batches
 from trainer import Refused
 from trainer.blocks import Amp, Lora, Recompute
+from trainer.chain import deferred
 from trainer.chain.conversion import convert, export
 
 peft = pytest.importorskip("peft")
@@ -133,6 +134,7 @@ def test_any_model_evaluates_with_its_adapters_and_merges_them(build):
         assert not torch.allclose(original(x), training, atol=1e-3)
         export(task, [Lora()])
         original.load_state_dict(model.state_dict())
+        assert all(param.requires_grad for param in model.parameters())
         torch.testing.assert_close(original.eval()(x), training)
 
 
@@ -168,6 +170,20 @@ def test_nf4_computes_as_bitsandbytes_does_and_keeps_no_dense_weight():
     torch.testing.assert_close(got, want)
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (got, want)))
     assert kept == [128 * 24 * 4.5 / 8]
+
+
+def test_nf4_leaves_a_weight_without_memory_and_converts_only_the_rows_that_are_read():
+    nf4 = pytest.importorskip("trainer.blocks.lora.nf4")
+    weight, reads = torch.randn(10, 70), []
+    stored = deferred.stored(
+        weight.shape, weight.dtype, lambda a, b: reads.append(b - a) or weight.flatten()[a:b].clone()
+    )
+    packed = nf4.pack(stored)
+    restored = nf4.unpack(packed, 70, torch.float32)
+    assert not reads
+    assert_same(deferred.read(packed[3:5]), nf4.pack(weight)[3:5])
+    assert_same(deferred.read(restored[4:6, 9:]), nf4.unpack(nf4.pack(weight), 70, torch.float32)[4:6, 9:])
+    assert reads == [140, 140]
 
 
 @pytest.mark.parametrize("tied", [True, False])

@@ -5,9 +5,10 @@ import json
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
-from tests.blocks.lora_models import Tuning, logits, randomize_trained, tiny
+from tests.blocks.lora_models import Tuning, logits, pretrained, randomize_trained, tiny
 from trainer import Refused
 from trainer.blocks import Lora
 from trainer.blocks.lora.adapter import is_adapter, load_adapter, save_adapter
@@ -57,6 +58,35 @@ def test_an_adapter_loads_in_plain_peft_and_starts_a_run(tmp_path, case):
     torch.testing.assert_close(logits(peft.PeftModel.from_pretrained(build(), tmp_path)), want)
     for blocks in ([], [block], [Lora(rank=3, alpha=7, **settings)], [Lora(rank=4)]):
         torch.testing.assert_close(logits(started_from(tmp_path, build(), blocks)), want)
+
+
+def with_new_pooler(folder):
+    return transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+
+
+def with_longer_bias(folder):
+    model = pretrained(folder)
+    model.resize_token_embeddings(52, mean_resizing=False)
+    nn.init.normal_(model.lm_head.bias[50:])
+    model.trained_token_ids = [50, 51]
+    return model
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "build"),
+    [("bert", "AutoModelForMaskedLM", with_new_pooler), ("phi", "AutoModelForCausalLM", with_longer_bias)],
+)
+def test_an_adapter_holds_the_frozen_weights_that_its_base_lacks(tmp_path, caplog, family, kind, build):
+    tiny(family, kind).save_pretrained(tmp_path / "base")
+    task = Tuning(build(tmp_path / "base"))
+    convert(task, [Lora(rank=2)])
+    randomize_trained(task)
+    save_adapter(task, None, tmp_path)
+    want = logits(task.model)
+    torch.testing.assert_close(logits(peft.PeftModel.from_pretrained(build(tmp_path / "base"), tmp_path)), want)
+    torch.testing.assert_close(logits(started_from(tmp_path, build(tmp_path / "base"), [Lora(rank=2)])), want)
+    assert "The adapter fits only" not in caplog.text
+    assert (tmp_path / "adapter_model.safetensors").stat().st_size < 50_000
 
 
 def test_the_same_block_continues_the_adapter_itself(tmp_path):

@@ -3,8 +3,9 @@
 import pytest
 import pytorch_lightning as pl
 import torch
+from safetensors.torch import save_file
 
-from tests.blocks.harness import assert_same, fit, snapshot
+from tests.blocks.harness import Task, assert_same, fit, mlp, regression_batches, snapshot
 from tests.blocks.lora_models import PROBE, Tuning, logits, pretrained, tiny, token_batches
 from tests.processes import on_ranks
 from trainer import Refused, export
@@ -112,6 +113,20 @@ def test_a_base_that_is_not_pretrained_is_held(base, tmp_path):
     # The pretrained model takes those weights, and must then hold them too.
     train(pretrained(base), tmp_path / "next.ckpt", epochs=2, ckpt_path=tmp_path / "run.ckpt")
     assert held(tmp_path / "next.ckpt") == held(tmp_path / "run.ckpt")
+
+
+def test_a_plain_module_can_name_its_file(tmp_path):
+    def build():
+        model = mlp()
+        model.name_or_path = tmp_path / "mlp.safetensors"
+        return Task(model)
+
+    save_file(mlp().state_dict(), tmp_path / "mlp.safetensors")
+    task = build()
+    fit(task, regression_batches(2), [LORA]).save_checkpoint(tmp_path / "run.ckpt")
+    assert held(tmp_path / "run.ckpt") == set()
+    x = torch.randn(3, 8)
+    torch.testing.assert_close(export(build(), [LORA], tmp_path / "run.ckpt").model(x), task.model(x))
 
 
 def test_what_was_edited_or_has_thawed_is_held(base, tmp_path):

@@ -23,10 +23,10 @@ LAYOUTS = {
     "sequence": (2, [TensorParallel(sequence=True), Recompute()]),
     "pipeline": (2, [Pipeline(), Ema()]),
     "shards": (2, [Sharding(stage=3), Ema()]),
-    "hybrid": (4, [Sharding(stage=3, degree=2)]),
-    "tensor and pipeline": (4, [TensorParallel(), Pipeline()]),
-    "tensor and shards": (4, [TensorParallel(), Sharding(stage=3)]),
-    "pipeline and shards": (4, [Pipeline(), Sharding(stage=3)]),
+    "replicas_by_shards": (4, [Sharding(stage=3, degree=2)]),
+    "tensor_by_pipeline": (4, [TensorParallel(), Pipeline()]),
+    "tensor_by_shards": (4, [TensorParallel(), Sharding(stage=3)]),
+    "pipeline_by_shards": (4, [Pipeline(), Sharding(stage=3)]),
 }
 
 
