@@ -56,13 +56,17 @@ def test_a_run_resumes_and_its_exports_load_anywhere(project):
 
     folder = project.path / "run/export"
     project.run("command=export", "run=run")
-    merged = transformers.AutoModelForCausalLM.from_pretrained(shutil.copytree(folder, project.path / "merged"))
+    merged = transformers.AutoModelForCausalLM.from_pretrained(
+        shutil.copytree(folder, project.path / "merged")
+    )
     project.run("command=export", "run=run", "export.adapter=true")
     assert not (folder / "model.safetensors").exists() and not (folder / "config.json").exists()
     torch.testing.assert_close(
         logits(peft.AutoPeftModelForCausalLM.from_pretrained(folder, dtype=torch.float32)), logits(merged)
     )
-    assert size_of(project.path / "run/checkpoints/last.ckpt") < 5 * size_of(folder / "adapter_model.safetensors")
+    assert size_of(project.path / "run/checkpoints/last.ckpt") < 5 * size_of(
+        folder / "adapter_model.safetensors"
+    )
 
     for name, start in {
         "continued": ["init_from=run/export", "+strategy=lora"],
@@ -71,7 +75,9 @@ def test_a_run_resumes_and_its_exports_load_anywhere(project):
     }.items():
         project.run(*ON_BASE, *start, *STILL, "model.dtype=fp32", f"hydra.run.dir={name}")
         assert val_loss(project, name) == pytest.approx(loss, abs=0.02), name
-    assert project.checkpoint("on_merged")["state_dict"].keys() == project.checkpoint("run")["state_dict"].keys()
+    assert (
+        project.checkpoint("on_merged")["state_dict"].keys() == project.checkpoint("run")["state_dict"].keys()
+    )
 
     text = project.run(*ON_BASE, "init_from=run", "+strategy=lora", *STILL, "hydra.run.dir=from_run").text
     assert "missing" not in text
@@ -81,7 +87,9 @@ def test_a_run_resumes_and_its_exports_load_anywhere(project):
 
     changed = transformers.AutoModelForCausalLM.from_pretrained(project.path / "base")
     changed.model.norm.weight.data[3] += 1
-    changed.save_pretrained(shutil.copytree(project.path / "base", project.path / "changed"), max_shard_size="40KB")
+    changed.save_pretrained(
+        shutil.copytree(project.path / "base", project.path / "changed"), max_shard_size="40KB"
+    )
     shutil.rmtree(project.path / "base")
     (project.path / "changed").rename(project.path / "base")
     for command in (
@@ -131,5 +139,7 @@ def test_a_model_that_is_never_whole_resumes_and_exports(project, split):
     project.run("command=export", "run=again", "export.adapter=true")
     assert json.loads((project.path / "again/export/adapter_config.json").read_text())["r"] == 16
     project.run("command=export", "run=again")
-    project.run(*CHAT, "model=hf_causal_lm", "model.name_or_path=again/export", *STILL, "hydra.run.dir=merged")
+    project.run(
+        *CHAT, "model=hf_causal_lm", "model.name_or_path=again/export", *STILL, "hydra.run.dir=merged"
+    )
     assert val_loss(project, "merged") == pytest.approx(val_loss(project, "run"), abs=1e-4)

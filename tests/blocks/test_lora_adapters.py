@@ -83,7 +83,9 @@ def test_an_adapter_holds_the_frozen_weights_that_its_base_lacks(tmp_path, caplo
     randomize_trained(task)
     save_adapter(task, None, tmp_path)
     want = logits(task.model)
-    torch.testing.assert_close(logits(peft.PeftModel.from_pretrained(build(tmp_path / "base"), tmp_path)), want)
+    torch.testing.assert_close(
+        logits(peft.PeftModel.from_pretrained(build(tmp_path / "base"), tmp_path)), want
+    )
     torch.testing.assert_close(logits(started_from(tmp_path, build(tmp_path / "base"), [Lora(rank=2)])), want)
     assert "The adapter fits only" not in caplog.text
     assert (tmp_path / "adapter_model.safetensors").stat().st_size < 50_000

@@ -57,7 +57,9 @@ def test_a_run_on_a_bf16_base_resumes_exactly_and_exports(base, tmp_path, quanti
     if not quantize:
         plain = peft.PeftModel.from_pretrained(task_on(base, torch.float32).model, tmp_path / "adapter")
         torch.testing.assert_close(models.logits(plain), models.logits(merged.model), atol=1e-3, rtol=0)
-    ratio = (tmp_path / "end.ckpt").stat().st_size / (tmp_path / "adapter/adapter_model.safetensors").stat().st_size
+    ratio = (tmp_path / "end.ckpt").stat().st_size / (
+        tmp_path / "adapter/adapter_model.safetensors"
+    ).stat().st_size
     record_property("checkpoint over adapter", f"{ratio:.2f}")
     assert ratio < 5
 

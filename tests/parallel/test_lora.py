@@ -94,7 +94,9 @@ def test_a_split_run_equals_the_whole_one_and_resumes_without_its_base(folder, r
 
     path = folder / f"{kind}-{layout}"
     for name in ("half.ckpt", "end.ckpt"):
-        assert all(".lora_" in k or k.endswith(("rows", "norm.weight")) for k in peek(path / name)["state_dict"])
+        assert all(
+            ".lora_" in k or k.endswith(("rows", "norm.weight")) for k in peek(path / name)["state_dict"]
+        )
     unsplit = train(on_base, [KINDS[kind], *others], ckpt_path=path / "half.ckpt", folder=folder / "base")
     torch.testing.assert_close(unsplit["weights"], whole["weights"], rtol=0, atol=3e-5)
 
