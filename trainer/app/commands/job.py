@@ -2,8 +2,6 @@
 
 import logging
 import os
-import shlex
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -12,7 +10,7 @@ from pathlib import Path
 
 from trainer.app.commands.train import train
 from trainer.app.config.saved import SavedConfig
-from trainer.app.config.schema import Config, Settings
+from trainer.app.config.schema import Settings
 from trainer.app.console import log_to, start_logging
 from trainer.app.launch import requeue
 from trainer.app.launch.outcome import Outcome
@@ -24,6 +22,7 @@ from trainer.app.launch.rendezvous import (
     join_rendezvous,
 )
 from trainer.app.launch.topology import Topology, plan_topology
+from trainer.app.run.ending import explain_end, resume_command, signal_name
 from trainer.app.run.folder import RunFolder, read_json
 from trainer.app.run.recorder import Job
 from trainer.app.run.resume import AUTO, Source, check_config_changes, differences, read_record
@@ -243,8 +242,11 @@ def _report_outcome(job: Job, outcome: Outcome, started: bool) -> None:
         log_to(None)
         log_to(folder.log)
     if started or (outcome.status == "finished" and folder.summary.exists()):
+        # Rank 0 has recorded why a finished run ended.
+        reason = "signal" if outcome.status == "interrupted" else "error"
+        ending = {} if outcome.status == "finished" else {"stop_reason": reason}
         try:
-            folder.update_summary(status=outcome.recorded_status, error=outcome.error)
+            folder.update_summary(status=outcome.recorded_status, error=outcome.error, **ending)
         except OSError as error:
             log.error(f"Could not write {folder.summary}: {error.strerror}.")
     summary = read_json(folder.summary)
@@ -253,15 +255,15 @@ def _report_outcome(job: Job, outcome: Outcome, started: bool) -> None:
         metrics = format_metrics(summary.get("metrics", {}))
         result = f"step {step}: {metrics}" if metrics else f"step {step}"
         log.info(f"Finished at {result}. Results are in {folder}")
-        limit = _higher_limit(job.saved_config.config["trainer"], step)
-        log.info(f"To train on: {_resume_command(folder)} {limit}")
+        for line in explain_end(summary.get("stop_reason"), job.saved_config.config, folder, step):
+            log.info(line)
     elif outcome.status == "interrupted":
         when = f"after step {step}" if started else "before training"
-        log.info(f"Stopped by a signal {when}.")
+        log.info(f"Stopped by a signal {when} ({signal_name(outcome.signal)}).")
     else:
         log.error(outcome.message)
     if started and outcome.status != "finished" and folder.has_checkpoint:
-        log.info(f"To resume: {_resume_command(folder)}")
+        log.info(f"To resume: {resume_command(folder)}")
     if started:
         log_to(None)
     elif outcome.status == "failed":
@@ -273,19 +275,6 @@ def record_failure(saved_config: SavedConfig, folder: RunFolder, outcome: Outcom
     with suppress(OSError):
         if not folder.has_checkpoint:
             folder.write_saved_config(saved_config)
-        folder.update_summary(status="failed", error=outcome.error)
+        folder.update_summary(status="failed", error=outcome.error, stop_reason="error")
     log_to(folder.log)
     log_to(None)
-
-
-def _higher_limit(trainer: Config, step: int) -> str:
-    """Returns the overrides that would train a finished run for twice as long."""
-    others = [key for key in ("max_epochs", "max_tokens", "max_time") if trainer.get(key) not in (None, -1)]
-    if others in (["max_epochs"], ["max_tokens"]) and trainer.get("max_steps") in (None, -1):
-        return f"trainer.{others[0]}={2 * trainer[others[0]]}"
-    return " ".join([f"trainer.max_steps={2 * step}", *(f"trainer.{key}=null" for key in others)])
-
-
-def _resume_command(folder: RunFolder) -> str:
-    program = "chain-trainer" if Path(sys.argv[0]).name == "chain-trainer" else "python -m trainer"
-    return f"{program} {shlex.quote(f'resume={folder}')}"

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import Checkpoint, ProgressBar, Timer
+from pytorch_lightning.callbacks import Checkpoint, ProgressBar
 
 from trainer.app.build.blocks import build_blocks
 from trainer.app.build.loggers import build_loggers
@@ -40,7 +40,6 @@ from trainer.engine.callbacks.supervisor import Supervisor, strategy_of
 from trainer.engine.callbacks.throughput import Throughput
 from trainer.engine.callbacks.token_counter import TokenCounter
 from trainer.engine.checkpoint.async_writer import AsyncWriter
-from trainer.engine.lightning.internals import callbacks_of
 from trainer.engine.lightning.packages import in_either
 from trainer.engine.lightning.supervision import leave_signals_alone
 
@@ -96,11 +95,12 @@ def _fit(job: Job, settings: Settings, context: RankContext, callbacks: Sequence
         raise
     if not supervisor.started:
         _finish_without_training(trainer, recorder, job)
+    reason = recorder.stop_reason(trainer)
     if trainer.enable_validation and supervisor.validated_step != trainer.global_step:
         # A callback, or a lower limit on resume, has ended the run where it had not validated.
         trainer.validate(task, dataloaders=trainer.val_dataloaders, verbose=False)
         supervisor.logger.flush()
-    recorder.write(trainer, stop_reason=_stop_reason(trainer, recorder))
+    recorder.write(trainer, stop_reason=reason)
     supervisor.check_last_validation(trainer)
 
 
@@ -115,18 +115,6 @@ def _build_throughput(
     counter = TokenCounter(data, budget, job.saved.get("tokens"))
     history = job.folder.path / "throughput.csv"
     return Throughput(counter, lambda: recorder.meter.seconds, history, settings.trainer.peak_flops)
-
-
-def _stop_reason(trainer: pl.Trainer, recorder: Recorder) -> str:
-    """Returns the name of the limit that the run has reached, or "callback" if it has reached none."""
-    if recorder.throughput is not None and recorder.throughput.counter.is_spent:
-        return "max_tokens"
-    if 0 <= trainer.max_steps <= trainer.global_step:
-        return "max_steps"
-    timers = [callback for callback in callbacks_of(trainer, Timer) if callback.time_remaining() is not None]
-    if any((timer.time_remaining() or 0) <= 0 for timer in timers):
-        return "max_time"
-    return "max_epochs" if 0 <= (trainer.max_epochs or -1) <= trainer.current_epoch else "callback"
 
 
 def _check_task_changes(job: Job) -> None:
@@ -173,7 +161,7 @@ def _finish_without_training(trainer: pl.Trainer, recorder: Recorder, job: Job) 
     if resume_state is not None and resume_state.stopped_early:
         log.warning(f"Nothing is left to train, at step {trainer.global_step}. {resume_state.stopped_early}")
     else:
-        _explain_reached_limit(trainer, _stop_reason(trainer, recorder), job.changed_keys)
+        _explain_reached_limit(trainer, recorder.stop_reason(trainer), job.changed_keys)
     if job.forked_from is not None or not job.folder.summary.exists():
         recorder.open(trainer)
     recorder.supervisor.take_over_folder(trainer)

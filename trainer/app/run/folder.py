@@ -182,6 +182,7 @@ class RunFolder:
 
 _BLANK_SUMMARY = {
     "status": "running",
+    "stop_reason": None,
     "step": 0,
     "metrics": {},
     "chain": [],

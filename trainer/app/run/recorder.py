@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from trainer.app.config.saved import SavedConfig
 from trainer.app.console import log_to
+from trainer.app.run.ending import stop_reason
 from trainer.app.run.environment import record_environment
 from trainer.app.run.folder import RunFolder, read_json, save_data_facts
 from trainer.chain import Refused
@@ -67,6 +68,7 @@ class Recorder(pl.Callback):
         self.throughput: Throughput | None = None
         """Set for a run that counts tokens."""
         self._first_step: int | None = None
+        self._inside_epoch = False
         self._overwritten: dict[Path, str] = {}
         self._created: list[Path] = []
         self._start_time = time.monotonic()
@@ -94,6 +96,14 @@ class Recorder(pl.Callback):
                 f"The run had {threads} threads in each process and now has "
                 f"{torch.get_num_threads()}, so sums may round differently. OMP_NUM_THREADS sets the number."
             )
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
+        self._inside_epoch = not trainer.is_last_batch
+
+    def stop_reason(self, trainer: pl.Trainer) -> str:
+        """Returns why the fit has returned. See ``ending.stop_reason``."""
+        spent = self.throughput is not None and self.throughput.counter.is_spent
+        return stop_reason(trainer, spent, cut_short=trainer.should_stop and self._inside_epoch)
 
     def on_save_checkpoint(self, trainer: pl.Trainer, module: pl.LightningModule, checkpoint: dict) -> None:
         if self.throughput is not None:
@@ -136,7 +146,9 @@ class Recorder(pl.Callback):
         save_data_facts(trainer.datamodule, folder.path)  # type: ignore[attr-defined]
         log_to(folder.log)
         # A second Ctrl-C leaves no time for anything else.
-        self.supervisor.requests.before_abort = lambda: folder.update_summary(status="interrupted")
+        self.supervisor.requests.before_abort = partial(
+            folder.update_summary, status="interrupted", stop_reason="signal"
+        )
         self.write(trainer, status="running", error=None, stop_reason=None)
 
     def write(self, trainer: pl.Trainer, **values: Any) -> None:

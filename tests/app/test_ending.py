@@ -1,0 +1,48 @@
+"""A run says why it ended, and its advice works as printed."""
+
+import re
+import shlex
+
+import pytest
+
+from tests.app.test_resume_with_callbacks import STOP
+
+HALT = """
+import pytorch_lightning as pl
+
+class Halt(pl.Callback):
+    def on_train_batch_end(self, trainer, *args):
+        trainer.should_stop |= trainer.global_step == 1
+"""
+CASES = {
+    "max_steps": (["trainer.max_steps=2", "trainer.max_epochs=1"], "reached trainer.max_steps=2"),
+    "max_epochs": (["trainer.max_epochs=1", "trainer.max_steps=500"], "reached trainer.max_epochs=1"),
+    "max_time": (["trainer.max_time={milliseconds:1}", "trainer.max_steps=5"], "reached trainer.max_time"),
+    "early_stopping": ([STOP, "trainer.max_epochs=4"], "best checkpoint is run/checkpoints/best.ckpt"),
+    "callback": (["+callbacks.halt._target_=tasks.halt.Halt", "trainer.max_epochs=1"], "task or a callback"),
+    "signal": (["trainer.max_steps=4"], "after step 2 (SIGTERM)"),
+}
+QUICK = ("max_steps", "early_stopping")
+
+
+@pytest.mark.parametrize(
+    "reason", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.long) for name in CASES]
+)
+def test_the_reason_is_given_and_the_advice_trains_on(project, reason):
+    project.write("tasks/halt.py", HALT)
+    options, words = CASES[reason]
+    event = {"event": "2 0 self SIGTERM", "code": 143} if reason == "signal" else {}
+    text = project.toy("run", *options, **event).text
+    before = project.summary("run")
+    assert before["stop_reason"] == reason and words in text
+    project.run(*shlex.split(re.findall(r"python -m trainer (.*)", text)[-1]))
+    after = project.summary("run")
+    assert after["step"] > before["step"] and after["stop_reason"] in ("max_steps", "max_epochs")
+    if reason == "max_time":
+        assert after["step"] == 5
+
+
+@pytest.mark.long
+def test_a_failed_run_records_an_error(project):
+    project.toy("run", "+task.fail_on_rank=0", code=1)
+    assert project.summary("run")["stop_reason"] == "error"
