@@ -105,9 +105,9 @@ class GlobalState:
         self._generators: list[Any] = [torch.default_generator, random, np.random]
         if device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[device.index])
-        self._states = [get_state(generator) for generator in self._generators]
+        self.states = [get_state(generator) for generator in self._generators]
 
     def restore(self) -> None:
         """Sets the generators back to that state. It can be called any number of times."""
-        for generator, state in zip(self._generators, self._states, strict=True):
+        for generator, state in zip(self._generators, self.states, strict=True):
             set_state(generator, state)

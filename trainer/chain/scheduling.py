@@ -18,11 +18,14 @@ class Passes(Protocol):
     partners: Ranks
     """The data-parallel ranks that must make as many passes as this one."""
 
-    def forward(self, micro_batch: Any) -> Any:
-        """Runs ``training_step`` inside every block's ``around_step``, and returns its output."""
+    def forward(self, micro_batch: Any, runs_again: bool = False) -> Any:
+        """Runs ``training_step`` inside every block's ``around_step``, and returns its output.
+
+        If this rank ``runs_again`` on the same micro-batch, the module's counters and metrics are put back.
+        """
 
     def dry_forward(self, micro_batch: Any) -> Any:
-        """Does the same without gradients, compilation or logging, and leaves the module as it was."""
+        """Runs it without gradients, compilation or logging, and leaves the module as it was."""
 
     def count(self, output: Any, share: float, factor: float) -> Tensor | None:
         """Adds the output and the logs of the latest ``forward`` to those of the batch.

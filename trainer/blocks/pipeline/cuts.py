@@ -1,24 +1,26 @@
 """Finds the layers, measures them on a batch, and decides which stage takes which."""
 
-from collections.abc import Container, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from trainer.blocks._common.repeated_layers import repeated_layers
 from trainer.blocks._common.wrapping import callable_layers
 from trainer.blocks.pipeline import Pipeline, micro_batches
 from trainer.blocks.pipeline.balance import balance, run_costs
+from trainer.blocks.pipeline.fetching import one_layer_at_a_time
 from trainer.blocks.pipeline.survey import Survey, Surveyor
-from trainer.chain import Refused, Site, deferred
+from trainer.chain import Refused, Site
 from trainer.chain.distributed import dtensor
 from trainer.chain.errors import Problems
 from trainer.chain.patterns import select_modules
 from trainer.chain.site import SampleStep
 
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 # A split that avoids skip connections is used if its slowest stage is at most this much slower.
 _DETOUR = 1.25
 
@@ -67,6 +69,17 @@ def _refuse_too_few(settings: Pipeline, names: list[str]) -> None:
         )
 
 
+def refuse_layer_drop(module: nn.Module) -> None:
+    """Refuses a transformers model that skips layers at random, which a first batch need not show."""
+    for name, part in module.named_modules():
+        rate = getattr(part, "layerdrop", None) or getattr(getattr(part, "config", None), "layerdrop", None)
+        if isinstance(rate, float) and rate:
+            raise Refused(
+                f"{name} skips layers at random (layerdrop={rate}), but pipeline needs every micro-batch to "
+                "pass each layer. Set layerdrop to 0 in the model's config, or remove pipeline."
+            )
+
+
 def private_weights(module: nn.Module, layers: Mapping[str, nn.Module]) -> dict[str, str]:
     """Returns, for the name of each weight that a single layer holds, that layer's name."""
     holders: dict[int, set[str]] = {}
@@ -79,8 +92,7 @@ def private_weights(module: nn.Module, layers: Mapping[str, nn.Module]) -> dict[
 
 def batch_norms(module: nn.Module) -> list[str]:
     """Returns the names of the layers that normalize with the statistics of a batch."""
-    kinds = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
-    return [name for name, part in module.named_modules() if isinstance(part, kinds) and part.training]
+    return [name for name, part in module.named_modules() if isinstance(part, BATCH_NORMS) and part.training]
 
 
 def micro_batch_rows(settings: Pipeline, module: nn.Module, batch: object) -> tuple[int, int]:
@@ -92,23 +104,28 @@ def micro_batch_rows(settings: Pipeline, module: nn.Module, batch: object) -> tu
     return rows, settings.micro_batch_count(rows, 2 if batch_norms(module) else 1)
 
 
-def choose_cuts(settings: Pipeline, site: Site, layers: Mapping[str, nn.Module]) -> Cuts:
-    """Returns the cuts of the run that is being resumed, or else balanced ones. All ranks call this."""
+def saved_cuts(settings: Pipeline, site: Site, layers: Mapping[str, nn.Module]) -> Cuts | None:
+    """Returns the cuts of the run that is being resumed, if they suit this one."""
     saved = site.saved_states().get(settings.name, {})
     if len(saved.get("bounds", ())) == settings.parts + 1 and saved["found"] == list(layers):
         return Cuts(saved["layers"], saved["bounds"])
-    survey = None
-    if (sample := site.sample_step()) is not None:
-        try:
-            survey = measure(settings, site.module, layers, sample, site.device)
-        except Refused:
-            raise
-        except Exception as error:
-            site.say(
-                f"pipeline balances the stages by their weights, because training_step cannot run before "
-                f"training has begun: {error!r}"
-            )
-    return site.world.broadcast_object(cuts_from(settings, site.module, layers, survey))
+    return None
+
+
+def measure_ahead(
+    settings: Pipeline, site: Site, layers: Mapping[str, nn.Module], sample: SampleStep
+) -> Survey | None:
+    """Does ``measure`` before training has begun, or says why that is not possible."""
+    try:
+        return measure(settings, site.module, layers, sample, site.device)
+    except Refused:
+        raise
+    except Exception as error:
+        site.say(
+            "pipeline balances the stages by their weights, because training_step cannot run before "
+            f"training has begun: {error!r}"
+        )
+        return None
 
 
 def measure(
@@ -123,21 +140,7 @@ def measure(
     batch = micro_batches.take(sample.batch, micro_batches.row_ranges(rows, count)[0], rows)
     private = private_weights(module, layers)
     surveyor = Surveyor(module, layers, private)
-    with ExitStack() as stack, ExitStack() as one_layer:
-        of_layers = {param for name, param in module.named_parameters() if name in private}
-        stack.enter_context(_on_device(module, device, skipped=of_layers))
-
-        def fetch(layer: nn.Module, _: object) -> None:
-            with surveyor.paused():
-                one_layer.enter_context(_on_device(layer, device))
-
-        def release(*_: object) -> None:
-            with surveyor.paused():
-                one_layer.close()
-
-        for layer in layers.values():
-            stack.enter_context(layer.register_forward_pre_hook(fetch))
-            stack.enter_context(layer.register_forward_hook(release))
+    with one_layer_at_a_time(module, layers, private, device, surveyor.paused):
         if any(map(dtensor.is_distributed, module.parameters())):
             # A layer that another block has split checks itself in its first call, which is not its cost.
             with suppress(AttributeError, LookupError):
@@ -152,27 +155,6 @@ def measure(
             if surveyor.survey.outputs.keys() != layers.keys():
                 raise
     return surveyor.survey
-
-
-@contextmanager
-def _on_device(root: nn.Module, device: torch.device, skipped: Container[Tensor] = ()) -> Iterator[None]:
-    """Inside, the weights of ``root`` are on the device. Zeros stand for those that are not loaded yet."""
-    zeros: dict[Tensor, nn.Parameter] = {}
-    with ExitStack() as undo:
-        for owner in root.modules():
-            for name, param in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
-                if param in skipped:
-                    continue
-                if deferred.is_deferred(param):
-                    if param not in zeros:
-                        part = torch.zeros(dtensor.local(param).shape, dtype=param.dtype, device=device)
-                        zeros[param] = nn.Parameter(dtensor.from_local(part, param), param.requires_grad)
-                    undo.callback(setattr, owner, name, param)
-                    setattr(owner, name, zeros[param])
-                elif param.device.type != device.type:
-                    undo.callback(setattr, param, "data", param.data)
-                    param.data = param.data.to(device)
-        yield
 
 
 def cuts_from(

@@ -15,13 +15,17 @@ import torch
 from torch import Tensor, nn
 
 from trainer.blocks._common.wrapping import ForwardWrapper
+from trainer.blocks.pipeline.broadcasting import call_on_owner
 from trainer.blocks.pipeline.cuts import Cuts
+from trainer.blocks.pipeline.stand_ins import StandIns, overwritten
 from trainer.blocks.pipeline.survey import Survey
-from trainer.blocks.pipeline.values import Call, Template, tensors_in
+from trainer.blocks.pipeline.values import Call, tensors_in
 from trainer.chain import Refused, Site, randomness
 from trainer.chain.distributed import stages
 from trainer.chain.seeds import derive
 from trainer.chain.trees import map_leaves
+
+_RECORDED_VALUES = 1 << 16
 
 
 class EndOfStage(Exception):
@@ -34,10 +38,11 @@ class StagePass:
     Args:
         run: The positions of the layers to compute. The earlier ones are skipped.
         received: The single numbers that earlier layers returned, then the first layer's arguments.
+        filler: What the skipped layers return.
     """
 
-    def __init__(self, run: range, received: Iterable[Tensor]) -> None:
-        self.run, self.received = run, iter(received)
+    def __init__(self, run: range, received: Iterable[Tensor], filler: float = math.nan) -> None:
+        self.run, self.received, self.filler = run, iter(received), filler
         self.next_position = 0
         self.scalars: list[Tensor] = []
         self.outgoing: list[Tensor] | None = None
@@ -57,19 +62,21 @@ class Layers:
         self.seed: int | None = None
         """That of the micro-batch that is running."""
         self.in_backward = False
-        self.recorded: dict[str, list[Tensor]] | None = None
-        """If set, it receives the outputs of this stage's layers."""
+        self._record: dict[str, list[Tensor]] | None = None
         self.observer: AbstractContextManager[Any] = nullcontext()
         """Entered around the step itself, without what the engine does before and after it."""
-        self._inferred: dict[tuple[Any, ...], Template] = {}
+        self._stand_ins = StandIns(site.device)
         self._wrappers = [
             _Layer(layer, self, position).install() for position, layer in enumerate(self.modules.values())
         ]
         self._hooks: list[Any] = []
+        self.put_hooks_first()
         site.layout.eager.update(self.modules.values())
 
-    def add_hooks(self) -> None:
+    def put_hooks_first(self) -> None:
         """Call it once all blocks have started, so that their hooks see the input that a stage received."""
+        for hook in self._hooks:
+            hook.remove()
         self._hooks = [
             layer.register_forward_pre_hook(_Hook(self, position), prepend=True, with_kwargs=True)
             for position, layer in enumerate(self.modules.values())
@@ -88,10 +95,19 @@ class Layers:
         finally:
             self.observer = nullcontext()
 
+    @contextmanager
+    def recording(self) -> Iterator[dict[str, list[Tensor]]]:
+        """Gives a dict that receives a sample of the output of each layer that this rank computes."""
+        self._record = {}
+        try:
+            yield self._record
+        finally:
+            self._record = None
+
     def reseed(self, *position: object) -> None:
         """Makes the random numbers from here on independent of which layers this rank has skipped."""
         if self.seed is not None:
-            randomness.reseed(derive(self.seed, position), device=self.site.device)
+            randomness.reseed(derive(self.seed, position), self.survey.generators, self.site.device)
 
     def before_call(self, position: int, args: Any, kwargs: Any) -> Any:
         """Ends the stage, or returns the arguments with those that the stage has received in place."""
@@ -109,15 +125,26 @@ class Layers:
         current.next_position += 1
         if position not in (current.run.start, current.run.stop) or position == 0:
             return None
-        tensors = tensors_in((args, kwargs))
-        carried = [tensors[path] for path in self.survey.carried[name]]
         if position == current.run.stop:
-            current.outgoing = [*current.scalars, *carried]
+            current.outgoing = self.message(position, args, kwargs)
             raise EndOfStage
         for buffer, value in current.buffers.items():
             buffer.data.copy_(value)
-        replaced = {id(tensor): _overwritten(name, tensor, next(current.received)) for tensor in carried}
+        replaced = {}
+        for tensor, received in zip(self._carried(position, args, kwargs), current.received, strict=True):
+            if received.requires_grad and not torch.is_grad_enabled():
+                raise Refused(_OWN_CHECKPOINTING.format(name))
+            replaced[id(tensor)] = overwritten(tensor, received)
         return map_leaves((args, kwargs), lambda _, value: replaced.get(id(value), value))
+
+    def message(self, position: int, args: Any, kwargs: Any) -> list[Tensor]:
+        """Returns what a stage that begins with this call needs from the layers before it."""
+        assert self.current is not None
+        return [*self.current.scalars, *self._carried(position, args, kwargs)]
+
+    def _carried(self, position: int, args: Any, kwargs: Any) -> list[Tensor]:
+        tensors = tensors_in((args, kwargs))
+        return [tensors[path] for path in self.survey.carried[self.cuts.layers[position]]]
 
     def call(self, layer: "_Layer", args: Any, kwargs: Any) -> Any:
         """Returns the output of ``layer``, whichever stage holds it."""
@@ -128,7 +155,7 @@ class Layers:
         elif position < current.run.start:
             output = self._stand_in(layer, current, args, kwargs)
         else:
-            output = self._compute(layer, args, kwargs)
+            output = self._compute(layer, *args, **kwargs)
             if any(slot.is_scalar for slot in self.survey.outputs[self.cuts.layers[position]].slots):
                 template, tensors = Call(args, kwargs).describe(output)
                 current.scalars += [
@@ -137,66 +164,31 @@ class Layers:
         self.reseed("after", position)
         return output
 
-    def _compute(self, layer: "_Layer", args: Any, kwargs: Any) -> Any:
+    def _compute(self, layer: "_Layer", /, *args: Any, **kwargs: Any) -> Any:
         output = layer.inner(*args, **kwargs)
-        if self.recorded is not None:
-            self.recorded[self.cuts.layers[layer.position]] = [t.clone() for t in tensors_in(output).values()]
+        if self._record is not None:
+            self._record[self.cuts.layers[layer.position]] = [*map(_sample_of, tensors_in(output).values())]
         return output
 
     def _broadcast(self, layer: "_Layer", args: Any, kwargs: Any) -> Any:
-        owner, call = self.cuts.stage_of(layer.position, self.ranks.size), Call(args, kwargs)
-        if owner == self.ranks.rank:
-            output = self._compute(layer, args, kwargs)
-            template, tensors = call.describe(output)
-            self.ranks.all_gather_object(template)
-        else:
-            template = self.ranks.all_gather_object(None)[owner]
-            tensors = [
-                call.tensors[slot.like]
-                if slot.passed_on
-                else torch.empty(slot.shape, dtype=slot.dtype, device=self.site.device)
-                for slot in template.slots
-            ]
-            output = template.fill(tensors.__getitem__)
-        computed = [t for t, slot in zip(tensors, template.slots, strict=True) if not slot.passed_on]
-        self.ranks.broadcast_from_(owner, [tensor for tensor in computed if tensor.numel()])
+        owner = self.cuts.stage_of(layer.position, self.ranks.size)
+        compute = partial(self._compute, layer)
+        output, computed = call_on_owner(self.ranks, owner, self.site.device, compute, args, kwargs)
         for tensor in computed:
             if tensor.requires_grad:
                 tensor.register_hook(partial(_refuse_backward, self.cuts.layers[layer.position]))
         return output
 
     def _stand_in(self, layer: "_Layer", current: StagePass, args: Any, kwargs: Any) -> Any:
-        """Returns NaN in the shapes of the layer's output, but its single numbers as they were received."""
-        arguments = tensors_in((args, kwargs))
-        template = self.survey.outputs[self.cuts.layers[layer.position]]
-        keeps_shapes = all(s.is_scalar or s.passed_on or s.like in arguments for s in template.slots)
-        shapes = None if keeps_shapes else self._infer(layer, args, kwargs).slots
+        def next_scalar() -> Tensor:
+            current.scalars.append(next(current.received))
+            return current.scalars[-1]
 
-        def tensor_for(number: int) -> Tensor | None:
-            slot = template.slots[number]
-            if slot.passed_on:
-                return arguments.get(slot.like or ())
-            if slot.is_scalar:
-                current.scalars.append(next(current.received))
-                return current.scalars[-1].clone()
-            shape = arguments[slot.like or ()].shape if shapes is None else shapes[number].shape
-            value = math.nan if slot.dtype.is_floating_point else 0
-            return torch.full(shape, value, dtype=slot.dtype, device=self.site.device)
-
-        return template.fill(tensor_for)
-
-    def _infer(self, layer: "_Layer", args: Any, kwargs: Any) -> Template:
-        """Finds the shapes of a layer that changes them, by running it on meta tensors."""
-        key = layer.position, *((path, t.shape) for path, t in tensors_in((args, kwargs)).items())
-        if key not in self._inferred:
-            try:
-                self._inferred[key] = Call((), {}).describe(_on_meta(layer.module, args, kwargs))[0]
-            except (RuntimeError, NotImplementedError) as error:
-                raise Refused(
-                    f"{self.cuts.layers[layer.position]} changes its input's shape, and a later stage cannot "
-                    f"tell how without running it: {error}. Leave it out of strategy.pipeline.layers."
-                ) from error
-        return self._inferred[key]
+        name = self.cuts.layers[layer.position]
+        template = self.survey.outputs[name]
+        return self._stand_ins.output(
+            name, layer.module, template, (args, kwargs), current.filler, next_scalar
+        )
 
 
 _OWN_CHECKPOINTING = (
@@ -205,43 +197,9 @@ _OWN_CHECKPOINTING = (
 )
 
 
-def _overwritten(layer: str, stand_in: Tensor, received: Tensor) -> Tensor:
-    """Returns ``received`` as a tensor that the layer may change in place.
-
-    If it can, that is ``stand_in`` itself, which the caller may use again, as in ``x = x + layer(x)``.
-    """
-    if received.requires_grad and not torch.is_grad_enabled():
-        raise Refused(_OWN_CHECKPOINTING.format(layer))
-    if stand_in._base is not None:
-        return received.clone()
-    stand_in.detach_()
-    stand_in.data = torch.empty_like(received)
-    return stand_in.copy_(received)
-
-
-class _Forward(nn.Module):
-    """Calls a layer's own ``forward``, without its hooks and wrappers."""
-
-    def __init__(self, layer: nn.Module) -> None:
-        super().__init__()
-        self.layer = layer
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return type(self.layer).forward(self.layer, *args, **kwargs)
-
-
-@torch.no_grad()
-def _on_meta(layer: nn.Module, args: Any, kwargs: Any) -> Any:
-    def meta(_: Any, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        return torch.empty(
-            value.shape, dtype=torch.float32 if value.is_floating_point() else value.dtype, device="meta"
-        )
-
-    bare = _Forward(layer)
-    state = map_leaves(dict([*bare.named_parameters(), *bare.named_buffers()]), meta)
-    return torch.func.functional_call(bare, state, *map_leaves((args, kwargs), meta))
+def _sample_of(tensor: Tensor) -> Tensor:
+    # An odd step does not keep to the same few columns.
+    return tensor.flatten()[:: tensor.numel() // _RECORDED_VALUES | 1].clone()
 
 
 def _refuse_backward(layer: str, _: Tensor) -> None:

@@ -1,6 +1,7 @@
 """The forward and backward passes of one batch on one rank."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ class BatchPasses:
         links: To the neighbours.
         length: That of a header.
         seed: The batch's seed, which is the same on all stages.
-        step: Runs ``training_step`` on a micro-batch, given its number.
+        step: Runs ``training_step`` on a micro-batch, given its number and whether this rank runs it again.
         finish: On the last stage, takes that number and the step's output, and returns the loss to start the
             backward pass from.
         buffers: The buffers that must not keep what the skipped part of a step writes to them.
@@ -32,7 +33,7 @@ class BatchPasses:
         links: Links,
         length: int,
         seed: int,
-        step: Callable[[int], Any],
+        step: Callable[[int, bool], Any],
         finish: Callable[[int, Any], Tensor | None],
         buffers: Callable[[], Mapping[str, Tensor]] = dict,
     ) -> None:
@@ -48,7 +49,8 @@ class BatchPasses:
         current = StagePass(runs[part], received)
         if part:
             current.buffers = {buffer: buffer.clone() for buffer in self.buffers().values()}
-        output = run_step(layers, current, derive(self.seed, micro_batch), lambda: self.step(micro_batch))
+        step = partial(self.step, micro_batch, part + layers.ranks.size < len(runs))
+        output = run_step(layers, current, derive(self.seed, micro_batch), step)
         is_last = part == len(runs) - 1
         reached_end = current.next_position == runs[-1].stop if is_last else current.outgoing is not None
         # A step that returns None skips its batch, which it may decide before it calls the model.

@@ -1,9 +1,9 @@
 """The runtime of ``pipeline``: one stage."""
 
-import itertools
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,13 +12,13 @@ from torch.optim import Optimizer
 
 from trainer.blocks._common.tensors import refuse_lazy
 from trainer.blocks.pipeline import Pipeline, cuts, micro_batches
-from trainer.blocks.pipeline.check import Check
-from trainer.blocks.pipeline.layers import EndOfStage, Layers, StagePass
+from trainer.blocks.pipeline.check import Check, check_cuts
+from trainer.blocks.pipeline.layers import EndOfStage, Layers
 from trainer.blocks.pipeline.links import Links, header_length
-from trainer.blocks.pipeline.passes import BatchPasses, run_step
+from trainer.blocks.pipeline.passes import BatchPasses
 from trainer.blocks.pipeline.placement import Placement, SharedBuffers
 from trainer.blocks.pipeline.schedule import Schedule
-from trainer.blocks.pipeline.weighing import Reduction, TargetCounter
+from trainer.blocks.pipeline.weighing import Reduction, count_targets, find_reduction
 from trainer.chain import Refused, Site, deferred, randomness
 from trainer.chain.distributed import stages
 from trainer.chain.runtime import State
@@ -36,8 +36,20 @@ class Stage(Scheduler):
         """The exception that was being handled at the start. Any other in ``close`` is a failure."""
         found = cuts.find_layers(settings, site.module)
         self.found = list(found)
-        self.cuts = cuts.choose_cuts(settings, site, found)
-        self.layers = Layers(site, found, self.cuts)
+        saved = cuts.saved_cuts(settings, site, found)
+        sample = site.sample_step() if saved is None else None
+        survey = None if sample is None else cuts.measure_ahead(settings, site, found, sample)
+        self.cuts = saved or site.world.broadcast_object(cuts.cuts_from(settings, site.module, found, survey))
+        with ExitStack() as undo:
+            self.layers = Layers(site, found, self.cuts)
+            undo.callback(self.layers.remove)
+            # torch's fused inference path reads the weights of all layers, and passes nested tensors.
+            undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+            torch.backends.mha.set_fastpath_enabled(False)
+            if sample is not None and survey is not None:
+                self.layers.survey = replace(survey, generators=[])
+                check_cuts(settings, self.layers, sample)
+            self.undo = undo.pop_all()
         private = cuts.private_weights(site.module, self.layers.modules)
         stage_of = {name: self.cuts.stage_of(at, settings.stages) for at, name in enumerate(self.cuts.layers)}
         self.placement = Placement(site, {weight: stage_of[layer] for weight, layer in private.items()})
@@ -50,7 +62,9 @@ class Stage(Scheduler):
         """Whether the other stages may be waiting for a message from this one."""
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
-        self.layers.add_hooks()
+        self.layers.put_hooks_first()
+        if optimizers:
+            cuts.refuse_layer_drop(self.site.module)
         current = set(self.site.weights.values())
         held = (p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"])
         if not all(self.ranks.all_gather_object(all(param in current for param in held))):
@@ -77,18 +91,21 @@ class Stage(Scheduler):
         def dry_forward(part: range) -> Any:
             return passes.dry_forward(rows_of(part))
 
+        # The engine seeds this generator for each batch, alike on the stages of one replica.
+        seed = int(torch.randint(1 << 62, (), device="cpu"))
         if self.schedule is None:
             self._check(dry_forward, ranges)
         if self.schedule is None:
             return
-        # The engine seeds this generator for each batch, alike on the stages of one replica.
-        seed = int(torch.randint(1 << 62, (), device="cpu"))
-        factors = []
-        if self.ranks.rank == self.ranks.size - 1:
+        if self.reduction is None and self.settings.micro_batches != 1:
+            self.reduction = find_reduction(self.settings, self.layers, dry_forward, ranges)
+        factors = [1.0]
+        if self.ranks.rank == self.ranks.size - 1 and count > 1:
             factors = (self.reduction or Reduction.ROWS).factors(
                 [len(part) for part in ranges],
                 lambda: [
-                    self._count_targets(dry_forward, part, derive(seed, n)) for n, part in enumerate(ranges)
+                    count_targets(self.layers, derive(seed, number), dry_forward, part)
+                    for number, part in enumerate(ranges)
                 ],
             )
 
@@ -100,7 +117,7 @@ class Stage(Scheduler):
             self.links,
             self.schedule.length,
             seed,
-            lambda number: passes.forward(rows_of(ranges[number])),
+            lambda number, runs_again: passes.forward(rows_of(ranges[number]), runs_again),
             finish,
             self.buffers.outside_layers,
         )
@@ -111,11 +128,11 @@ class Stage(Scheduler):
         self.in_step = False
         self.buffers.synchronize(before)
         # Each stage has left the step elsewhere, and later hooks must draw the same numbers on all of them.
-        randomness.reseed(derive(seed, "end"), device=self.site.device)
+        randomness.reseed(derive(seed, "end"), self.layers.survey.generators, self.site.device)
 
     def _check(self, dry_forward: Callable[[range], Any], ranges: Sequence[range]) -> None:
         settings, site = self.settings, self.site
-        check = Check(settings, site, self.layers, dry_forward, ranges)
+        check = Check(settings, self.layers, lambda: dry_forward(ranges[0]))
         if (survey := check.survey()) is None:
             return
         self.layers.survey = survey
@@ -123,10 +140,6 @@ class Stage(Scheduler):
         length = header_length(max(map(len, survey.carried.values())), scalars)
         schedule = Schedule(settings, self.ranks, length)
         check.compare(schedule, self.links)
-        if self.reduction is None:
-            self.reduction = check.reduction(
-                lambda part: self._count_targets(dry_forward, part, derive(0, 0))
-            )
         owners = {
             name: self.cuts.stage_of(at, settings.stages) for name, at in survey.buffer_positions.items()
         }
@@ -143,17 +156,16 @@ class Stage(Scheduler):
                 f"{settings.bubble(len(ranges)):.0%} of the time. Raise the batch size."
             )
 
-    def _count_targets(self, dry_forward: Callable[[range], Any], part: range, seed: int) -> float:
-        """Runs the step without any layer, as far as its cross-entropy, and returns what that divides by."""
-        end = len(self.cuts.layers)
-        counter = TargetCounter()
-        scalars = itertools.repeat(torch.zeros((), device=self.site.device))
-        with self.layers.observed_by(counter.counting()):
-            run_step(self.layers, StagePass(range(end, end), scalars), seed, lambda: dry_forward(part))
-        return counter.count
-
     def after_backward(self) -> None:
         self.placement.sum_shared_gradients()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        # Every stage samples for itself, as in generation, and all must draw the same tokens.
+        state = randomness.GlobalState(self.site.device)
+        state.states = self.ranks.broadcast_object(state.states)
+        state.restore()
+        yield
 
     def describe(self) -> str:
         settings, names = self.settings, self.cuts.layers
@@ -176,7 +188,7 @@ class Stage(Scheduler):
         self.reduction = None if state["reduction"] is None else Reduction[state["reduction"]]
 
     def close(self) -> None:
-        self.layers.remove()
+        self.undo.close()
         error = sys.exception()
         # After a failure the other stages may be gone, and a broadcast would wait for them.
         failed = error is not self.earlier_error and (self.in_step or not isinstance(error, Refused))

@@ -1,6 +1,5 @@
 """Watches one forward pass: the order of the layers, their cost, and where the model can be cut."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -14,7 +13,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from trainer.blocks.pipeline import means
 from trainer.blocks.pipeline.values import Call, Template, tensors_in
+from trainer.chain import randomness
 from trainer.chain.trees import Keys
 
 # What writing one value costs, in FLOPs. It stands for the operations that memory bandwidth limits.
@@ -53,8 +54,10 @@ class Survey:
     problems: list[str] = field(default_factory=list)
     """Why no cut is possible."""
     in_16_bits: bool = False
-    means_over_targets: int = 0
-    """The number of cross-entropies whose divisor need not be proportional to the number of rows."""
+    mean: means.Place | None = None
+    """Where the loss is divided by a number that need not be proportional to the rows, such as of tokens."""
+    generators: list[Any] = field(default_factory=list)
+    """The model's own random generators, outside the layers, that the step draws from."""
     buffer_positions: dict[str, int] = field(default_factory=dict)
     """For each buffer, the latest layer that had been called when it was last used."""
 
@@ -69,6 +72,8 @@ class _Origin:
     """Whether that layer keeps it to itself."""
     is_view: bool = False
     """Whether it is a view made between layers, so that a stage replaces it as an argument only."""
+    mean: means.Place | None = None
+    """The first mean that it was computed from, since the latest layer."""
     arguments_of: set[int] = field(default_factory=set)
 
 
@@ -110,6 +115,7 @@ class Surveyor(TorchFunctionMode):
                 stack.enter_context(before)
                 stack.enter_context(layer.register_forward_hook(self._leave))
             stack.callback(self._finish)
+            stack.callback(self._note_generators, self._generator_states())
             stack.enter_context(self._flops)
             stack.enter_context(self)
             yield self.survey
@@ -122,6 +128,16 @@ class Surveyor(TorchFunctionMode):
             yield
         finally:
             self._is_paused = False
+
+    def _generator_states(self) -> dict[Any, str]:
+        inside = {part for layer in self.layers.values() for part in layer.modules()}
+        values = (v for part in self.module.modules() if part not in inside for v in vars(part).values())
+        states = {value: randomness.get_state(value) for value in values if randomness.is_generator(value)}
+        return {each: repr(s.tolist() if isinstance(s, Tensor) else s) for each, s in states.items()}
+
+    def _note_generators(self, before: dict[Any, str]) -> None:
+        now = self._generator_states()
+        self.survey.generators = [each for each, state in before.items() if now.get(each, state) != state]
 
     @property
     def _position(self) -> int:
@@ -193,16 +209,26 @@ class Surveyor(TorchFunctionMode):
         if name in _DESCRIBES:
             inputs = []
         self._note_cost(func, inputs, outputs)
-        if func in MEAN_LOSSES and is_mean_over_targets(func, args, kwargs or {}):
-            self.survey.means_over_targets += 1
         depends_on_layer = [self._use(tensor) for tensor in inputs]
         if self._running is not None or any(depends_on_layer):
+            mean = next(filter(None, map(self.mean_behind, inputs)), None) or self._mean(func, args, kwargs)
             for tensor in outputs:
                 # Conversions such as float() may return their argument, which they have not changed.
                 if name.endswith("_") or not any(tensor is each for each in inputs):
                     inside = self._running is not None
-                    self._origins[tensor] = _Origin(self._position, inside, tensor._base is not None)
+                    self._origins[tensor] = _Origin(self._position, inside, tensor._base is not None, mean)
         return result
+
+    def mean_behind(self, tensor: Tensor) -> means.Place | None:
+        """Returns the place of the first mean that ``tensor`` was computed from."""
+        return self._origins[tensor].mean if tensor in self._origins else None
+
+    def _mean(self, func: Callable[..., Any], args: Any, kwargs: Any) -> means.Place | None:
+        """The place of this call, if it is a mean whose count a stage can find without any layer."""
+        counted = None if self._running else means.counted_by(func, args, kwargs or {})
+        if counted is None or (isinstance(counted, Tensor) and counted in self._origins):
+            return None
+        return means.caller()
 
     def _note_cost(self, func: Callable[..., Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
         self.survey.in_16_bits |= torch.is_autocast_enabled(inputs[0].device.type) if inputs else False
@@ -246,22 +272,3 @@ class Surveyor(TorchFunctionMode):
             f"a skip connection takes the output of {source} past the layers that follow, and uses it "
             f"{place}. Name larger layers, which contain their skips, in strategy.pipeline.layers"
         )
-
-
-MEAN_LOSSES = (functional.cross_entropy, functional.nll_loss)
-_LOSS_ARGUMENTS = ("input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction")
-
-
-def is_mean_over_targets(func: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> bool:
-    """Whether a call of one of ``MEAN_LOSSES`` divides by the number or the weight of class indices."""
-    given = dict(zip(_LOSS_ARGUMENTS, args, strict=False)) | dict(kwargs)
-    return given.get("reduction", "mean") == "mean" and not given["target"].is_floating_point()
-
-
-def divisor_of(args: Any, kwargs: Mapping[str, Any]) -> float:
-    """Returns what such a call divides by: the number of targets that count, or their classes' weights."""
-    given = dict(zip(_LOSS_ARGUMENTS, args, strict=False)) | dict(kwargs)
-    counted = given["target"][given["target"] != given.get("ignore_index", -100)]
-    return (
-        float(len(counted)) if given.get("weight") is None else math.fsum(given["weight"][counted].tolist())
-    )

@@ -50,7 +50,7 @@ class Call:
 
     def __init__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self.tensors = tensors_in((args, kwargs))
-        self._versions = {path: _version(tensor) for path, tensor in self.tensors.items()}
+        self._versions = {path: version_of(tensor) for path, tensor in self.tensors.items()}
 
     def describe(self, output: Any) -> tuple["Template", list[Tensor]]:
         """Takes the layer's ``output`` apart. Returns its structure, and a tensor for each slot."""
@@ -70,14 +70,15 @@ class Call:
 
     def _slot(self, tensor: Tensor, may_pass_on: bool) -> Slot:
         for path, argument in self.tensors.items():
-            unchanged = self._versions[path] is not None and self._versions[path] == _version(argument)
+            unchanged = self._versions[path] is not None and self._versions[path] == version_of(argument)
             if may_pass_on and argument is tensor and unchanged:
                 return Slot(tuple(tensor.shape), tensor.dtype, path, passed_on=True)
         like = next((path for path, argument in self.tensors.items() if argument.shape == tensor.shape), None)
         return Slot(tuple(tensor.shape), tensor.dtype, like, passed_on=False)
 
 
-def _version(tensor: Tensor) -> int | None:
+def version_of(tensor: Tensor) -> int | None:
+    """Returns a number that changes with each write in place, unless the tensor is from inference mode."""
     return None if tensor.is_inference() else tensor._version
 
 
@@ -95,3 +96,18 @@ class Template(NamedTuple):
                 return tensor_for(number)
 
         return Unpacker(io.BytesIO(self.pickled)).load()
+
+
+def loss_of(output: Any) -> Any:
+    """Returns the loss in what ``training_step`` returned."""
+    return output["loss"] if isinstance(output, Mapping) else output
+
+
+def is_close(got: Tensor, wanted: Tensor, in_16_bits: bool) -> bool:
+    """Whether two results of a model differ only by rounding."""
+    if got.shape != wanted.shape or not wanted.numel():
+        return got.shape == wanted.shape
+    # A GPU may multiply in TF32.
+    tolerance = 3e-2 if in_16_bits else 1e-4 if wanted.is_cpu else 2e-3
+    scale = float(wanted.double().nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(got.double(), wanted.double(), rtol=0, atol=tolerance * scale, equal_nan=True)

@@ -12,6 +12,7 @@ from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor
 from torchmetrics import Metric
 
+from trainer.chain import Split
 from trainer.chain.accumulation import weight_of
 from trainer.chain.chain import Chain
 from trainer.chain.distributed import stages
@@ -60,15 +61,22 @@ class MicroBatches:
     ) -> None:
         self.module, self.chain, self.step, self.batch_share = module, chain, step, batch_share
         self.partners = chain.partners
+        self._reduces_in_backward = any(
+            block.splits() == Split.WEIGHTS for block in chain.plan.data_exchanges
+        )
         self._metrics = {name: part for name, part in module.named_modules() if isinstance(part, Metric)}
         self._snapshots = {name: Attributes(part) for name, part in {"": module, **self._metrics}.items()}
         self._latest_logs: dict[str, dict[str, Any]] = {}
         self._parts: list[_Part] = []
 
-    def forward(self, micro_batch: Any) -> Any:
+    def forward(self, micro_batch: Any, runs_again: bool = False) -> Any:
         self._latest_logs = {}
+        before = [Attributes(part) for part in (self.module, *self._metrics.values())] if runs_again else []
         with internals.method_replaced(self.module, "log", self._note_log):
-            return self.chain.around_step(partial(self.step, micro_batch))
+            output = self.chain.around_step(partial(self.step, micro_batch))
+        for snapshot in before:
+            snapshot.restore()
+        return output
 
     def dry_forward(self, micro_batch: Any) -> Any:
         with leaving_no_trace(self.module, self.chain.site.device):
@@ -97,6 +105,9 @@ class MicroBatches:
         else:
             own = weight if self.batch_share > 0 else 0.0
             window.choose_unit(own / share)
+        # A mean over no targets may be NaN, which a factor of zero would not keep out of the gradients.
+        if not own and not self._reduces_in_backward and not _loss_of(output).isfinite().all():
+            return None
         scale = self.chain.precision.loss_scale() / self.module.trainer.accumulate_grad_batches
         return _loss_of(output).float() * (window.early_factor(own) * scale)
 

@@ -1,0 +1,52 @@
+"""Recognises the operation in which a step divides its summed loss by a count."""
+
+import math
+import traceback
+from collections.abc import Callable, Mapping
+from types import CodeType
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+
+Place = tuple[CodeType, int]
+"""A function, and the position of an instruction in it."""
+
+_LOSSES = (functional.cross_entropy, functional.nll_loss)
+_LOSS_ARGUMENTS = ("input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction")
+_DIVISIONS = {"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"}
+
+
+def counted_by(func: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
+    """Returns the class indices of a mean cross-entropy, the divisor of a single number, or else None."""
+    if func in _LOSSES:
+        given = _named(args, kwargs)
+        is_mean = given.get("reduction", "mean") == "mean" and not given["target"].is_floating_point()
+        return given["target"] if is_mean else None
+    if getattr(func, "__name__", "") in _DIVISIONS and len(args) == 2:
+        return args[1] if all(not isinstance(each, Tensor) or each.numel() == 1 for each in args) else None
+    return None
+
+
+def count_of(func: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> float:
+    """Returns what such a call divides by. For a cross-entropy with class weights, it is their sum."""
+    if func not in _LOSSES:
+        # A count of zero is often raised, to avoid dividing by it.
+        return 0.0 if float(args[1]) <= 1 and float(args[0]) == 0 else float(args[1])
+    given = _named(args, kwargs)
+    counted = given["target"][given["target"] != given.get("ignore_index", -100)]
+    if given.get("weight") is None:
+        return float(len(counted))
+    return math.fsum(given["weight"][counted].tolist())
+
+
+def caller() -> Place:
+    """Returns where the task's code has called the torch function that is running."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    inner = ("torch.", "trainer.blocks.")
+    frame = next(frame for frame in frames if not frame.f_globals.get("__name__", "").startswith(inner))
+    return frame.f_code, frame.f_lasti
+
+
+def _named(args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(zip(_LOSS_ARGUMENTS, args, strict=False)) | dict(kwargs)
