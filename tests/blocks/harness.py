@@ -83,7 +83,13 @@ class Batches:
 
 
 def snapshot(module):
-    return {name: value.detach().clone() for name, value in gathered(module.state_dict()).items()}
+    state = {name: value.detach().clone() for name, value in gathered(module.state_dict()).items()}
+    if absent := [name for name, value in state.items() if value.is_meta]:
+        # Other stages of a pipeline hold these.
+        others = [None] * dist.get_world_size()
+        dist.all_gather_object(others, state)
+        state |= {name: next(each[name] for each in others if not each[name].is_meta) for name in absent}
+    return state
 
 
 def assert_same(got, want):

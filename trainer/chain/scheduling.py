@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
 from trainer.chain.runtime import Runtime
@@ -17,6 +18,8 @@ class Passes(Protocol):
 
     partners: Ranks
     """The data-parallel ranks that must make as many passes as this one."""
+    weight_of: Callable[[Any], float | None]
+    """Returns the weight in what ``training_step`` returned, or None if it has none that counts."""
 
     def forward(self, micro_batch: Any, runs_again: bool = False) -> Any:
         """Runs ``training_step`` inside every block's ``around_step``, and returns its output.

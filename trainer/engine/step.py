@@ -107,7 +107,9 @@ class Stepper:
         if trainer.fit_loop.batch_idx % k == 0:
             window.reset()
             self.module.zero_grad()
-        passes = MicroBatches(self.module, chain, lambda batch: run(batch, *args[1:]), self.batch_share())
+        passes = MicroBatches(
+            self.module, chain, lambda batch: run(batch, *args[1:]), self.batch_share(), self._weight_of
+        )
         scheduler.run_batch(args[0], passes)
         chain.precision.end_compute()
         output = passes.finish()

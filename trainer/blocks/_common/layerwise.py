@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from trainer.blocks._common.stacks import Stacks, is_stacked
 from trainer.chain import Runtime, Site
 from trainer.chain.distributed.dtensor import local_parts, whole_norms
+from trainer.chain.distributed.stages import all_norms
 from trainer.chain.optimizers import OWN_DECAY, Group
 from trainer.chain.patterns import select_tensors
 
@@ -89,6 +90,8 @@ class LayerwiseOptimizer(Optimizer):
     """Whether the weight decay bypasses the optimizer's moments."""
     site: Site | None = None
     _step_has_begun = False
+    _adapted: list[Tensor]
+    """The parameters that ``trust_ratios`` belong to."""
 
     def __init__(
         self, base: Optimizer, weight_decay: float, excluded: set[Tensor], always_adapt: bool
@@ -123,6 +126,8 @@ class LayerwiseOptimizer(Optimizer):
             loss = None if closure is None else closure()
         self.update()
         self._step_has_begun = False
+        if self.site is not None and self.site.layout.staged:
+            self._add_ratios_of_other_stages(self.site)
         if self.site is not None and self.site.layout.owners:
             self._all_gather_ratios(self.site)
         return loss
@@ -131,10 +136,17 @@ class LayerwiseOptimizer(Optimizer):
     def update(self) -> None:
         """Steps the parameters that have gradients. A closure may call it to make a part of its step."""
         if not self._step_has_begun:
-            self.trust_ratios, self._step_has_begun = [], True
+            self.trust_ratios, self._adapted, self._step_has_begun = [], [], True
         for number, group in enumerate(self.param_groups):
             for chunk in self._chunks(number, group):
                 self._update(group, chunk)
+                if chunk.adapt:
+                    self._adapted += chunk.params
+
+    def _add_ratios_of_other_stages(self, site: Site) -> None:
+        """Gives every stage of a pipeline the trust ratios of the whole model. Unused entries hold -1."""
+        ratios = all_norms(site, self._adapted, torch.cat(self.trust_ratios or [torch.zeros(0)]))
+        self.trust_ratios = [ratios.where(ratios > 0, -1)]
 
     def _all_gather_ratios(self, site: Site) -> None:
         """Collects the trust ratios when each rank has stepped other tensors. Unused entries hold -1."""

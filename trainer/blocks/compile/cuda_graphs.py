@@ -29,7 +29,9 @@ class CudaGraphs:
     def check_layers(self) -> None:
         """Refuses layers that another block runs again, or whose weights it moves in memory."""
         for name, module in self.site.module.named_modules():
-            if module in self.site.layout.eager:
+            if module in self.site.layout.eager and self.site.layout.staged:
+                reason = "a graph keeps one pass's activations, and pipeline overlaps several passes through"
+            elif module in self.site.layout.eager:
                 reason = "a graph needs weights at fixed addresses, and sharding frees and gathers those of"
             elif any(wrapper.runs_in_backward for wrapper in wrappers_of(module)):
                 reason = "graphs replay in a fixed order and keep their memory, and recompute reruns"

@@ -20,7 +20,7 @@ _ALWAYS_SENT_VALUES = 64
 def call_on_owner(
     ranks: Ranks, owner: int, device: torch.device, layer: Callable[..., Any], args: Any, kwargs: Any
 ) -> tuple[Any, list[Tensor]]:
-    """Returns the output of ``layer``, and the tensors in it that the layer computed. All stages call this."""
+    """Returns the output of ``layer``, and the tensors in it that are new. All stages call this."""
     call, objects = Call(args, kwargs), _MutableArguments(args, kwargs)
     if ranks.rank == owner:
         output = layer(*args, **kwargs)

@@ -98,7 +98,7 @@ class Stage(Scheduler):
         if self.schedule is None:
             return
         if self.reduction is None and self.settings.micro_batches != 1:
-            self.reduction = find_reduction(self.settings, self.layers, dry_forward, ranges)
+            self.reduction = find_reduction(self.settings, self.layers, dry_forward, ranges, passes.weight_of)
         factors = [1.0]
         if self.ranks.rank == self.ranks.size - 1 and count > 1:
             factors = (self.reduction or Reduction.ROWS).factors(

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from enum import Enum
 from typing import Any
@@ -37,7 +37,11 @@ class Reduction(Enum):
 
 
 def find_reduction(
-    settings: Pipeline, layers: Layers, forward: Callable[[range], Any], ranges: Sequence[range]
+    settings: Pipeline,
+    layers: Layers,
+    forward: Callable[[range], Any],
+    ranges: Sequence[range],
+    weight_of: Callable[[Any], float | None],
 ) -> Reduction | None:
     """Returns how two micro-batches' losses give the loss of their rows together. All ranks call this.
 
@@ -46,6 +50,7 @@ def find_reduction(
         layers: The wrapped layers.
         forward: Runs the step, without side effects, on a range of the batch's rows.
         ranges: The rows of each micro-batch.
+        weight_of: Gives the weight in a step's output, if it has one.
 
     Returns:
         None if the batch of some rank has only one micro-batch.
@@ -63,7 +68,7 @@ def find_reduction(
 
     with _deterministic(layers):
         outputs = [*(whole_step(rows, 0) for rows in (*pair, both)), whole_step(both, 1)]
-    weights = [each.get("weight") if isinstance(each, Mapping) else None for each in outputs[:2]]
+    weights = [weight_of(output) for output in outputs[:2]]
     has_weights = all(weight is not None for weight in weights)
     fitting, targets = [Reduction.ROWS, Reduction.SUM], []
     if layers.survey.mean is not None and not has_weights:
@@ -77,7 +82,7 @@ def find_reduction(
         def fits(reduction: Reduction) -> bool:
             factors = reduction.factors([len(rows) for rows in pair], lambda: targets)
             if has_weights:
-                factors = Reduction.TARGETS.factors([], lambda: [float(weight or 0) for weight in weights])
+                factors = Reduction.TARGETS.factors([], lambda: [weight or 0.0 for weight in weights])
             joined = math.fsum(f * float(part) for f, part in zip(factors, parts, strict=True) if f)
             return is_close(whole.new_tensor(joined).view_as(whole), whole, layers.survey.in_16_bits)
 

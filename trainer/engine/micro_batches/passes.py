@@ -13,7 +13,6 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from trainer.chain import Split
-from trainer.chain.accumulation import weight_of
 from trainer.chain.chain import Chain
 from trainer.chain.distributed import stages
 from trainer.chain.trees import map_leaves
@@ -28,8 +27,7 @@ class _Part:
     """What one micro-batch has given."""
 
     output: Any
-    share: float
-    """Its part of the batch's rows."""
+    has_weight: bool
     factor: float
     """Its ``weight``, or else the factor of its loss in the batch's."""
     logs: dict[str, dict[str, Any]]
@@ -54,13 +52,19 @@ class MicroBatches:
         chain: The running blocks.
         step: Runs Lightning's training step on a micro-batch.
         batch_share: The size of this rank's batch, relative to the mean over the ranks.
+        weight_of: Returns the weight in what a step returned, or None if it has none that counts.
     """
 
     def __init__(
-        self, module: pl.LightningModule, chain: Chain, step: Callable[[Any], Any], batch_share: float
+        self,
+        module: pl.LightningModule,
+        chain: Chain,
+        step: Callable[[Any], Any],
+        batch_share: float,
+        weight_of: Callable[[Any], float | None],
     ) -> None:
         self.module, self.chain, self.step, self.batch_share = module, chain, step, batch_share
-        self.partners = chain.partners
+        self.partners, self.weight_of = chain.partners, weight_of
         self._reduces_in_backward = any(
             block.splits() == Split.WEIGHTS for block in chain.plan.data_exchanges
         )
@@ -92,10 +96,9 @@ class MicroBatches:
         self._latest_logs[call["name"]] = _detached(call)
 
     def count(self, output: Any, share: float, factor: float) -> Tensor | None:
-        weight, window = weight_of(output), self.chain.window
-        self._parts.append(
-            _Part(_detached(output), share, factor if weight is None else weight, self._latest_logs)
-        )
+        weight, window = self.weight_of(output), self.chain.window
+        factor = factor if weight is None else weight
+        self._parts.append(_Part(_detached(output), weight is not None, factor, self._latest_logs))
         if output is None:
             return None
         # The total weight is not known yet, so the window corrects the gradients when it closes.
@@ -161,7 +164,7 @@ def _normalized(factors: Sequence[float]) -> list[float]:
 
 def _loss_factors(parts: Sequence[_Part]) -> list[float]:
     factors = [part.factor for part in parts]
-    return factors if weight_of(parts[0].output) is None else _normalized(factors)
+    return _normalized(factors) if parts[0].has_weight else factors
 
 
 def _join_outputs(parts: Sequence[_Part]) -> Any:
@@ -173,7 +176,7 @@ def _join_outputs(parts: Sequence[_Part]) -> Any:
     joined = {**parts[-1].output}
     for key, value in joined.items():
         values = [part.output.get(key) for part in parts]
-        if key == "weight" and value is not None:
+        if key == "weight" and parts[-1].has_weight:
             joined[key] = sum(values)
         elif all(
             isinstance(each, Tensor) and each.dim() and each.shape[1:] == value.shape[1:] for each in values

@@ -1,16 +1,11 @@
-"""Users' tasks that a pipeline must get right or refuse, and a way to train them on given batches."""
+"""Users' tasks that a pipeline must get right or refuse."""
 
-import warnings
-
-import pytorch_lightning as pl
 import torch
 from torch import nn
 from torch.nn import functional
 from torchmetrics import CatMetric, MeanAbsoluteError
 
-from tests.blocks.harness import Batches
-from tests.engine.kit import make_trainer, notices
-from trainer import ChainStrategy, Refused
+from tests.lightning.package import pl
 
 WIDTH, VOCABULARY = 8, 11
 
@@ -77,6 +72,27 @@ class Weighted(TokenMean):
         loss, count = self.loss(*batch), int((batch[1] != -100).sum())
         self.log("train_loss", loss, batch_size=count, on_step=True, on_epoch=True)
         return {"loss": loss, "weight": count}
+
+
+class OtherWeight(Plain):
+    """Its output of that name is no count."""
+
+    def training_step(self, batch, batch_idx):
+        return {"loss": super().training_step(batch, batch_idx), "weight": batch[0].float().mean()}
+
+
+class MaskedMean(Plain):
+    """Divides by its own count, which may be zero, after an accuracy that does the same."""
+
+    def __init__(self, least=0):
+        super().__init__()
+        self.least = least
+
+    def loss(self, tokens, targets):
+        scores, mask = self(tokens).mean(-1).sigmoid(), targets != -100
+        self.accuracy = ((scores > 0.5) == (targets > 5)).sum() / targets.numel()
+        losses = functional.binary_cross_entropy(scores, (targets > 5).float(), reduction="none")
+        return (losses * mask).sum() / mask.sum().clamp(min=self.least) / 2
 
 
 class Summed(Plain):
@@ -169,13 +185,13 @@ class Bookkeeping(Plain):
         tokens, targets = batch
         if batch_idx == 2:
             return None
+        self.rows += len(tokens)
         guesses = self(tokens).mean(-1)
         loss = guesses.square().mean()
         self.error(guesses, targets.clamp(min=0))
         self.seen.update(guesses.flatten())
         self.outputs.append(guesses.detach().flatten())
         self.by_name["targets"].append(targets.flatten())
-        self.rows += len(tokens)
         self.log("error", self.error, on_step=True, on_epoch=True)
         self.log_dict({"largest": guesses.max()}, reduce_fx="max")
         self.log("rows", float(len(tokens)), reduce_fx="sum", sync_dist=True)
@@ -213,6 +229,25 @@ class Normalized(Plain):
 
     def trunk(self, x):
         return self.last(super().trunk(self.first(x.flatten(0, 1)))).view_as(x)
+
+
+class Passing(nn.Linear):
+    def forward(self, x):
+        return x + 0 * super().forward(x)
+
+
+class Denoising(Plain):
+    """Draws from its own generator before and after the layers, and needs its noise at both ends."""
+
+    def __init__(self):
+        super().__init__(lambda: Passing(WIDTH, WIDTH))
+        self.generator = torch.Generator().manual_seed(0)
+
+    def training_step(self, batch, batch_idx):
+        noise = torch.randn(len(batch[0]), WIDTH, generator=self.generator)
+        mismatch = (self.trunk(noise) - noise).square().mean()
+        self.log("mismatch", mismatch)
+        return mismatch * torch.rand((), generator=self.generator)
 
 
 class Skip(Plain):
@@ -270,6 +305,38 @@ class HiddenState(Plain):
         return super().trunk(x)
 
 
+class Scaling(Layer):
+    """The first one measures its input, and the last one uses that number."""
+
+    shared = 1.0
+
+    def forward(self, x, position):
+        if position == 0:
+            Scaling.shared = float(x.detach().std())
+        return super().forward(x) * (Scaling.shared if position == 3 else 1)
+
+
+class NumberFromLayer(Plain):
+    def __init__(self):
+        super().__init__(Scaling)
+
+    def trunk(self, x):
+        for position, layer in enumerate(self.layers):
+            x = layer(x, position)
+        return x
+
+
+class LateNumber(LateAttribute):
+    """Only the check on the real stages sees this step."""
+
+    def trunk(self, x):
+        x = self.layers[0](x)
+        spread = float(x.detach().std())
+        for layer in self.layers[1:]:
+            x = layer(x)
+        return x / spread
+
+
 def batches(seed=0, count=5, padded=True):
     """Each has another shape. With ``padded``, rows differ in their number of targets, which may be zero."""
     generator, result = torch.Generator().manual_seed(seed), []
@@ -282,36 +349,3 @@ def batches(seed=0, count=5, padded=True):
             targets[torch.arange(length) >= lengths] = -100
         result.append((tokens, targets))
     return result
-
-
-class Logged(pl.Callback):
-    def __init__(self):
-        self.values = []
-
-    def on_train_batch_end(self, trainer, *_):
-        self.values.append(dict(trainer.callback_metrics))
-
-
-def fit(make_task, blocks, data, predict=False, callbacks=(), **options):
-    """Returns what the run did, or else why it was refused."""
-    torch.manual_seed(0)
-    task, logged = make_task(), Logged()
-    strategy = ChainStrategy(blocks, exact_resume=True)
-    trainer = make_trainer(
-        strategy, max_epochs=1, num_sanity_val_steps=0, callbacks=[logged, *callbacks], **options
-    )
-    with notices() as said, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            trainer.fit(task, Batches(data), Batches(batches(seed=9, count=2, padded=False)))
-        except Refused as refusal:
-            return {"refusal": str(refusal), "steps": trainer.global_step}
-    result = {
-        "state": {name: value.clone() for name, value in task.state_dict().items()},
-        "logged": [*logged.values, dict(trainer.callback_metrics)],
-        "noted": getattr(task, "noted", None),
-    }
-    described = strategy.chain.describe()
-    if predict:
-        result["predicted"] = trainer.predict(task, Batches(data))
-    return {"result": result, "said": said, "chain": described}
