@@ -7,8 +7,6 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-transformers = pytest.importorskip("transformers", reason="needs the huggingface extra")
-
 from tasks.language_model import LanguageModel
 from tasks.models.cnn import CNN
 from tasks.models.gpt import GPT
@@ -19,6 +17,8 @@ from tests.tasks import language_models
 from tests.tasks.language_models import VOCABULARY, padded_batch
 from trainer.blocks import Pipeline
 from trainer.engine.lightning.packages import adapt
+
+transformers = pytest.importorskip("transformers", reason="needs the huggingface extra")
 
 INTERLEAVED, WHOLE_BATCHES = Pipeline(schedule="interleaved"), Pipeline(micro_batches=1)
 TEXTS = [padded_batch(), padded_batch((5, 17, 8), seed=1)]
