@@ -1,7 +1,5 @@
 """Calls a layer on the stage that holds it, and gives all stages its output and its side effects."""
 
-import io
-import pickle
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from trainer.blocks.pipeline.pickling import pack, unpack
 from trainer.blocks.pipeline.values import Call, version_of
 from trainer.chain.distributed.group import Ranks
 
@@ -71,13 +70,8 @@ class _MutableArguments:
         self.versions = {n: version_of(t) for n, t in enumerate(self.known) if isinstance(t, Tensor)}
 
     def _pickled(self, number_of: Callable[[Any], int | None]) -> bytes:
-        class Packer(pickle.Pickler):
-            def persistent_id(self, value: Any) -> int | None:
-                return number_of(value)
-
         contents = [value if isinstance(value, list | dict) else vars(value) for value in self.objects]
-        Packer(buffer := io.BytesIO()).dump(contents)
-        return buffer.getvalue()
+        return pack(contents, number_of)
 
     def _remember(self, value: Any) -> int | None:
         if isinstance(value, _DATA) or _is_mutable(value):
@@ -109,12 +103,7 @@ class _MutableArguments:
         if change.pickled is None:
             return
         values = [*self.known, *written[len(change.overwritten) :]]
-
-        class Unpacker(pickle.Unpickler):
-            def persistent_load(self, number: int) -> Any:
-                return values[number]
-
-        for target, contents in zip(self.objects, Unpacker(io.BytesIO(change.pickled)).load(), strict=True):
+        for target, contents in zip(self.objects, unpack(change.pickled, values.__getitem__), strict=True):
             if isinstance(target, list):
                 target[:] = contents
             else:

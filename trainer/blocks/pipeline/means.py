@@ -1,7 +1,7 @@
 """Recognises the operation in which a step divides its summed loss by a count."""
 
+import inspect
 import math
-import traceback
 from collections.abc import Callable, Mapping
 from types import CodeType
 from typing import Any
@@ -42,9 +42,10 @@ def count_of(func: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> 
 
 def caller() -> Place:
     """Returns where the task's code has called the torch function that is running."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    inner = ("torch.", "trainer.blocks.")
-    frame = next(frame for frame in frames if not frame.f_globals.get("__name__", "").startswith(inner))
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(("torch.", "trainer.blocks.")):
+        frame = frame.f_back
+    assert frame is not None
     return frame.f_code, frame.f_lasti
 
 

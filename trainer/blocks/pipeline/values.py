@@ -1,14 +1,13 @@
 """Finding the tensors in what layers take and return, and rebuilding such a value around other tensors."""
 
 import dataclasses
-import io
-import pickle
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from trainer.blocks.pipeline.pickling import pack, unpack
 from trainer.chain.trees import Keys
 
 
@@ -56,17 +55,16 @@ class Call:
         """Takes the layer's ``output`` apart. Returns its structure, and a tensor for each slot."""
         tensors: list[Tensor] = []
 
-        class Packer(pickle.Pickler):
-            def persistent_id(self, value: Any) -> int | None:
-                if not isinstance(value, Tensor):
-                    return None
-                tensors.append(value)
-                return len(tensors) - 1
+        def number_of(value: Any) -> int | None:
+            if not isinstance(value, Tensor):
+                return None
+            tensors.append(value)
+            return len(tensors) - 1
 
-        Packer(buffer := io.BytesIO()).dump(output)
+        pickled = pack(output, number_of)
         # The first tensor is the layer's result even in a call that stochastic depth has made the identity.
         slots = [self._slot(tensor, may_pass_on=number > 0) for number, tensor in enumerate(tensors)]
-        return Template(buffer.getvalue(), slots), tensors
+        return Template(pickled, slots), tensors
 
     def _slot(self, tensor: Tensor, may_pass_on: bool) -> Slot:
         for path, argument in self.tensors.items():
@@ -90,12 +88,7 @@ class Template(NamedTuple):
 
     def fill(self, tensor_for: Callable[[int], Tensor | None]) -> Any:
         """Returns the output, with ``tensor_for(number)`` in each slot."""
-
-        class Unpacker(pickle.Unpickler):
-            def persistent_load(self, number: int) -> Tensor | None:
-                return tensor_for(number)
-
-        return Unpacker(io.BytesIO(self.pickled)).load()
+        return unpack(self.pickled, tensor_for)
 
 
 def loss_of(output: Any) -> Any:
