@@ -12,10 +12,11 @@ from pytorch_lightning.trainer.states import RunningStage, TrainerFn
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from trainer.chain import Block, conversion, resolve
+from trainer.chain import Block, Split, conversion, deferred, resolve
 from trainer.chain.checksums import checksums
 from trainer.chain.distributed import dtensor
 from trainer.chain.resolve import mesh_problems
+from trainer.engine.checkpoint import deferred_state
 from trainer.engine.lightning.packages import PYTORCH_LIGHTNING, in_either, package_of
 from trainer.engine.strategy import ChainStrategy
 
@@ -71,19 +72,30 @@ class EvaluationStrategy(ChainStrategy):
             still convert and export the model, but do not start: the axes only split the work.
         world_size: The number of processes at hand.
         live: Evaluate the weights that the optimizer updated, even if a block kept an average.
+        streams: For the export of a module with deferred weights. They then stay in their files, as do the
+            blocks' averages, and no block that splits weights starts.
         **kwargs: As for ``ChainStrategy``.
     """
 
-    def __init__(self, blocks: Iterable[Block], world_size: int, live: bool, **kwargs: Any) -> None:
+    def __init__(
+        self, blocks: Iterable[Block], world_size: int, live: bool, streams: bool = False, **kwargs: Any
+    ) -> None:
         # ChainStrategy refuses whatever is not a list of blocks.
         self.trained_with = ChainStrategy(blocks).blocks
-        super().__init__(_blocks_that_fit(self.trained_with, world_size), **kwargs)
-        self.live = live
+        running = [block for block in self.trained_with if not (streams and block.splits() == Split.WEIGHTS)]
+        super().__init__(_blocks_that_fit(running, world_size), **kwargs)
+        self.live, self.streams = live, streams
         self.averaged = False
         """Whether a block put other weights in the module for the latest evaluation."""
 
     def convert_module(self) -> None:
         conversion.convert(self._module, self.trained_with, self.seed)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
+        if self.streams and "chain" in checkpoint:
+            checkpoint["chain"]["blocks"] = deferred_state.defer(checkpoint["chain"]["blocks"])
+        return checkpoint
 
     @contextmanager
     def weights_to_evaluate(self) -> Iterator[None]:
@@ -103,6 +115,21 @@ class EvaluationStrategy(ChainStrategy):
         weights_only: bool,
     ) -> None:
         """Does the work of the function ``export``, with a Trainer that has this strategy."""
+        self.load_for_export(trainer, module, datamodule, checkpoint, weights_only)
+        if self.streams:
+            deferred.defer_all(module)
+        with torch.no_grad():
+            conversion.export(module, self.trained_with)
+
+    def load_for_export(
+        self,
+        trainer: pl.Trainer,
+        module: pl.LightningModule,
+        datamodule: pl.LightningDataModule | None,
+        checkpoint: str | Path,
+        weights_only: bool,
+    ) -> None:
+        """Leaves ``module`` converted, with the weights that evaluation uses and with no block running."""
         with self.restored(trainer, module, datamodule, checkpoint, weights_only):
             # The blocks put the live weights back as they close.
             chosen = {name: tensor.detach().to("cpu", copy=True) for name, tensor in _tensors(module).items()}
@@ -111,7 +138,6 @@ class EvaluationStrategy(ChainStrategy):
                 if name in chosen:
                     # Not copy_, because a quantization observer's buffers can change shape.
                     tensor.data = chosen[name]
-            conversion.export(module, self.trained_with)
 
     @contextmanager
     def restored(
@@ -147,6 +173,7 @@ class EvaluationStrategy(ChainStrategy):
                 yield
         finally:
             self.teardown()
+            self.close()
 
     def _build(
         self,
@@ -202,6 +229,9 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in named if not is_lazy(tensor)}
 
 
-def _checksums(module: nn.Module) -> list[int]:
-    dense = [tensor for tensor in _tensors(module).values() if tensor.layout == torch.strided]
-    return checksums([dtensor.local(tensor) for tensor in dense]).tolist()
+def _checksums(module: nn.Module) -> list[object]:
+    """Returns values that change when a tensor does. A deferred one is not read: a write changes its recipe."""
+    dense = [dtensor.local(each) for each in _tensors(module).values() if each.layout == torch.strided]
+    recipes = [tensor.snapshot().recipe for tensor in dense if isinstance(tensor, deferred.Deferred)]
+    held = [tensor for tensor in dense if not deferred.is_deferred(tensor) and not tensor.is_meta]
+    return [*recipes, *checksums(held).tolist()]

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from trainer.chain import Block, Pace, Refused, Site, Split, conversion, resolve
+from trainer.chain import Block, Pace, Refused, Site, Split, conversion, deferred, resolve
 from trainer.chain.asynchronous.exchange import AsyncChain
 from trainer.chain.chain import Chain
 from trainer.chain.optimizer_modes import OptimizerModes
@@ -98,6 +98,7 @@ class ChainStrategy(ProcessStrategy):
         self._signals: DeferredSignals | None = None
         self._as_read: dict[str, Any] | None = None
         self._evaluating = False
+        self._left_running = False
         self._undo, self._evaluation = ExitStack(), ExitStack()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -169,6 +170,13 @@ class ChainStrategy(ProcessStrategy):
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
         module, fitting = self._module, self._fitting
+        if deferred.applies_to(module) and self._chain is not None:
+            if fitting or not self._left_running or self.checkpoints.pending is not None:
+                raise Refused(
+                    "This module is never whole, so after its first Trainer call it can only be evaluated as "
+                    "it is. Build a new one."
+                )
+            return
         self.convert_module()
         self.checkpoints.base.forget_changed(module)
         if fitting:
@@ -210,11 +218,23 @@ class ChainStrategy(ProcessStrategy):
     def teardown(self) -> None:
         self.end_evaluation()
         fitted, self._stepper, self._signals = self._stepper is not None, None, None
+        if deferred.applies_to(self._module):
+            # The ranks cannot gather the weights for the next Trainer call, so they keep their parts.
+            self._left_running = True
+            if self._module.trainer.interrupted:
+                self.close()
+            return
         # After a failure the other ranks may be gone, so nothing can be gathered from them.
         lost = (self.spawns or self.splits_weights) and self._module.trainer.interrupted
         with self.checkpoints.retaining(self.chain, self.spawns) if fitted and not lost else nullcontext():
             self._undo.close()
         super().teardown()
+
+    def close(self) -> None:
+        """Stops the blocks of a module that is never whole, which keep running between Trainer calls."""
+        if self._left_running:
+            self._left_running = False
+            self._undo.close()
 
     def before_spawning(self) -> None:
         # The ranks send their weights back to this process, whose module needs the same parameters.

@@ -7,6 +7,7 @@ the operations and random numbers that initialise it. Every function here takes 
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +23,7 @@ __all__ = [
     "NotDeferrable",
     "applies_to",
     "building",
+    "defer_all",
     "is_deferred",
     "load",
     "loaded_copy",
@@ -64,6 +66,25 @@ def loaded_copy(module: Module) -> Module:
     return duplicate
 
 
+def defer_all(module: nn.Module) -> None:
+    """Replaces the module's ordinary tensors by deferred ones, so that whatever combines them is recorded."""
+    replaced: dict[Tensor, Tensor] = {}
+    for owner in module.modules():
+        slots = [*owner.named_parameters("", False, False), *owner.named_buffers("", False, False)]
+        for name, tensor in slots:
+            if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+                continue
+            if tensor not in replaced:
+                new: Tensor = stored(tensor.shape, tensor.dtype, partial(_copy_range, tensor.detach()))
+                is_parameter = isinstance(tensor, nn.Parameter)
+                replaced[tensor] = nn.Parameter(new, tensor.requires_grad) if is_parameter else new
+            setattr(owner, name, replaced[tensor])
+
+
+def _copy_range(tensor: Tensor, start: int, stop: int) -> Tensor:
+    return tensor.reshape(-1)[start:stop].clone()
+
+
 def stored(shape: Sequence[int], dtype: torch.dtype, read_range: Callable[[int, int], Tensor]) -> Deferred:
     """Returns a contiguous CPU tensor whose values stay in a file.
 
@@ -102,7 +123,10 @@ class _DeferAllocations(TorchFunctionMode):
 
 
 def mark(module: nn.Module) -> None:
-    """Declares that no process may hold all of ``module``, the LightningModule, also after a run."""
+    """Declares that no process may hold all of ``module``, the LightningModule, also after a run.
+
+    Its blocks then keep running from one Trainer call to the next, until ``ChainStrategy.close``.
+    """
     setattr(module, _MARK, True)
 
 

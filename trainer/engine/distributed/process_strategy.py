@@ -15,13 +15,14 @@ from torch import Tensor, nn
 from torch.distributed.constants import default_pg_timeout
 from torch.nn.parallel import DistributedDataParallel
 
-from trainer.chain import Plan, Refused, Split
+from trainer.chain import Plan, Refused, Split, deferred
 from trainer.chain.chain import Chain
 from trainer.chain.distributed import dtensor, stages
 from trainer.chain.distributed.group import Ranks
 from trainer.chain.distributed.mesh import DATA_PARALLEL, Mesh
 from trainer.chain.errors import Problems, suggest
 from trainer.chain.resolve import mesh_problems
+from trainer.engine.checkpoint import deferred_state
 from trainer.engine.checkpoint.async_writer import AsyncWriter
 from trainer.engine.checkpoint.io import CheckpointNotWritten, SafeCheckpointIO
 from trainer.engine.checkpoint.sharded.load import open_folder, parameters_hidden
@@ -299,16 +300,18 @@ class ProcessStrategy(DDPStrategy):
         return super().all_gather(tensor, group or self.ranks.group, sync_grads)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        if self.has_io_plugin or not Path(checkpoint_path).is_dir():
+        module, path, safe = self.lightning_module, Path(checkpoint_path), weights_only is not False
+        assert module is not None
+        defers = deferred.applies_to(module)
+        if self.has_io_plugin or not (path.is_dir() or (defers and path.is_file())):
             return super().load_checkpoint(checkpoint_path, weights_only)
-        assert self.lightning_module is not None
-        return open_folder(
-            Path(checkpoint_path),
-            self.world,
-            weights_only is not False,
-            self.lightning_module,
-            self.splits_weights,
-        )
+        if path.is_dir():
+            checkpoint = open_folder(path, self.world, safe, module, self.splits_weights or defers)
+        else:
+            checkpoint = deferred_state.open_file(path, self.world, safe)
+        if defers:
+            checkpoint["state_dict"] = deferred_state.defer(checkpoint["state_dict"])
+        return checkpoint
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         writer = self.writer if self.writer is not None and self.writer.defers else None
