@@ -3,5 +3,6 @@ _target_: trainer.tasks.models.huggingface.causal_lm
 name_or_path: ???  # such as distilbert/distilgpt2, or a folder
 pretrained: true  # false takes only the architecture
 config: {}  # changes to the model's config.json
+dtype: null  # float32, bfloat16 or float16. null is float32, or the file's type for what lora freezes
 vocab_size: from_data
 context: from_data

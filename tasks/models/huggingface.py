@@ -4,41 +4,67 @@ import difflib
 from typing import Any
 
 import torch
-from pydantic import ConfigDict, NonNegativeInt, PositiveInt, validate_call
+from pydantic import ConfigDict, InstanceOf, NonNegativeInt, PositiveInt, validate_call
 from safetensors import SafetensorError
 from torch import nn
 
+from ..chat_tokens import ChatTokens, add_chat_tokens
 from ..extras import pretrained_source, require
 from ..padding import fit_padding
+from .pretrained import DtypeName, Loading, from_pretrained, named_dtype
 
 _KEY = "model.name_or_path"
 
 
 @validate_call
 def causal_lm(
-    name_or_path: str,
+    name_or_path: str | None,
     pretrained: bool = True,
     config: dict[str, Any] | None = None,
     vocab_size: PositiveInt | None = None,
     context: PositiveInt | None = None,
+    dtype: DtypeName | None = None,
+    eos_token_id: NonNegativeInt | None = None,
+    chat_tokens: InstanceOf[ChatTokens] | None = None,
+    loading: InstanceOf[Loading] | None = None,
 ) -> nn.Module:
     """Loads a causal language model with ``AutoModelForCausalLM``.
 
     Args:
-        name_or_path: A name on the Hugging Face hub, or a folder that ``save_pretrained`` wrote.
+        name_or_path: A name on the Hugging Face hub, or a folder that ``save_pretrained`` wrote. With
+            None, ``config`` describes a new model, and its ``model_type`` names the architecture.
         pretrained: Whether to load the weights. If not, only the architecture is used.
         config: Values that replace those in the model's ``config.json``.
         vocab_size: The data's vocabulary size, which is checked against the model's.
         context: The data's maximum sequence length, which is checked against the model's.
+        dtype: The type that the weights are stored in. By default fp32.
+        eos_token_id: The end token of a new model. Its ``vocab_size`` and ``context`` are also the data's,
+            unless ``config`` sets them.
+        chat_tokens: The tokens that a chat template needs. The model gets embeddings for new ones.
+        loading: How pretrained weights are read.
 
     Returns:
-        The model, in fp32 and in training mode.
+        The model, in training mode.
     """
-    model = _load("AutoModelForCausalLM", name_or_path, pretrained, _config(name_or_path, config))
-    _check_data_fits(model, name_or_path, vocab_size, context)
-    if _attends_to_later_tokens(model):
+    if name_or_path is None:
+        from_data = {
+            "vocab_size": vocab_size,
+            "max_position_embeddings": context,
+            "eos_token_id": eos_token_id,
+        }
+        settings = _new_config(config or {}, from_data, pretrained)
+    else:
+        settings = _config(name_or_path, config)
+    name = name_or_path or settings.model_type
+    model = _load("AutoModelForCausalLM", name, pretrained, settings, dtype, loading)
+    if chat_tokens:
+        add_chat_tokens(model, chat_tokens)
+    _check_data_fits(model, name, vocab_size, context)
+    # The trial would make every rank read all of a model of which it needs only a part.
+    is_trusted = loading is not None and loading.open_file is not None and _declares_causality(model)
+    if not is_trusted and _attends_to_later_tokens(model):
         raise ValueError(
-            f"{_KEY}: {name_or_path} lets each token see the later ones, so it would copy the next token and "
+            f"{_KEY}: {name} lets each token see the later ones, so it would copy the next token and "
             "not predict it. Name a causal model, such as distilbert/distilgpt2."
         )
     model.made_for = "language_model"
@@ -54,6 +80,8 @@ def classifier(
     vocab_size: PositiveInt | None = None,
     context: PositiveInt | None = None,
     pad_token_id: NonNegativeInt | None = None,
+    dtype: DtypeName | None = None,
+    loading: InstanceOf[Loading] | None = None,
 ) -> nn.Module:
     """Loads a text classifier with ``AutoModelForSequenceClassification``.
 
@@ -66,9 +94,11 @@ def classifier(
         vocab_size: The data's vocabulary size, which is checked against the model's.
         context: The data's maximum sequence length, which is checked against the model's.
         pad_token_id: The token that the data pads with.
+        dtype: The type that the weights are stored in. By default fp32.
+        loading: How pretrained weights are read.
 
     Returns:
-        The model, in fp32 and in training mode. It takes batches that are padded on either side.
+        The model, in training mode. It takes batches that are padded on either side.
     """
     settings = _config(name_or_path, config)
     settings.id2label = dict(enumerate(labels))
@@ -78,7 +108,7 @@ def classifier(
         # A decoder classifies by the last token that is not padding.
         settings.get_text_config().pad_token_id = pad_token_id
     kind = "AutoModelForSequenceClassification"
-    model = _load(kind, name_or_path, pretrained, settings, ignore_mismatched_sizes=True)
+    model = _load(kind, name_or_path, pretrained, settings, dtype, loading, ignore_mismatched_sizes=True)
     _check_data_fits(model, name_or_path, vocab_size, context)
     fit_padding(model)
     model.made_for = "classification"
@@ -91,25 +121,68 @@ def _config(name: str, changes: dict[str, Any] | None) -> Any:
         config, unknown = auto.from_pretrained(
             source, trust_remote_code=False, return_unused_kwargs=True, **changes or {}
         )
-    if misspelled := unknown.keys() & (changes or {}).keys():
-        key = min(misspelled)
-        near = difflib.get_close_matches(key, list(config.to_dict()), n=3, cutoff=0.4)
-        hint = f"Did you mean {' or '.join(near)}?" if near else "Its config.json lists them."
-        raise ValueError(f"model.config.{key}: {name} has no such setting. {hint}")
+    _refuse_unknown(unknown.keys() & (changes or {}).keys(), config, name)
     return config
 
 
-def _load(kind: str, name: str, pretrained: bool, config: Any, **options: Any) -> Any:
+def _new_config(changes: dict[str, Any], from_data: dict[str, int | None], pretrained: bool) -> Any:
+    """Returns the config of the architecture ``changes["model_type"]``, which needs no file."""
+    transformers = require("transformers", "model._target_")
+    values = dict(changes)
+    kind = values.pop("model_type", None)
+    if pretrained or kind is None:
+        raise ValueError(
+            f"{_KEY}: name a model, or set model.pretrained=false and describe a new one in model.config, "
+            "starting with its model_type, such as llama."
+        )
+    if kind not in transformers.CONFIG_MAPPING:
+        near = difflib.get_close_matches(str(kind), list(transformers.CONFIG_MAPPING.keys()), n=3, cutoff=0.4)
+        raise ValueError(
+            f"model.config.model_type: transformers has no {kind}. Try {' or '.join(near or ['llama'])}."
+        )
+    defaults = transformers.AutoConfig.for_model(kind)
+    # rope_theta is short for an entry of rope_parameters.
+    known = {*(getattr(defaults, "rope_parameters", None) or ()), "attn_implementation"}
+    _refuse_unknown({key for key in values.keys() - known if not hasattr(defaults, key)}, defaults, kind)
+    aliases = defaults.attribute_map
+    given = {aliases.get(key, key) for key in values}
+    for key, value in from_data.items():
+        if value is not None and hasattr(defaults, key) and aliases.get(key, key) not in given:
+            values[aliases.get(key, key)] = value
+    # The defaults belong to the original model's tokenizer.
+    values = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None, **values}
+    try:
+        return transformers.AutoConfig.for_model(kind, **values)
+    except Exception as error:  # Its validation raises a class of huggingface_hub's own.
+        raise ValueError(f"model.config: {' '.join(str(error).split())}") from error
+
+
+def _refuse_unknown(keys: set[str], config: Any, name: str) -> None:
+    if keys:
+        key = min(keys)
+        near = difflib.get_close_matches(key, list(config.to_dict()), n=3, cutoff=0.4)
+        hint = f"Did you mean {' or '.join(near)}?" if near else "Its config.json lists them."
+        raise ValueError(f"model.config.{key}: {name} has no such setting. {hint}")
+
+
+def _load(
+    kind: str,
+    name: str,
+    pretrained: bool,
+    config: Any,
+    dtype: DtypeName | None,
+    loading: Loading | None,
+    **options: Any,
+) -> Any:
     auto = getattr(require("transformers", "model._target_"), kind)
-    # Many checkpoints are stored in 16 bits, in which small updates are rounded away.
-    common = {"dtype": torch.float32, "trust_remote_code": False}
     with pretrained_source(_KEY, name) as source:
         if not pretrained:
-            return auto.from_config(config, **common)
+            return auto.from_config(config, dtype=named_dtype(dtype), trust_remote_code=False)
         try:
-            model, report = auto.from_pretrained(
-                source, config=config, output_loading_info=True, **common, **options
-            )
+            model, report = from_pretrained(auto, source, config, dtype, loading or Loading(), **options)
+        except NotImplementedError:
+            # It is a RuntimeError, but no fault of the files.
+            raise
         except (RuntimeError, SafetensorError) as error:
             raise ValueError(error) from error
     # Only the head and the pooler may be randomly initialized.
@@ -143,10 +216,15 @@ def _check_data_fits(model: Any, name: str, vocab_size: int | None, context: int
         )
 
 
+def _declares_causality(model: Any) -> bool:
+    """Whether the model has attention layers that say whether they are causal, and all of them are."""
+    return {layer.is_causal for layer in model.modules() if hasattr(layer, "is_causal")} == {True}
+
+
 def _attends_to_later_tokens(model: Any) -> bool:
     """Whether the model is bidirectional. transformers loads BERT as a causal model with only a warning."""
     last = model.get_input_embeddings().weight.shape[0] - 1
     tokens = torch.tensor([[last // 2, last // 3], [last // 2, last]])
     with torch.no_grad():
         one, other = model.eval()(tokens, attention_mask=torch.ones_like(tokens)).logits[:, 0]
-    return bool((one - other).abs().max() > 1e-4 * one.std())
+    return bool((one - other).abs().max() > max(1e-4, 4 * torch.finfo(model.dtype).eps) * one.std())

@@ -75,6 +75,8 @@ class Trait(StrEnum):
     """It puts an average of the weights in the module for evaluation."""
     PER_RANK_STATE = "keeps state of the weights' size on each rank"
     """It keeps tensors that differ between ranks, such as the residuals of gradient compression."""
+    FREEZES_MODEL = "freezes the model"
+    """It trains parameters of its own, so the model's weights may stay in their file's 16-bit type."""
     DISPATCH_MODE = "runs under a dispatch mode"
     """It records and replays single operations, by a plan that the ranks agree on at every batch."""
     SYNCHRONIZES_SHARDS = "synchronizes shards"

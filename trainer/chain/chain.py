@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainer.chain import deferred
 from trainer.chain.accumulation import AccumulationWindow
 from trainer.chain.block import Block, Pace, Phase, Split, Trait
 from trainer.chain.distributed import dtensor, stages
@@ -52,10 +53,14 @@ class Chain:
     def __init__(self, plan: Plan, site: Site, problems: Problems) -> None:
         self.plan, self.site, self.pace = plan, site, plan.pace
         self.runtimes: dict[str, Runtime] = {}
+        splitting = [block for block in plan.blocks if block.splits() == Split.WEIGHTS]
         for block in plan.blocks:
             with problems.collect():
                 if block.name not in self.runtimes:
                     self._start(block)
+            # Now each rank has only its own part. After a refusal it may still have all of the model.
+            if splitting and block is splitting[-1] and not problems:
+                deferred.load(site.module.parameters(), site.device)
         self._holders = {
             phase: [self.runtimes[block.name] for block in plan.holders(phase) if block.name in self.runtimes]
             for phase in Phase

@@ -230,7 +230,7 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _checksums(module: nn.Module) -> list[object]:
-    """Returns values that change when a tensor does. A deferred one is not read: a write changes its recipe."""
+    """Returns values that change when a tensor does. For a deferred one, that is its recipe."""
     dense = [dtensor.local(each) for each in _tensors(module).values() if each.layout == torch.strided]
     recipes = [tensor.snapshot().recipe for tensor in dense if isinstance(tensor, deferred.Deferred)]
     held = [tensor for tensor in dense if not deferred.is_deferred(tensor) and not tensor.is_meta]

@@ -8,25 +8,24 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from trainer.app.run.folder import read_json
 from trainer.app.run.resume import Source
-from trainer.chain import Block, Refused, resolve
+from trainer.chain import Block, Refused, deferred, resolve
 from trainer.chain.conversion import convert
+from trainer.engine.checkpoint.deferred_state import defer, open_safetensors
 from trainer.engine.checkpoint.io import find_damage, peek
-from trainer.engine.checkpoint.sharded.lazy_tensor import read_unsharded
+from trainer.engine.checkpoint.safetensors_writer import INDEX_FILE, SINGLE_FILE
 
 log = logging.getLogger("trainer")
 
-_INDEX = "model.safetensors.index.json"
 _USE_AN_EXPORT = "export that run with command=export and start from the export"
 
 
 @dataclass(frozen=True)
 class _Weights:
-    """What a file holds."""
+    """What a file holds. A tensor is only read when, and as far as, it is used."""
 
     tensors: dict[str, Tensor]
     converted_by: tuple[str, ...] = ()
@@ -93,18 +92,18 @@ class _Match:
     """Compares a file's tensors with the task's state dict, by name and shape."""
 
     def __init__(self, tensors: dict[str, Tensor], task: nn.Module) -> None:
-        given, own = _with_task_names(tensors, task), task.state_dict()
+        given, own = _with_task_names(tensors, task), task.state_dict(keep_vars=True)
         self.unexpected = [key for key in given if key not in own]
         self.usable = {
             key: value for key, value in given.items() if value.shape == getattr(own.get(key), "shape", None)
         }
         self.reshaped = [key for key in given if key in own and key not in self.usable]
         # A file holds a tied weight under one of its names only.
-        loaded = {own[key].data_ptr() for key in self.usable}
+        loaded = {_memory_of(own[key]) for key in self.usable}
         self.missing = [
             key
             for key, value in own.items()
-            if key not in given and torch.is_tensor(value) and value.data_ptr() not in loaded
+            if key not in given and torch.is_tensor(value) and _memory_of(value) not in loaded
         ]
 
     def report(self, name: str) -> None:
@@ -116,6 +115,10 @@ class _Match:
         ):
             if keys:
                 log.warning(f"init_from: {len(keys)} {what}: {_abridged(keys, 40)}.")
+
+
+def _memory_of(tensor: Tensor) -> int:
+    return id(tensor) if deferred.is_deferred(tensor) else tensor.data_ptr()
 
 
 def _with_task_names(tensors: dict[str, Tensor], task: nn.Module) -> dict[str, Tensor]:
@@ -137,14 +140,14 @@ def _abridged(names: Iterable[str], most: int = 3) -> str:
 
 def _read(name: str) -> _Weights:
     path = Path(name).expanduser()
-    if (path / "model.safetensors").is_file():
-        path /= "model.safetensors"
-    elif (path / _INDEX).is_file():
-        return _read_shards(path / _INDEX)
+    if (path / SINGLE_FILE).is_file():
+        path /= SINGLE_FILE
+    elif (path / INDEX_FILE).is_file():
+        return _read_shards(path / INDEX_FILE)
     elif not path.is_file():
         return _read_checkpoint(Source.named(name, "init_from").checkpoint())
     try:
-        return _Weights(load_file(path))
+        return _Weights(open_safetensors(path))
     except (SafetensorError, OSError):
         return _read_checkpoint(path)
 
@@ -157,7 +160,7 @@ def _read_shards(index: Path) -> _Weights:
     tensors = {}
     for name in sorted(set(map(str, files.values()))):
         try:
-            tensors.update(load_file(index.parent / name))
+            tensors.update(open_safetensors(index.parent / name))
         except (SafetensorError, OSError) as error:
             raise Refused(
                 f"init_from: {index} lists {name}, which cannot be read: {error}. Copy the folder again."
@@ -180,9 +183,7 @@ def _read_checkpoint(path: Path) -> _Weights:
         ) from refusal
     if not isinstance(contents, dict):
         return _Weights({})
-    if path.is_dir():
-        contents = read_unsharded(contents, lambda keys: keys[0] == "state_dict")
-    state, chain = contents.get("state_dict", contents), contents.get("chain")
+    state, chain = defer(contents.get("state_dict", contents)), contents.get("chain")
     return _Weights(
         {str(key): value for key, value in state.items() if torch.is_tensor(value)},
         tuple(chain.get("converted_by", ())) if isinstance(chain, dict) else (),

@@ -11,12 +11,13 @@ from torch import nn
 from trainer.app.build.blocks import build_blocks as build_blocks
 from trainer.app.build.data import DataSetup, setup_of
 from trainer.app.build.matmul_precision import set_matmul_precision
+from trainer.app.build.model import build_model, keep_deferred
 from trainer.app.build.optimizer import optimizer_section, scheduler_section
 from trainer.app.config import targets
 from trainer.app.config.schema import Config, Settings
 from trainer.app.run.folder import save_data_facts as save_data_facts
 from trainer.blocks._trainer_arguments import MIXED_PRECISIONS
-from trainer.chain import Refused
+from trainer.chain import Refused, Split
 from trainer.chain.distributed.group import Ranks
 from trainer.chain.errors import Problems
 from trainer.engine.data.fingerprint import digest
@@ -51,6 +52,7 @@ def build_task(
     local_rank: int,
     checkpoint: dict[str, Any] | None = None,
     around_model: AbstractContextManager[Any] | None = None,
+    defer: bool | None = None,
 ) -> tuple[pl.LightningModule, Any]:
     """Seeds this process, and returns the task and the data module, whose optional methods are duck-typed.
 
@@ -61,6 +63,8 @@ def build_task(
         checkpoint: If it holds the data module's state, the model's sizes come from that state, and the data
             files need not exist.
         around_model: A context in which the model and the task are built, such as the meta device.
+        defer: Whether to build the model without memory, if it can be. By default, if a block splits its
+            weights over several ranks.
     """
     set_matmul_precision(settings)
     pl.seed_everything(settings.seed, verbose=False)
@@ -74,7 +78,11 @@ def build_task(
             data.load_state_dict(saved[type(data).__qualname__])
     sizes = _DataAttributes(data, restored)
     model_sizes = sizes.wanted_by("model", settings.model) if settings.model else {}
+    tokens = getattr(data, "chat_tokens", None)
     extra = sizes.wanted_by("task", settings.task)
+    blocks = build_blocks(settings)
+    if defer is None:
+        defer = ranks.size > 1 and any(block.splits() == Split.WEIGHTS for block in blocks)
     # The initial weights must not depend on how many random numbers the data module drew.
     pl.seed_everything(settings.seed, verbose=False)
     with around_model or nullcontext():
@@ -84,14 +92,21 @@ def build_task(
                 raise Refused(
                     f"task: {task_class.__name__} takes no model=. If it builds its own, set model=none."
                 )
-            model = targets.build("model", _without(settings.model, model_sizes), **model_sizes)
+            model_parameters = targets.parameters(targets.locate("model", settings.model["_target_"]))
+            if tokens and "chat_tokens" in model_parameters:
+                model_sizes["chat_tokens"] = tokens
+            model = build_model(settings, _without(settings.model, model_sizes), model_sizes, blocks, defer)
             extra["model"] = _expect("model", model, nn.Module)
+            if tokens:
+                model.trained_token_ids = list(tokens.trained)
         task = _expect(
             "task", targets.build("task", _without(settings.task, extra), **extra), pl.LightningModule
         )
     # In a tuple, so that it does not become a second submodule.
     setattr(task, _BUILT_MODEL, (extra.get("model"),))
     _check_own_optimizer(task, settings)
+    if defer:
+        keep_deferred(task, settings, announces=ranks.size > 1 and ranks.rank == 0)
     return task, data
 
 

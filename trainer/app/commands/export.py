@@ -2,38 +2,58 @@
 
 import logging
 import shutil
-import sys
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from torch import Tensor
 
 from trainer.app.build.task import model_of, save_data_facts
 from trainer.app.commands.trained_run import TrainedRun
+from trainer.blocks._common.sizes import parse_bytes
+from trainer.chain import Refused, deferred
 from trainer.engine.checkpoint import atomic
+from trainer.engine.checkpoint.safetensors_writer import INDEX_FILE, SINGLE_FILE, write_model
 
 log = logging.getLogger("trainer")
+
+# A loader would prefer these files of an earlier export to the new ones, or combine them.
+_MODEL_FILES = (SINGLE_FILE, INDEX_FILE, "model-*-of-*.safetensors", "adapter_config.json", "adapter_model.*")
 
 
 def export(run: TrainedRun) -> None:
     """Writes the model as ``trainer.export`` returns it, with the tokenizer and the data's label names."""
+    request = run.settings.export
+    max_bytes = parse_bytes(request.max_file_size)
+    if not max_bytes:
+        raise Refused(f"export.max_file_size={request.max_file_size}: it should be a size, such as 2GB.")
     run.skip_data_setup()
     run.strategy.export(run.trainer, run.task, run.data, run.checkpoint, run.weights_only)
     target = run.folder.path / "export"
     # The files are written elsewhere first, so that a failure leaves an earlier export as it was.
     staging = target.with_name(f".export{atomic.PARTIAL}")
+    shutil.rmtree(staging, ignore_errors=True)
     try:
-        staging.mkdir(exist_ok=True)
+        staging.mkdir()
         _save_task_parameters(run, staging)
-        _save_model(run, staging)
+        _save_model(run, staging, max_bytes)
         _save_tokenizer(run, staging)
         save_data_facts(run.data, staging)
-        target.mkdir(exist_ok=True)
-        for path in staging.iterdir():
-            path.replace(target / path.name)
+        _move_files(staging, target)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-    log.info(f"The {run.weights} weights of step {run.step} are in {target / 'model.safetensors'}")
+    single = target / SINGLE_FILE
+    log.info(f"The {run.weights} weights of step {run.step} are in {single if single.exists() else target}")
+
+
+def _move_files(staging: Path, target: Path) -> None:
+    target.mkdir(exist_ok=True)
+    earlier = {path for pattern in _MODEL_FILES for path in target.glob(pattern)}
+    written = {path.replace(target / path.name) for path in list(staging.iterdir())}
+    for path in earlier - written:
+        path.unlink()
 
 
 def _save_task_parameters(run: TrainedRun, folder: Path) -> None:
@@ -42,21 +62,38 @@ def _save_task_parameters(run: TrainedRun, folder: Path) -> None:
     names = [name for name, p in run.task.named_parameters() if p not in in_model and p.requires_grad]
     if names:
         state = run.task.state_dict()
-        save_file({name: state[name].contiguous() for name in names}, folder / "task.safetensors")
+        tensors = {name: deferred.read(state[name]).contiguous() for name in names}
+        save_file(tensors, folder / "task.safetensors")
         log.warning(f"The task also trains {', '.join(names)}, outside the model. See task.safetensors.")
 
 
-def _save_model(run: TrainedRun, folder: Path) -> None:
-    model = model_of(run.task)
+def _save_model(run: TrainedRun, folder: Path, max_bytes: int) -> None:
+    model: Any = model_of(run.task)
     state = {name: value for name, value in model.state_dict().items() if torch.is_tensor(value)}
-    save_pretrained = getattr(model, "save_pretrained", None)
-    if save_pretrained is not None:
-        save_pretrained(folder, state_dict=state, max_shard_size=sys.maxsize)
-        return
-    # safetensors cannot share memory, so a tied weight is written under each of its names.
-    tensors = {name: value.clone(memory_format=torch.contiguous_format) for name, value in state.items()}
-    metadata = {"format": "pt", "weights": run.weights, "step": str(run.step)}
-    save_file(tensors, folder / "model.safetensors", metadata)
+    if not hasattr(model, "save_pretrained"):
+        # safetensors cannot share memory, so a tied weight is written under each of its names.
+        write_model(state, folder, max_bytes, {"format": "pt", "weights": run.weights, "step": str(run.step)})
+    elif deferred.applies_to(run.task):
+        # save_pretrained needs tensors that have memory, so it only writes the configs.
+        model.save_pretrained(folder, state_dict={})
+        (folder / SINGLE_FILE).unlink(missing_ok=True)
+        write_model(_as_transformers_saves(model, state), folder, max_bytes, {"format": "pt"})
+    else:
+        model.save_pretrained(folder, state_dict=state, max_shard_size=max_bytes)
+
+
+def _as_transformers_saves(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Returns ``state`` without the copies of tied weights, and in the layout of the architecture's files."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    params = dict(model.named_parameters(remove_duplicate=False))
+    names = Counter(params.values())
+    kept = dict(state)
+    for name in model.all_tied_weights_keys:
+        if name in params and names[params[name]] > 1:
+            names[params[name]] -= 1
+            del kept[name]
+    return revert_weight_conversion(model, kept)
 
 
 def _save_tokenizer(run: TrainedRun, folder: Path) -> None:

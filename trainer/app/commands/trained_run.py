@@ -15,7 +15,7 @@ from trainer.app.config.schema import Settings
 from trainer.app.launch.ranks import RankContext
 from trainer.app.launch.topology import JoinedEnvironment
 from trainer.app.run.folder import RunFolder
-from trainer.chain import Refused
+from trainer.chain import Block, Refused, Split, Trait, deferred
 from trainer.engine.checkpoint.io import peek
 from trainer.engine.export import EvaluationStrategy
 from trainer.engine.lightning.supervision import leave_signals_alone
@@ -36,8 +36,15 @@ class TrainedRun:
         self.weights_only = not settings.checkpoint.trust
         contents = peek(checkpoint, self.weights_only)
         self.step = contents.get("global_step")
-        self.task, self.data = build_task(settings, context.ranks, context.local_rank, contents)
-        self.strategy = _CommandStrategy(settings, context.topology.world_size)
+        world_size = context.topology.world_size
+        self.strategy = _CommandStrategy(settings, world_size)
+        if settings.command == "export":
+            defer = checkpoint.is_dir() or any(map(_is_for_large_models, self.strategy.trained_with))
+        else:
+            defer = world_size > 1 and self.strategy.splits == Split.WEIGHTS
+        self.task, self.data = build_task(settings, context.ranks, context.local_rank, contents, defer=defer)
+        if settings.command == "export" and deferred.applies_to(self.task):
+            self.strategy = _CommandStrategy(settings, world_size, streams=True)
         self.trainer = build_trainer(
             pl.Trainer,
             self.task,
@@ -64,16 +71,21 @@ class TrainedRun:
         setup_of(self.data).idle = True
 
 
+def _is_for_large_models(block: Block) -> bool:
+    return block.splits() == Split.WEIGHTS or Trait.FREEZES_MODEL in block.traits()
+
+
 class _CommandStrategy(EvaluationStrategy):
     """Evaluates the weights that the command's ``weights`` key asks for."""
 
-    def __init__(self, settings: Settings, world_size: int) -> None:
+    def __init__(self, settings: Settings, world_size: int, streams: bool = False) -> None:
         self.command = settings.command
         self.requested = getattr(settings, settings.command).weights
         super().__init__(
             build_blocks(settings),
             world_size,
             live=self.requested == "live",
+            streams=streams,
             # As in training, so that metrics are the mean over all ranks, with or without sync_dist.
             exact_resume=True,
             timeout=timedelta(seconds=settings.cluster.timeout),

@@ -107,7 +107,11 @@ class Deferred(Tensor):
         if any(kind is not cls for kind in types):
             # A DTensor unwraps itself first.
             return NotImplemented
-        if func is aten.set_.source_Tensor and isinstance(args[0], Deferred) and args[0].shape == args[1].shape:
+        if (
+            func is aten.set_.source_Tensor
+            and isinstance(args[0], Deferred)
+            and args[0].shape == args[1].shape
+        ):
             # Parametrizations hand values over in this way.
             return args[0] if args[0] is args[1] else args[0].copy_(args[1])
         if func.namespace == "c10d" or torch.Tag.inplace_view in func.tags:

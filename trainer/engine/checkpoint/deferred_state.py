@@ -48,12 +48,14 @@ def open_file(path: Path, ranks: Ranks, weights_only: bool) -> State:
     if damage := ranks.broadcast_object(torch_file.find_damage(path) if ranks.rank == 0 else None):
         raise Refused(f"{path} is damaged: {damage}. Resume from an earlier checkpoint.")
     checkpoint = torch_file.peek(path, weights_only)
-    large = {key: checkpoint.pop(key) for key in ("state_dict", "optimizer_states", "chain") if key in checkpoint}
+    large = {
+        key: checkpoint.pop(key) for key in ("state_dict", "optimizer_states", "chain") if key in checkpoint
+    }
     return {**torch_file.copy_to_memory(checkpoint), **large}
 
 
 def defer(tree: Any) -> Any:
-    """Returns part of a checkpoint with a deferred tensor for each one that is still in its file or folder."""
+    """Returns part of a checkpoint with a deferred tensor for each one that is still on disk."""
     readers: dict[Any, Any] = {}
 
     def deferred_leaf(_: Keys, value: Any) -> Any:

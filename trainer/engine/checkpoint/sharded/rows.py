@@ -30,10 +30,16 @@ class RowReader:
             offsets[0], sizes[0] = first, last - first
         rows = torch.zeros(sizes, dtype=source.dtype)
         wanted = ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
-        items = create_read_items_for_chunk_list(source.key, self.index.state_dict_metadata[source.key], [wanted])
+        items = create_read_items_for_chunk_list(
+            source.key, self.index.state_dict_metadata[source.key], [wanted]
+        )
         self.reader.read_data(LoadPlan(items), _Into(rows)).wait()
         values = rows.view(-1)
-        return values if len(values) == stop - start else values[start - first * row : stop - first * row].clone()
+        return (
+            values
+            if len(values) == stop - start
+            else values[start - first * row : stop - first * row].clone()
+        )
 
 
 class _Into(DefaultLoadPlanner):
