@@ -50,7 +50,11 @@ def from_pretrained(
     if loading.open_file is None or not files:
         return auto.from_pretrained(source, **options)
     tensors = {name: tensor for file in files for name, tensor in loading.open_file(file).items()}
-    model, report = auto.from_pretrained(None, state_dict=tensors, **options)
+    # Only a model's own class takes tensors in place of a name. It may also want a part of the config.
+    with torch.device("meta"):
+        outline = auto.from_config(config, dtype=chosen, trust_remote_code=False)
+    options.update(config=outline.config, state_dict=tensors)
+    model, report = type(outline).from_pretrained(None, **options)
     # Given tensors, transformers does not know where they are from.
     model.name_or_path = model.config.name_or_path = source
     if model.can_generate():
