@@ -58,7 +58,9 @@ class Large(Project):
         return SafeCheckpointIO().load_checkpoint(path)["state_dict"]
 
     def most_held(self, folder):
-        return max(max(json.loads(path.read_text())) for path in (self.path / folder).glob("held-*.json"))
+        shares = [json.loads(path.read_text()) for path in (self.path / folder).glob("held-*.json")]
+        assert all(training > 0.1 for _, training, *_ in shares)
+        return max(map(max, shares))
 
     def exported(self, folder):
         files = (self.path / folder / "export").glob("model*.safetensors")

@@ -8,7 +8,6 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import nn
 
 from trainer.app.config import targets
@@ -17,6 +16,7 @@ from trainer.blocks._common.sizes import show_bytes
 from trainer.blocks.amp.runtime import is_native
 from trainer.chain import Block, Trait, deferred, randomness
 from trainer.engine.checkpoint.deferred_state import open_safetensors
+from trainer.engine.lightning.packages import in_either, is_overridden
 
 log = logging.getLogger("trainer")
 
@@ -103,8 +103,9 @@ def _reads_weights_after_fit(task: pl.LightningModule, settings: Settings) -> st
     """Returns the name of a class that defines ``on_fit_end``, which runs once the blocks have closed."""
     if is_overridden("on_fit_end", task):
         return type(task).__name__
+    defaults = [base.on_fit_end for base in in_either(pl.Callback)]
     for key, section in targets.sections_in("callbacks", settings.callbacks).items():
         target = targets.locate(key, section["_target_"])
-        if getattr(target, "on_fit_end", pl.Callback.on_fit_end) is not pl.Callback.on_fit_end:
+        if hasattr(target, "on_fit_end") and target.on_fit_end not in defaults:
             return target.__name__
     return None

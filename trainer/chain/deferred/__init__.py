@@ -5,13 +5,14 @@ the operations and random numbers that initialise it. Every function here takes 
 """
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from trainer.chain.deferred.recipes import Recipe, Stored, View, evaluate
@@ -54,9 +55,12 @@ def load(tensors: Iterable[Tensor], device: torch.device | None = None) -> None:
         tensors: Parameters or buffers. They stay the same objects. Of a DTensor, only the shard is read.
         device: Where they go. By default each stays on its own.
     """
-    for tensor in map(dtensor.local, tensors):
+    for tensor in filter(is_deferred, tensors):
+        values = read(dtensor.local(tensor)).to(device or tensor.device)
         if isinstance(tensor, Deferred):
-            tensor.materialize(read(tensor).to(device or tensor.device))
+            tensor.materialize(values)
+        else:
+            dtensor.replace_local(tensor, values)
 
 
 def loaded_copy(module: Module) -> Module:
@@ -98,12 +102,33 @@ def stored(shape: Sequence[int], dtype: torch.dtype, read_range: Callable[[int, 
     return Deferred(View(recipe, tuple(shape), meta.stride()))
 
 
-def building() -> AbstractContextManager[Any]:
-    """Returns a context in which new layers get deferred weights.
+@contextmanager
+def building() -> Iterator[None]:
+    """Inside, new layers get deferred weights.
 
     Their values, and the state that the random generator is left in, are those of an ordinary build.
     """
-    return _DeferAllocations()
+    with _DeferAllocations(), register_module_parameter_registration_hook(_defer_zeros):
+        yield
+
+
+def _blank_like(tensor: Tensor) -> Deferred:
+    """Returns a deferred tensor of zeros."""
+    recipe = Recipe(tensor.numel(), tensor.dtype, tensor.device)
+    return Deferred(View(recipe, tuple(tensor.shape), tensor.stride()))
+
+
+def _is_deferrable(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout == torch.strided and tensor.is_floating_point()
+
+
+def _defer_zeros(_module: nn.Module, _name: str, param: nn.Parameter) -> None:
+    """Some models make their matrices with ``torch.zeros``, and initialise them once all layers exist."""
+    is_matrix = type(param) is nn.Parameter and _is_deferrable(param) and param.ndim > 1
+    if is_matrix and param.is_contiguous() and not param.any():
+        blank = nn.Parameter(_blank_like(param), param.requires_grad)
+        vars(blank).update(vars(param))
+        torch.utils.swap_tensors(param, blank)
 
 
 class _DeferAllocations(TorchFunctionMode):
@@ -112,14 +137,10 @@ class _DeferAllocations(TorchFunctionMode):
             # An ordinary tensor cannot take the memory of one that has none.
             args = (args[0], read(args[1]))
         result = func(*args, **kwargs or {})
-        if func not in (torch.empty, torch.empty_like) or type(result) is not Tensor:
-            return result
-        if not (result.is_cpu and result.layout == torch.strided and result.is_floating_point()):
-            return result
-        # Nothing has touched the memory of the result, so it never became resident.
-        recipe = Recipe(result.numel(), result.dtype, result.device)
-        blank = Deferred(View(recipe, tuple(result.shape), result.stride()))
-        return blank.requires_grad_(result.requires_grad)
+        if func in (torch.empty, torch.empty_like) and type(result) is Tensor and _is_deferrable(result):
+            # Nothing has touched the memory of the result, so it never became resident.
+            return _blank_like(result).requires_grad_(result.requires_grad)
+        return result
 
 
 def mark(module: nn.Module) -> None:

@@ -48,6 +48,11 @@ def local(tensor: Any) -> Tensor:
         return tensor.to_local()
 
 
+def replace_local(tensor: Any, shard: Tensor) -> None:
+    """Makes ``shard`` this rank's shard of a DTensor, which stays the same object. torch has no public way."""
+    tensor._local_tensor = shard
+
+
 def local_parts(tensors: list[Any]) -> list[Tensor]:
     """``local`` of each, at little cost when none is a DTensor."""
     return list(map(local, tensors)) if _any_distributed(tensors) else tensors

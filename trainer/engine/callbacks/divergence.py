@@ -70,7 +70,10 @@ def is_bad(loss: float | None) -> bool:
 
 
 def _has_values(tensor: Tensor) -> bool:
-    return not nn.parameter.is_lazy(tensor) and tensor.is_floating_point() and tensor.layout == torch.strided
+    # The weights of other pipeline stages are meta tensors.
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return False
+    return tensor.is_floating_point() and tensor.layout == torch.strided
 
 
 def _is_finite(tensor: Tensor) -> bool:
