@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed.checkpoint import ChunkStorageMetadata, DefaultLoadPlanner, LoadPlan
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from trainer.engine.checkpoint.sharded.folder_format import _Reader as Reader
+from trainer.engine.checkpoint.sharded.folder_format import Reader
 from trainer.engine.checkpoint.sharded.lazy_tensor import LazyTensor
 
 
