@@ -49,7 +49,7 @@ def local(tensor: Any) -> Tensor:
 
 
 def replace_local(tensor: Any, shard: Tensor) -> None:
-    """Makes ``shard`` this rank's shard of a DTensor, which stays the same object. torch has no public way."""
+    """Makes ``shard`` this rank's shard of a DTensor, in place. torch has no public way to do so."""
     tensor._local_tensor = shard
 
 
