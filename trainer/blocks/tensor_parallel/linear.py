@@ -25,21 +25,26 @@ class Linear:
 
 
 def as_linear(name: str, module: nn.Module) -> Linear | None:
-    """Describes ``module``, if it is a linear layer with an ordinary matrix."""
+    """Describes ``module``, if it is a linear layer whose matrix can be split."""
     has_adapters = all(hasattr(module, part) for part in ("base_layer", "lora_A", "lora_B"))
     base = module.get_submodule("base_layer") if has_adapters else module
     is_transposed = any(cls.__name__ == "Conv1D" for cls in type(base).__mro__)
-    weight = base._parameters.get("weight")
-    if not (is_transposed or isinstance(base, nn.Linear)) or not is_matrix(weight) or weight is None:
-        return None
     output_dim, input_dim = (1, 0) if is_transposed else (0, 1)
-    by_outputs, by_inputs = {(base, "weight"): output_dim}, {(base, "weight"): input_dim}
+    if isinstance(base, nn.Linear) and "packed" in base._parameters:
+        # QLoRA's matrix, in which a row's codes and scales lie in that row.
+        matrix, inputs, outputs = "packed", base.in_features, base.out_features
+    elif (is_transposed or isinstance(base, nn.Linear)) and is_matrix(base._parameters.get("weight")):
+        shape = base.get_parameter("weight").shape
+        matrix, inputs, outputs = "weight", shape[input_dim], shape[output_dim]
+    else:
+        return None
+    by_outputs, by_inputs = {(base, matrix): output_dim}, {(base, matrix): input_dim}
     if base._parameters.get("bias") is not None:
         by_outputs[base, "bias"] = 0
     if has_adapters:
         by_inputs.update({(down, "weight"): 1 for down in module.get_submodule("lora_A").children()})
         by_outputs.update({(up, "weight"): 0 for up in module.get_submodule("lora_B").children()})
-    return Linear(name, module, base, weight.size(input_dim), weight.size(output_dim), by_outputs, by_inputs)
+    return Linear(name, module, base, inputs, outputs, by_outputs, by_inputs)
 
 
 def is_matrix(weight: Tensor | None) -> bool:

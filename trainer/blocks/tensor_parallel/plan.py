@@ -97,6 +97,11 @@ def _uses_weights_itself(module: nn.Module) -> bool:
     return has_experts or isinstance(module, nn.MultiheadAttention)
 
 
+def _matrix(module: nn.Module) -> nn.Parameter | None:
+    """The stored weight. Reading a quantized or parametrized one would compute it."""
+    return module._parameters.get("weight")
+
+
 def _heads(root: nn.Module, plan: SplitPlan) -> set[nn.Module]:
     in_layers = {part for layer in plan.layers.values() for part in layer.modules()}
     tables = [m for m in root.modules() if isinstance(m, nn.Embedding) and m not in in_layers]
@@ -114,7 +119,7 @@ def _heads(root: nn.Module, plan: SplitPlan) -> set[nn.Module]:
         and (
             module in declared
             or linear.outputs == longest != linear.inputs
-            or any(linear.base.weight is table.weight for table in tables)
+            or any(_matrix(linear.base) is _matrix(table) is not None for table in tables)
         )
     }
 
@@ -200,7 +205,7 @@ def _keep_ties(
     # A plan that names only one of a tied embedding and head splits both.
     by_rows = {getattr(*slot) for slot, dim in all_dims().items() if dim == 0}
     for module in (m for m in root.modules() if m not in asked):
-        if module in plan.heads and plan.linears[module].base.weight in by_rows:
+        if module in plan.heads and _matrix(plan.linears[module].base) in by_rows:
             plan.styles[module] = "colwise_gather_output"
         elif is_plain_embedding(module) and module.weight in by_rows:
             plan.styles[module] = "embedding_rowwise"

@@ -116,14 +116,19 @@ class Region:
             output = replaced(output, result, group.all_gather(result, TOKENS, shares))
         return output
 
+    def whole_weights(self, slots: list[Slot]) -> Iterator[Change]:
+        """All-gathers the split weights among ``slots``, and lets their modules run as they were written."""
+        state, group = self.state, self.state.group
+        for slot in slots:
+            if slot in state.splits:
+                dim, length = state.splits[slot]
+                yield *slot, group.all_gather(local_shard(getattr(*slot)), dim, group.sizes(length))
+        yield state, "whole", True
+
     def _changes(self, mode: Mode) -> Iterator[Change]:
         state, group = self.state, self.state.group
         if mode.gathers_weights:
-            for slot in slots_of(self.module):
-                if slot in state.splits:
-                    dim, length = state.splits[slot]
-                    yield *slot, group.all_gather(local_shard(getattr(*slot)), dim, group.sizes(length))
-            yield state, "whole", True
+            yield from self.whole_weights(slots_of(self.module))
         for slot in mode.summed_weights:
             yield *slot, group.sum_gradient(getattr(*slot))
         for layout in mode.layouts.values():

@@ -69,7 +69,9 @@ class Trial:
             # A pipeline passes NaN for what another stage computes.
             if tensor is hidden or (tensor.is_floating_point() and tensor.isnan().any()):
                 self.inputs[id(tensor)] = self._random(tensor.shape)
-        with changed([(self.state, "whole", True)]), self._call(None) as (results, leaves):
+        # Quantized weights have no random counterpart.
+        quantized = [slot for slot in slots_of(self.region.module) if slot not in self.weights]
+        with changed(self.region.whole_weights(quantized)), self._call(None) as (results, leaves):
             self.gradients = self._gradients(results, leaves)
         self.results = {keys: result.detach() for keys, result in results.items()}
 

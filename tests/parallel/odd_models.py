@@ -1,0 +1,134 @@
+"""Layers and architectures that tensor parallelism must split, or at least get right."""
+
+from functools import partial
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from tasks.language_model import LanguageModel
+from tests.parallel.models import HEADS, VOCABULARY, WIDTH, OwnTask, hugging_face
+
+
+class Attending(nn.Module):
+    """Fused queries, keys and values. Subclasses change how the heads are made."""
+
+    def __init__(self, dropout):
+        super().__init__()
+        self.h = HEADS
+        self.mix, self.back = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def heads(self, x):
+        return [part.unflatten(-1, (self.h, -1)) for part in self.mix(x).chunk(3, -1)]
+
+    def forward(self, x):
+        mixed = functional.scaled_dot_product_attention(*(part.transpose(1, 2) for part in self.heads(x)))
+        return x + self.back(mixed.transpose(1, 2).flatten(2))
+
+
+class Interleaved(Attending):
+    def heads(self, x):
+        return self.mix(x).unflatten(-1, (self.h, 3, -1)).unbind(-2)
+
+
+class NormedHeads(Attending):
+    """One norm for all heads, of whose gradient each rank has a part."""
+
+    def __init__(self, dropout):
+        super().__init__(dropout)
+        self.norm = nn.LayerNorm(WIDTH // HEADS)
+
+    def heads(self, x):
+        query, key, value = super().heads(x)
+        return self.norm(query), self.norm(key), value
+
+
+class NormedAcrossHeads(Attending):
+    """Runs on a rank's heads alone, and silently gives something else."""
+
+    def heads(self, x):
+        query, key, value = super().heads(x)
+        return query, key, value - value.mean(-2, keepdim=True)
+
+
+class WidthFromInput(Attending):
+    """As nanoGPT's attention."""
+
+    def heads(self, x):
+        batch, length, width = x.shape
+        return [part.view(batch, length, self.h, width // self.h) for part in self.mix(x).split(width, 2)]
+
+
+class ReadsWeight(Attending):
+    def heads(self, x):
+        mixed = functional.linear(x, self.mix.weight, self.mix.bias)
+        return [part.unflatten(-1, (self.h, -1)) for part in mixed.chunk(3, -1)]
+
+
+class Penalized(Attending):
+    """Keeps a penalty on its split activations, for the task to add to the loss."""
+
+    def heads(self, x):
+        heads = super().heads(x)
+        self.penalty = heads[0].square().mean()
+        return heads
+
+
+class PenalizedTask(OwnTask):
+    def loss(self, batch):
+        return super().loss(batch) + sum(layer.penalty for layer in self.layers)
+
+
+class MixesTokens(Attending):
+    def forward(self, x):
+        return super().forward(x).cumsum(1) / 4
+
+
+def torchs_layer(dropout):
+    return nn.TransformerEncoderLayer(WIDTH, HEADS, 64, dropout, batch_first=True)
+
+
+def own(layer):
+    return partial(OwnTask, layer=layer)
+
+
+def decoder(model_type, **settings):
+    return partial(hugging_face, model_type, **settings)
+
+
+def bert():
+    from transformers import BertConfig, BertForMaskedLM
+
+    dropouts = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    sizes = {"hidden_size": WIDTH, "num_attention_heads": HEADS, "num_hidden_layers": 2}
+    config = BertConfig(vocab_size=VOCABULARY, intermediate_size=64, **sizes, **dropouts)
+    return LanguageModel(BertForMaskedLM(config))
+
+
+_GROUPED = {"num_key_value_heads": 2, "intermediate_size": 64}
+STAY_SPLIT = {
+    "fused": own(Attending),
+    "interleaved": own(Interleaved),
+    "normed heads": own(NormedHeads),
+    "torch's layer": own(torchs_layer),
+    "one key-value head": decoder("llama", num_key_value_heads=1, intermediate_size=64),
+    "eager attention": decoder("llama", **_GROUPED, attn_implementation="eager"),
+}
+"""Every pair's activations stay split."""
+MORE_THAT_STAY_SPLIT = {
+    "bert": bert,
+    "gemma2": decoder("gemma2", **_GROUPED, head_dim=8),
+    "gpt_neox": decoder("gpt_neox", intermediate_size=64),
+    "mixtral": decoder("mixtral", **_GROUPED, num_local_experts=4),
+    "opt": decoder("opt", ffn_dim=64, word_embed_proj_dim=WIDTH, dropout=0.0),
+    "phi3": decoder("phi3", **_GROUPED),
+    "qwen3": decoder("qwen3", **_GROUPED, head_dim=16),
+}
+GATHERED = {
+    "normed across heads": own(NormedAcrossHeads),
+    "width from input": own(WidthFromInput),
+    "reads its weight": own(ReadsWeight),
+    "penalized": partial(PenalizedTask, layer=Penalized),
+    "three key-value heads": decoder("llama", hidden_size=48, num_attention_heads=6, num_key_value_heads=3, intermediate_size=64),
+}
+"""Their attention cannot be split by heads."""
