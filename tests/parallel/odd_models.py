@@ -2,7 +2,7 @@
 
 from functools import partial
 
-import torch
+import pytorch_lightning as pl
 from torch import nn
 from torch.nn import functional
 
@@ -103,6 +103,46 @@ def bert():
     sizes = {"hidden_size": WIDTH, "num_attention_heads": HEADS, "num_hidden_layers": 2}
     config = BertConfig(vocab_size=VOCABULARY, intermediate_size=64, **sizes, **dropouts)
     return LanguageModel(BertForMaskedLM(config))
+
+
+class TorchsEncoder(OwnTask):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.TransformerEncoder(torchs_layer(0.0), 2)])
+
+
+class ModelLoss(OwnTask):
+    """For a transformers model that computes its own loss. ``inputs`` makes its arguments from a batch."""
+
+    def __init__(self, model, inputs):
+        pl.LightningModule.__init__(self)
+        self.model, self.inputs = model.train(), inputs
+
+    def loss(self, batch):
+        return self.model(**self.inputs(*batch)).loss
+
+
+def vit():
+    from transformers import ViTConfig, ViTForImageClassification
+
+    def inputs(tokens, targets):
+        images = (tokens[:, None, :6, None] * tokens[:, None, None, :6]).sin()
+        return {"pixel_values": images, "labels": targets[:, 0] % 3}
+
+    sizes = {"hidden_size": WIDTH, "num_attention_heads": HEADS, "num_hidden_layers": 2}
+    images = {"image_size": 6, "patch_size": 2, "num_channels": 1, "num_labels": 3}
+    return ModelLoss(ViTForImageClassification(ViTConfig(intermediate_size=64, **sizes, **images)), inputs)
+
+
+def t5():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    def inputs(tokens, targets):
+        return {"input_ids": tokens, "labels": targets[:, :5].contiguous()}
+
+    sizes = {"d_model": WIDTH, "d_kv": WIDTH // HEADS, "d_ff": 64, "num_heads": HEADS, "num_layers": 2}
+    config = T5Config(vocab_size=VOCABULARY, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
+    return ModelLoss(T5ForConditionalGeneration(config), inputs)
 
 
 _GROUPED = {"num_key_value_heads": 2, "intermediate_size": 64}
