@@ -5,6 +5,7 @@ assert_matches(split, unsplit("llama", "lars"))
 """
 
 import warnings
+from collections import Counter
 from functools import cache, partial
 
 import pytorch_lightning as pl
@@ -34,7 +35,13 @@ class Watch(pl.Callback):
     """Notes the whole gradients of the last step, and what this rank holds of each weight and its state."""
 
     def __init__(self):
-        self.gradients, self.held = {}, {}
+        self.gradients, self.held, self.sent_by_step = {}, {}, Counter()
+
+    def on_train_batch_start(self, trainer, *_):
+        self.step, self.sent_before = trainer.global_step, trainer.strategy.world.bytes_sent
+
+    def on_train_batch_end(self, trainer, *_):
+        self.sent_by_step[self.step] += trainer.strategy.world.bytes_sent - self.sent_before
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         grads = {name: p.grad for name, p in module.named_parameters() if p.grad is not None}
@@ -67,6 +74,7 @@ def train(model, blocks=(), rule="sgd", steps=STEPS, ckpt_path=None, callbacks=(
         "val_loss": trainer.callback_metrics.get("val_loss"),
         "metrics": strategy.chain.metrics(),
         "bytes_sent": strategy.world.bytes_sent,
+        "sent_by_step": watch.sent_by_step,
         "chain": strategy.chain.describe(),
         "said": said,
     }

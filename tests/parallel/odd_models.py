@@ -151,12 +151,18 @@ STAY_SPLIT = {
     "interleaved": own(Interleaved),
     "normed heads": own(NormedHeads),
     "torch's layer": own(torchs_layer),
-    "one key-value head": decoder("llama", num_key_value_heads=1, intermediate_size=64),
-    "eager attention": decoder("llama", **_GROUPED, attn_implementation="eager"),
 }
 """Every pair's activations stay split."""
 MORE_THAT_STAY_SPLIT = {
+    "one key-value head": decoder("llama", num_key_value_heads=1, intermediate_size=64),
+    "eager attention": decoder("llama", **_GROUPED, attn_implementation="eager"),
     "bert": bert,
+    "vit": vit,
+    "torch's encoder": TorchsEncoder,
+    "falcon": decoder("falcon"),
+    "llama4": decoder("llama4_text", **_GROUPED, head_dim=8, intermediate_size_mlp=48, num_local_experts=4),
+    "mistral": decoder("mistral", **_GROUPED, sliding_window=4),
+    "qwen2": decoder("qwen2", **_GROUPED),
     "gemma2": decoder("gemma2", **_GROUPED, head_dim=8),
     "gpt_neox": decoder("gpt_neox", intermediate_size=64),
     "mixtral": decoder("mixtral", **_GROUPED, num_local_experts=4),
@@ -169,6 +175,13 @@ GATHERED = {
     "width from input": own(WidthFromInput),
     "reads its weight": own(ReadsWeight),
     "penalized": partial(PenalizedTask, layer=Penalized),
-    "three key-value heads": decoder("llama", hidden_size=48, num_attention_heads=6, num_key_value_heads=3, intermediate_size=64),
 }
 """Their attention cannot be split by heads."""
+MORE_THAT_ARE_GATHERED = {
+    "three key-value heads": decoder(
+        "llama", hidden_size=48, num_attention_heads=6, num_key_value_heads=3, intermediate_size=64
+    ),
+    "olmo2": decoder("olmo2", **_GROUPED),
+    "mamba": decoder("mamba"),
+    "t5": t5,
+}

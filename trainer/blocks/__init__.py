@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from trainer.blocks.pipeline import Pipeline as Pipeline
     from trainer.blocks.recompute import Recompute as Recompute
     from trainer.blocks.sharding import Sharding as Sharding
+    from trainer.blocks.tensor_parallel import TensorParallel as TensorParallel
 
 
 def _discover() -> dict[str, type[Block]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -69,6 +69,10 @@ class Costs:
     """The training batch that the plan is for."""
     forward: Callable[[Any], Any] | None = None
     """Runs the module on a batch, in the run's precision, and returns the loss."""
+    memo: dict[Any, Any] = field(default_factory=dict)
+    """For what a block has measured. Forecasts of the same module, batch and precision share it."""
+    on_recompute: list[Callable[[Collection[nn.Module]], None]] = field(default_factory=list)
+    """Functions that add what a split costs more when the given modules run again in backward."""
 
     def __post_init__(self) -> None:
         self.gradients = sum(numel * size for numel, size in self.trainable)
@@ -99,6 +103,30 @@ class Costs:
     @sent_between_replicas.setter
     def sent_between_replicas(self, size: float) -> None:
         self.sent_per_step = size + sum(self.sent_by_axis.values())
+
+    def hold(self, shares: Mapping[str, float]) -> None:
+        """Leaves the rank only a share of what it holds so far of each named parameter, and of its state."""
+        assert self.module is not None
+        params = dict(self.module.named_parameters())
+
+        def held_bytes(trained_only: bool) -> float:
+            counted = {name: p for name, p in params.items() if p.requires_grad or not trained_only}
+            return sum(p.numel() * p.element_size() * self.held.get(name, 1.0) for name, p in counted.items())
+
+        weights, trained = held_bytes(False), held_bytes(True)
+        self.held.update({name: self.held.get(name, 1.0) * share for name, share in shares.items()})
+        self.weights -= weights - held_bytes(False)
+        self.trainable = [
+            (round(param.numel() * self.held.get(name, 1.0)), param.element_size())
+            for name, param in params.items()
+            if param.requires_grad and self.held.get(name, 1.0)
+        ]
+        share = held_bytes(True) / max(1.0, trained)
+        self.gradients *= share
+        self.optimizer_state *= share
+        self.block_state *= share
+        self.buffers *= share
+        self.sent_between_replicas *= share
 
     def send_along(self, axis: str, size: float) -> None:
         """Adds ``size`` bytes for each update to the traffic along a mesh axis that splits something."""

@@ -74,6 +74,11 @@ class Recompute(Block):
         return {Trait.DISPATCH_MODE} if self.is_planned else ()
 
     def forecast(self, costs: Costs) -> str | None:
+        if costs.on_recompute and costs.module is not None and not self.is_planned:
+            from trainer.blocks.recompute.runtime import chosen_modules
+
+            for add_costs in costs.on_recompute:
+                add_costs(chosen_modules(self, costs.module).values())
         # A plan is made on the CPU, where the runtime would refuse to start with pinned memory.
         return "offloads to host" if costs.on_gpu and self.offload == "host" else None
 

@@ -19,20 +19,24 @@ from trainer.chain import Refused, Runtime, Site, Step
 from trainer.chain.patterns import select_modules
 
 
+def chosen_modules(settings: Recompute, root: nn.Module) -> dict[str, nn.Module]:
+    """Returns the modules to checkpoint, by name."""
+    if settings.checkpoints:
+        return select_modules(root, settings.checkpoints, settings.key("checkpoints"))
+    return repeated_layers(root)
+
+
 class Recomputing(Runtime):
     """The runtime of ``recompute`` without a budget: it wraps the forward of each chosen layer."""
 
     def __init__(self, settings: Recompute, site: Site) -> None:
         self.site = site
         self.key = settings.key("checkpoints")
-        if settings.checkpoints:
-            layers = self._wrappable(select_modules(site.module, settings.checkpoints, self.key))
-        else:
-            layers = self._wrappable(repeated_layers(site.module))
-            if layers and not any(map(is_composite, layers.values())):
-                site.say(
-                    f"recompute found only single layers, which saves little. Name larger ones in {self.key}."
-                )
+        layers = self._wrappable(chosen_modules(settings, site.module))
+        if layers and not settings.checkpoints and not any(map(is_composite, layers.values())):
+            site.say(
+                f"recompute found only single layers, which saves little. Name larger ones in {self.key}."
+            )
         if not layers:
             names = [name for name, _ in site.module.named_modules() if name]
             raise Refused(

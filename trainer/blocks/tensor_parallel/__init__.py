@@ -2,16 +2,18 @@
 
 ``plan`` decides how each weight is split, and ``linear`` recognizes the modules that can be. ``projections``
 and ``regions`` run them, with the help of ``collectives``, ``logits`` and ``state``. ``layouts`` lists the
-ways in which activations may stay split between two projections, and ``check`` finds one that is right.
+ways in which activations may stay split between two projections, and ``check`` finds one that is right,
+by a ``trial`` of each. ``forecast`` counts a ``simulation`` of the same code.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, PlainValidator
 
 from trainer.chain import Block, Order, Phase, Runtime, Site, Split, Trait
 from trainer.chain.block import Integer
+from trainer.chain.costs import Costs
 from trainer.chain.distributed.mesh import TENSOR_PARALLEL
 from trainer.chain.errors import suggest
 
@@ -47,7 +49,7 @@ class TensorParallel(Block):
     2022, arXiv:2205.05198.
     """
 
-    claims = (Phase.MODULE,)
+    claims = (Phase.MODULE, Phase.GRADIENT)
     # Activation checkpointing must wrap the split layers, because it runs them again.
     order = Order.WRAP - 5
 
@@ -72,6 +74,19 @@ class TensorParallel(Block):
             Trait.DISPATCH_MODE: "with these settings {other} replays single operations, and cannot replay "
             "the collectives inside a split layer (checkpoints of whole layers work)"
         }
+
+    def summary(self, split: Collection[Any], weights: Iterable[Any]) -> str:
+        """Says, for plans and logs, that the block has split these among a model's ``weights``."""
+        if not split:
+            return "degree 1, so the model stays whole"
+        share = sum(weight.numel() for weight in split) / sum(weight.numel() for weight in weights)
+        tokens = ", and the tokens between them" if self.sequence else ""
+        return f"splits {len(split)} tensors ({share:.0%} of the weights) over {self.degree} ranks{tokens}"
+
+    def forecast(self, costs: Costs) -> str:
+        from trainer.blocks.tensor_parallel.forecast import forecast
+
+        return forecast(self, costs) if self.degree > 1 else self.summary((), ())
 
     def start(self, site: Site) -> Runtime:
         from trainer.blocks.tensor_parallel.runtime import TensorParallelRuntime

@@ -11,6 +11,7 @@ from torch import nn
 
 from trainer.blocks._common.wrapping import wrappers_of
 from trainer.blocks.tensor_parallel import TensorParallel
+from trainer.blocks.tensor_parallel.experts import has_stacked_experts
 from trainer.blocks.tensor_parallel.layouts import candidates
 from trainer.blocks.tensor_parallel.pairs import Pair
 from trainer.blocks.tensor_parallel.plan import SplitPlan
@@ -28,6 +29,8 @@ from trainer.chain import Refused
 
 # A projection treats all rows alike, so a few show as much as a batch's logits would.
 _SAMPLE_ROWS = 64
+MIXED_TENSORS = "mixed torch.Tensor and DTensor"
+"""What torch says when code computes with a split weight as if it were whole."""
 
 
 class Check:
@@ -38,13 +41,18 @@ class Check:
         plan: How the weights are split.
         device: Where the model runs.
         say: Tells the user something.
+        trial_class: What tries the modes.
     """
 
-    trial_class: Callable[..., Any] = Trial
-
     def __init__(
-        self, settings: TensorParallel, plan: SplitPlan, device: torch.device, say: Callable[[str], None]
+        self,
+        settings: TensorParallel,
+        plan: SplitPlan,
+        device: torch.device,
+        say: Callable[[str], None],
+        trial_class: Callable[..., Any] = Trial,
     ) -> None:
+        self.trial_class = trial_class
         self.settings, self.plan, self.device, self._say = settings, plan, device, say
         self.said: set[str] = set()
 
@@ -58,10 +66,10 @@ class Check:
             Refused: If a pair of the user's plan would change the results.
         """
         module = region.module
-        if self.plan.styles.get(module) == "gather_weights":
+        style, hidden = self.plan.styles.get(module), hidden_states(arguments)
+        if style == "gather_weights" and (module in self.plan.chosen or not has_stacked_experts(module)):
             return Mode(gathers_weights=True)
-        hidden = hidden_states(arguments)
-        if module in self.plan.styles:
+        if style not in (None, "gather_weights"):
             arguments = self._sample(region, arguments)
         elif hidden is not None and (not hidden.numel() or (hidden.ndim > 2 and hidden.size(TOKENS) == 1)):
             return None
@@ -88,7 +96,7 @@ class Check:
                 "weights are all-gathered for each call, which is exact but splits no work.",
             )
             return Mode(gathers_weights=True)
-        mode = _attempt(trial, Mode())
+        mode = _attempt(trial, Mode(splits_experts=has_stacked_experts(region.module)))
         if isinstance(mode, Exception):
             self._tell(
                 region.name,
@@ -103,10 +111,8 @@ class Check:
         return mode
 
     def _with_pair(self, region: Region, trial: Trial, mode: Mode, pair: Pair) -> Mode:
-        owner = region.module
-        others = [
-            m for m in (*self.plan.pairs, *self.plan.styles) if m is not owner and m in set(owner.modules())
-        ]
+        owner, plan = region.module, self.plan
+        others = [m for m in owner.modules() if m is not owner and (m in plan.pairs or m in plan.styles)]
         skipped = {part for other in others for part in other.modules()}
         mismatch = None
         if all(set(pair.modules).isdisjoint(module.modules()) for module in _checkpointed_inside(owner)):
@@ -183,4 +189,6 @@ def _generic(name: str) -> str:
 def _cause(error: Exception) -> str:
     if isinstance(error, Mismatch):
         return f"split, it {error}"
+    if MIXED_TENSORS in str(error):
+        return "it reads a weight without calling the module that holds it"
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -19,14 +19,14 @@ from trainer.chain.distributed.group import Ranks
 
 Columns = Sequence[Sequence[range]]
 """For each rank, some ranges of a tensor's last dimension, in ascending order."""
-_Move = Callable[[Tensor], Tensor]
+Move = Callable[[Tensor], Tensor]
 
 
 class _Transfer(torch.autograd.Function):
     """Moves a tensor by one linear operation, and its gradient by the transposed one."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, move: _Move, back: _Move, known: Tensor | None = None) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, move: Move, back: Move, known: Tensor | None = None) -> Tensor:
         ctx.moves = back, move
         return move(tensor) if known is None else known.detach()
 
@@ -64,37 +64,44 @@ class TensorGroup:
         stride = torch.empty(whole.shape, device="meta").stride()
         return DTensor.from_local(part.to(device), self.mesh, [Shard(dim)], shape=whole.shape, stride=stride)
 
+    def count_own(self, is_own: Tensor) -> int:
+        """Returns how many items this rank has to work on. The host waits for the device."""
+        return int(is_own.sum())
+
     # With gradients
+
+    def _transfer(self, tensor: Tensor, move: Move, back: Move, known: Tensor | None = None) -> Tensor:
+        return _Transfer.apply(tensor, move, back, known)
 
     def sum_gradient(self, tensor: Tensor) -> Tensor:
         """Returns ``tensor``, which all ranks have, for a use of which each rank computes a part."""
         if not (tensor.requires_grad and torch.is_grad_enabled()):
             return tensor
-        return _Transfer.apply(tensor, _identity, self._all_reduce, None)
+        return self._transfer(tensor, _identity, self._all_reduce)
 
     def all_reduce(self, part: Tensor) -> Tensor:
         """Returns the sum over the ranks, for a use that is the same on all of them."""
-        return _Transfer.apply(part, self._all_reduce, _identity, None)
+        return self._transfer(part, self._all_reduce, _identity)
 
     def all_gather(self, part: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
         """Joins the ranks' parts along ``dim``, for a use that is the same on all ranks."""
-        return _Transfer.apply(part, partial(self._gather, dim, sizes), partial(self._own, dim, sizes), None)
+        return self._transfer(part, partial(self._gather, dim, sizes), partial(self._own, dim, sizes))
 
     def all_gather_for_parts(
         self, part: Tensor, dim: int, sizes: Sequence[int], known: Tensor | None = None
     ) -> Tensor:
         """``all_gather`` and ``sum_gradient`` in one, with less traffic. ``known`` is an earlier result."""
         moves = partial(self._gather, dim, sizes), partial(self._reduce_scatter, dim, sizes)
-        return _Transfer.apply(part, *moves, None if known is None else known.detach())
+        return self._transfer(part, *moves, None if known is None else known.detach())
 
     def own_part(self, whole: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
         """Returns a copy of this rank's part of a tensor that all ranks have."""
-        return _Transfer.apply(whole, partial(self._own, dim, sizes), partial(self._gather, dim, sizes), None)
+        return self._transfer(whole, partial(self._own, dim, sizes), partial(self._gather, dim, sizes))
 
     def reduce_scatter(self, part: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
         """Returns this rank's part of the sum over the ranks."""
         moves = partial(self._reduce_scatter, dim, sizes), partial(self._gather, dim, sizes)
-        return _Transfer.apply(part, *moves, None)
+        return self._transfer(part, *moves)
 
     def exchange(self, part: Tensor, length: int, wanted: Columns) -> Tensor:
         """Turns each rank's shard of a last dimension of this ``length`` into the columns that it wants."""
@@ -117,7 +124,7 @@ class TensorGroup:
                 total.movedim(-1, 0)[piece].add_(values)
             return total
 
-        return _Transfer.apply(part, move, back, None)
+        return self._transfer(part, move, back)
 
     # Without gradients
 

@@ -93,7 +93,10 @@ def _divisions(pair: Pair) -> Iterator[list[list[int]]]:
             return [width] * (column.outputs // width)
         return [column.outputs]
 
-    guesses = [[parts(column) for column in pair.columns]]
+    undivided = [[column.outputs] for column in pair.columns]
+    # Under this name, transformers' models keep each head's query, key and value side by side.
+    guesses = [undivided] if pair.columns[0].name.endswith("query_key_value") else []
+    guesses.append([parts(column) for column in pair.columns])
     first, *rest = (column.outputs for column in pair.columns)
     if not rest and first > width and not (first - width) % 2:
         # Queries, and fewer keys and values.
@@ -101,7 +104,7 @@ def _divisions(pair: Pair) -> Iterator[list[list[int]]]:
     if len(rest) == 1 and not rest[0] % 2:
         # Queries, and one matrix for keys and values.
         guesses.append([[first], [rest[0] // 2] * 2])
-    guesses.append([[column.outputs] for column in pair.columns])
+    guesses.append(undivided)
     yield from (guess for index, guess in enumerate(guesses) if guess not in guesses[:index])
 
 

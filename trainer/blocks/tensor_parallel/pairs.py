@@ -94,7 +94,8 @@ def _group(
 
     if len(linears) > 1 and is_row(linears[0], linears[1:]):
         first = linears[0]
-        if styles[first.module] == "rowwise" or is_named(first, _OUTPUT_NAME):
+        widens = first.outputs > first.inputs and styles[first.module] == "auto"
+        if styles[first.module] == "rowwise" or (is_named(first, _OUTPUT_NAME) and not widens):
             linears = [*linears[1:], first]
     pairs: list[Pair] = []
     pending: list[Linear] = []

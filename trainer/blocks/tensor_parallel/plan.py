@@ -9,6 +9,7 @@ from torch import nn
 from trainer.blocks._common.repeated_layers import is_composite, repeated_layers
 from trainer.blocks._common.wrapping import callable_layers
 from trainer.blocks.tensor_parallel import TensorParallel
+from trainer.blocks.tensor_parallel.experts import has_stacked_experts
 from trainer.blocks.tensor_parallel.linear import Linear, as_linear, is_plain_embedding
 from trainer.blocks.tensor_parallel.pairs import COLUMNS, ROWS, Pair, find_pairs
 from trainer.blocks.tensor_parallel.state import Slot, slots_of
@@ -93,8 +94,7 @@ def _linears(name: str, module: nn.Module) -> Iterator[tuple[nn.Module, Linear]]
 
 def _uses_weights_itself(module: nn.Module) -> bool:
     """Whether ``module`` holds large matrices that no linear layer's forward applies."""
-    has_experts = type(module).__name__.endswith("Experts") and bool(module._parameters)
-    return has_experts or isinstance(module, nn.MultiheadAttention)
+    return has_stacked_experts(module) or isinstance(module, nn.MultiheadAttention)
 
 
 def _matrix(module: nn.Module) -> nn.Parameter | None:
@@ -127,7 +127,8 @@ def _heads(root: nn.Module, plan: SplitPlan) -> set[nn.Module]:
 def _automatic_styles(root: nn.Module, plan: SplitPlan) -> dict[nn.Module, str]:
     """Returns styles for the repeated layers and the vocabulary. ``auto`` leaves one to ``find_pairs``."""
     scope = {part for layer in plan.layers.values() or [root] for part in layer.modules()}
-    styles = {module: "auto" for module in plan.linears if module in scope}
+    # A router is small, and returns its choices beside its product.
+    styles = {m: "auto" for m in plan.linears if m in scope and not type(m).__name__.endswith("Router")}
     styles |= {m: "gather_weights" for m in root.modules() if m in scope and _uses_weights_itself(m)}
     styles |= _own_styles(root, plan)
     styles |= dict.fromkeys(plan.heads, "colwise_gather_output")

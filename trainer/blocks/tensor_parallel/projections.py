@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from trainer.blocks._common.wrapping import ForwardWrapper
 from trainer.blocks.tensor_parallel.linear import Linear
 from trainer.blocks.tensor_parallel.logits import SplitLogits
-from trainer.blocks.tensor_parallel.state import TOKENS, Change, PassState, changed, local_shard, slots_of
+from trainer.blocks.tensor_parallel.state import TOKENS, Change, PassState, changed, slots_of
 
 
 class _OnShard(ForwardWrapper):
@@ -36,7 +36,7 @@ class _OnShard(ForwardWrapper):
         """A weight that is not split, such as one of an adapter's two, gets part of its gradient here."""
         for slot in slots_of(self.module):
             if slot in self.state.splits:
-                yield *slot, local_shard(getattr(*slot))
+                yield *slot, self.state.local(slot)
             elif slot != without:
                 yield *slot, self.state.group.sum_gradient(getattr(*slot))
 

@@ -3,24 +3,18 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from trainer.blocks._common.wrapping import ForwardWrapper
+from trainer.blocks.tensor_parallel.experts import run_own_experts
 from trainer.blocks.tensor_parallel.layouts import Layout
 from trainer.blocks.tensor_parallel.pairs import Pair
 from trainer.blocks.tensor_parallel.projections import input_key
-from trainer.blocks.tensor_parallel.state import (
-    TOKENS,
-    Change,
-    PassState,
-    Slot,
-    changed,
-    local_shard,
-    slots_of,
-)
+from trainer.blocks.tensor_parallel.state import TOKENS, Change, PassState, Slot, changed, slots_of
 from trainer.chain.trees import Keys, flatten, map_leaves
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -40,6 +34,8 @@ class Mode:
     """Whether the call that was checked had too few tokens to try ``sequence``."""
     gathers_weights: bool = False
     """Runs the module as it was written, on all-gathered weights."""
+    splits_experts: bool = False
+    """Each rank runs the experts that it holds."""
     summed_weights: tuple[Slot, ...] = ()
     """Whole weights that act on split activations, so that each rank has part of their gradient."""
     summed_inputs: tuple[Keys, ...] = ()
@@ -72,7 +68,7 @@ class Region:
     ) -> None:
         self.name, self.module, self.pairs, self.state, self.choose = name, module, pairs, state, choose
         self.modes: dict[frozenset[Keys], Mode] = {}
-        """By the tensor arguments that a call has. Another argument may take another path in the module."""
+        """By the arguments that are tensors or True. With others, the module may take another path."""
         self.latest = Mode()
 
     def call(self, forward: Callable[..., Any], arguments: Arguments) -> Any:
@@ -80,7 +76,8 @@ class Region:
         state = self.state
         if state.tokens:
             return self._on_all_tokens(forward, arguments, state.tokens)
-        kind = frozenset(tensors_in(arguments))
+        given = flatten(arguments).items()
+        kind = frozenset(keys for keys, value in given if value is True or isinstance(value, Tensor))
         if kind not in self.modes and (mode := self.choose(self, forward, arguments)):
             self.latest = mode
             if not mode.is_provisional:
@@ -107,6 +104,8 @@ class Region:
                 scatter = shares if mode.sequence == "scatter" else None
                 stack.enter_context(changed([(state, "tokens", shares), (state, "scatter", scatter)]))
                 state.draw_own_random_numbers(True)
+            if mode.splits_experts:
+                forward = partial(run_own_experts, self.module, forward, state)
             output = forward(*arguments[0], **arguments[1])
         if mode.dropped_outputs:
             output = map_leaves(output, lambda keys, value: None if keys in mode.dropped_outputs else value)
@@ -122,7 +121,7 @@ class Region:
         for slot in slots:
             if slot in state.splits:
                 dim, length = state.splits[slot]
-                yield *slot, group.all_gather(local_shard(getattr(*slot)), dim, group.sizes(length))
+                yield *slot, group.all_gather(state.local(slot), dim, group.sizes(length))
         yield state, "whole", True
 
     def _changes(self, mode: Mode) -> Iterator[Change]:

@@ -13,7 +13,7 @@ from trainer.blocks._common.arguments import rebuild
 from trainer.blocks._common.tensors import refuse_dtensors, refuse_lazy
 from trainer.blocks._common.wrapping import ForwardWrapper
 from trainer.blocks.tensor_parallel import TensorParallel
-from trainer.blocks.tensor_parallel.check import Check
+from trainer.blocks.tensor_parallel.check import MIXED_TENSORS, Check
 from trainer.blocks.tensor_parallel.collectives import TensorGroup
 from trainer.blocks.tensor_parallel.logits import gathered_logits
 from trainer.blocks.tensor_parallel.pairs import COLUMNS, ROWS
@@ -50,6 +50,16 @@ def wrap(root: nn.Module, plan: SplitPlan, state: PassState, check: Check) -> li
             region = Region(name, module, plan.pairs.get(module, []), state, check)
             wrappers.append(RegionWrapper(region).install())
     return wrappers
+
+
+def _is_deterministic(device: torch.device) -> bool:
+    is_strict = not torch.is_deterministic_algorithms_warn_only_enabled()
+    return device.type == "cpu" or (torch.are_deterministic_algorithms_enabled() and is_strict)
+
+
+def _is_split_by_tp(tensor: Any) -> bool:
+    axes = [tensor.device_mesh.mesh_dim_names[dim] for dim in dtensor.sharded_mesh_dims(tensor)]
+    return TENSOR_PARALLEL in axes
 
 
 class TensorParallelRuntime(Runtime):
@@ -155,13 +165,21 @@ class TensorParallelRuntime(Runtime):
             # What a step returns may be read later, and on one rank only.
             return gathered_logits(run())
         except RuntimeError as error:
-            if self.split and "mixed torch.Tensor and DTensor" in str(error):
+            if self.split and MIXED_TENSORS in str(error):
                 raise Refused(
                     "The task computes with a split weight directly, outside the module that holds it. Call "
                     f"that module, or keep it whole: in {self.settings.key('plan')}, map '**' to auto and "
                     "the module to replicate."
                 ) from error
             raise
+
+    def transform(self, step: Step) -> None:
+        """Each rank computes the gradients of the whole weights for itself, and must get the same bits."""
+        if self.split and not _is_deterministic(self.site.device):
+            whole = [
+                grad for grad in step.grads if grad.layout == torch.strided and not _is_split_by_tp(grad)
+            ]
+            self.site.mesh[TENSOR_PARALLEL].broadcast_(dtensor.local_parts(whole))
 
     def before_update(self, step: Step) -> None:
         """torch's fused and foreach optimizers cannot take DTensors and plain tensors in one group."""
@@ -181,15 +199,7 @@ class TensorParallelRuntime(Runtime):
         optimizer.param_groups = self.groups.pop(optimizer, optimizer.param_groups)
 
     def describe(self) -> str:
-        if not self.split:
-            return "degree 1, so the model stays whole"
-        total = sum(weight.numel() for weight in {weight for _, _, weight in self.slots})
-        share = sum(weight.numel() for weight in self.split) / total
-        sequence = ", and the tokens between them" if self.settings.sequence else ""
-        return (
-            f"splits {len(self.split)} tensors ({share:.0%} of the weights) over {self.settings.degree} "
-            f"ranks{sequence}"
-        )
+        return self.settings.summary(self.split, {weight for _, _, weight in self.slots})
 
     def close(self) -> None:
         error = sys.exception()

@@ -51,6 +51,10 @@ class PassState:
         self.shared_random: tuple[Tensor, int, Tensor] | None = None
         """While each rank draws its own random numbers: the shared state, its hash, and the rank's first."""
 
+    def local(self, slot: Slot) -> Tensor:
+        """Returns this rank's shard of a split weight as a plain tensor, through which its gradient flows."""
+        return getattr(*slot).to_local()
+
     def draw_own_random_numbers(self, own: bool) -> None:
         """Switches between random numbers that all ranks share, and this rank's own.
 
@@ -113,8 +117,3 @@ def slots_of(module: nn.Module) -> list[Slot]:
         for name, param in owner._parameters.items()
         if param is not None
     ]
-
-
-def local_shard(weight: Any) -> Tensor:
-    """Returns this rank's shard of a weight as a plain tensor, through which its gradient flows."""
-    return weight.to_local() if hasattr(weight, "to_local") else weight

@@ -19,8 +19,9 @@ from torch.overrides import TorchFunctionMode
 from trainer.blocks._common.arguments import rebuild
 from trainer.blocks._common.wrapping import wrappers_of
 from trainer.blocks.tensor_parallel.regions import Arguments, Mode, Region, hidden_states, tensors_in
-from trainer.blocks.tensor_parallel.state import Change, Slot, changed, local_shard, slots_of
+from trainer.blocks.tensor_parallel.state import Change, Slot, changed, slots_of
 from trainer.chain import randomness
+from trainer.chain.distributed import dtensor
 from trainer.chain.trees import Keys
 
 # Relative to a tensor's root mean square. Gradients jump where rounding flips a ReLU.
@@ -109,7 +110,7 @@ class Trial:
             if key in self.state.splits:
                 dim, length = self.state.splits[key]
                 expected = expected.split(self.group.sizes(length), dim)[self.group.rank]
-                found = local_shard(found)
+                found = dtensor.local(found)
             else:
                 total = self.group.all_reduce(found)
                 if not self._agree(_is_close(found * self.group.size, total, _GRADIENT_TOLERANCE)):
@@ -128,14 +129,16 @@ class Trial:
         self._require(equal, "gives each rank another result under dropout")
 
     def _is_own_attention(self, keys: Keys, result: Tensor) -> bool:
-        """transformers' attention modules return their probabilities, which no layer computes with."""
+        """transformers' attention modules return their probabilities, which are used only on request."""
         whole = self.results.get(keys)
         return (
             type(self.region.module).__module__.startswith("transformers")
+            and not self.arguments[1].get("output_attentions")
+            and not getattr(getattr(self.region.module, "config", None), "output_attentions", False)
             and whole is not None
             and whole.ndim == 4
             and whole.shape != result.shape
-            and bool(whole.min() >= 0 and whole.sum(-1).max() < 1.001)
+            and bool(whole.min() >= 0 and 0 < whole.sum(-1).max() < 1.001)
         )
 
     def _agree(self, holds: bool) -> bool:

@@ -83,6 +83,7 @@ class Forecaster:
         """The blocks that the config names, without ``auto``."""
         self.optimizers: list[Optimizer] = []
         self._estimates: dict[tuple[str, int, bool], Estimate] = {}
+        self._memos: dict[tuple[str, int], dict[Any, Any]] = {}
         self.is_fake = True
         if not self._build_fake():
             # If the config itself is at fault, the error is now raised in its usual form.
@@ -114,6 +115,7 @@ class Forecaster:
 
     def _build_real(self) -> None:
         self.is_fake = False
+        self._memos.clear()
         self._build_task(nullcontext())
         convert(self.task, self.blocks, self.settings.seed)
         self.optimizers = self._build_optimizers()
@@ -172,6 +174,7 @@ class Forecaster:
             module=self.task,
             batch=self.batch if batch is None else batch,
             forward=partial(self._forward, plan),
+            memo=self._memos.setdefault((repr(plan.holders(Phase.PRECISION)), batch_bytes(batch)), {}),
         )
         # Sharding divides what the other blocks have added, so the module phase comes last.
         ordered = sorted(plan.blocks, key=lambda block: Phase.MODULE in block.phases())
