@@ -11,7 +11,7 @@ from trainer.blocks import Clip, Pipeline, Sharding, TensorParallel
 pytestmark = pytest.mark.long
 
 # It acts on every step, so a norm that was not global would change the weights.
-CLIP = Clip(max_norm=0.2)
+CLIP = Clip(max=0.2)
 TENSOR, PIPELINE, SHARDING = TensorParallel(), Pipeline(), Sharding(degree=2)
 LAYOUTS = {
     "tensor_parallel": [TENSOR],
@@ -31,7 +31,7 @@ def assert_all_match(by_rank, cases, most_held):
     for runs in by_rank:
         for run, (model, rule) in zip(runs, cases, strict=True):
             whole = unsplit(model, rule, (CLIP,))
-            assert whole["metrics"]["grad_norm"] > CLIP.max_norm
+            assert whole["metrics"]["grad_norm"] > CLIP.max
             assert_matches(run, whole)
             assert share_of_layers(run, whole) <= most_held, (model, rule)
 

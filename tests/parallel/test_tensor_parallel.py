@@ -72,7 +72,7 @@ LOSSES = {
     "capped": lambda logits, targets: functional.cross_entropy((logits / 2).tanh() * 2, targets),
     "selected": lambda logits, targets: functional.cross_entropy(logits[targets > 9], targets[targets > 9]),
     "weighted": partial(functional.cross_entropy, weight=torch.linspace(1, 2, VOCABULARY)),
-    "written to": lambda logits, targets: functional.cross_entropy(logits.add_(logits[:, :1].sin()), targets),
+    "written to": lambda logits, targets: functional.cross_entropy(logits.mul_(2), targets),
     "z-loss": lambda logits, targets: functional.cross_entropy(logits, targets) + logits.logsumexp(-1).mean(),
 }
 

@@ -30,7 +30,7 @@ from trainer.blocks import (
 from trainer.chain import Context, resolve
 
 AUTO, SEQUENCE = TensorParallel(), TensorParallel(sequence=True)
-EXACT = (Recompute(), Clip(max_norm=0.2), Ema(decay=0.5), GradientMerge(k_steps=2))
+EXACT = (Recompute(), Clip(max=0.2), Ema(decay=0.5), GradientMerge(k_steps=2))
 
 
 def differently_seeded():
@@ -69,7 +69,7 @@ def test_a_chain_equals_one_process_resumes_with_dropout_and_keeps_the_ranks_equ
 WITH_BLOCKS = {
     "bf16": ("llama", (Amp(dtype="bf16"), Recompute()), 5e-3),
     "fp16": ("gpt", (Amp(dtype="fp16"),), 1e-3),
-    "master weights": ("gpt", (Amp(dtype="bf16", level="O2"),), 1e-2),
+    "master weights": ("gpt", (Amp(dtype="bf16", master_weights=True),), 1e-2),
     "lora": ("llama", (Lora(rank=4), Recompute(), Ema(decay=0.5)), 1e-5),
     "lora on Conv1D": ("gpt2", (Lora(rank=4),), 1e-5),
     "qlora": ("gpt", (Lora(rank=4, quantize="nf4"),), 1e-5),

@@ -60,7 +60,6 @@ def counted(cases):
 def test_the_forecast_is_what_rank_zero_sends_and_holds(cases):
     forecasts = [forecast(*case) for case in cases]
     sent, held = zip(*on_ranks(2, counted, cases)[0], strict=True)
-    print([round(costs.sent_per_step / each, 3) for costs, each in zip(forecasts, sent, strict=True)])
     assert [costs.sent_by_axis["tp"] for costs in forecasts] == pytest.approx(sent, rel=0.05)
     assert [costs.weights + costs.optimizer_state for costs in forecasts] == pytest.approx(held, rel=0.01)
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from trainer.blocks._common.wrapping import wrappers_of
 from trainer.blocks.tensor_parallel import TensorParallel
-from trainer.blocks.tensor_parallel.experts import has_stacked_experts
+from trainer.blocks.tensor_parallel.experts import takes_routing
 from trainer.blocks.tensor_parallel.layouts import candidates
 from trainer.blocks.tensor_parallel.pairs import Pair
 from trainer.blocks.tensor_parallel.plan import SplitPlan
@@ -67,7 +67,8 @@ class Check:
         """
         module = region.module
         style, hidden = self.plan.styles.get(module), hidden_states(arguments)
-        if style == "gather_weights" and (module in self.plan.chosen or not has_stacked_experts(module)):
+        is_routed = takes_routing(module, arguments[0]) and module not in self.plan.chosen
+        if style == "gather_weights" and not is_routed:
             return Mode(gathers_weights=True)
         if style not in (None, "gather_weights"):
             arguments = self._sample(region, arguments)
@@ -96,7 +97,7 @@ class Check:
                 "weights are all-gathered for each call, which is exact but splits no work.",
             )
             return Mode(gathers_weights=True)
-        mode = _attempt(trial, Mode(splits_experts=has_stacked_experts(region.module)))
+        mode = _attempt(trial, Mode(splits_experts=takes_routing(region.module, trial.arguments[0])))
         if isinstance(mode, Exception):
             self._tell(
                 region.name,

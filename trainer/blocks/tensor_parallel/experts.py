@@ -1,6 +1,6 @@
 """Runs transformers' stacked experts with each rank computing those that it holds."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,11 @@ from trainer.blocks.tensor_parallel.state import PassState, changed, slots_of
 def has_stacked_experts(module: nn.Module) -> bool:
     """Whether ``module`` keeps the matrices of all its experts in tensors of three dimensions."""
     return type(module).__name__.endswith("Experts") and bool(module._parameters)
+
+
+def takes_routing(module: nn.Module, args: Sequence[Any]) -> bool:
+    """Whether ``module`` has stacked experts, and is called as ``run_own_experts`` assumes."""
+    return has_stacked_experts(module) and hasattr(module, "num_experts") and len(args) == 3
 
 
 def run_own_experts(

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from trainer.blocks.tensor_parallel.state import Slot
 
+_NF4_BLOCK = 64
+
 
 @dataclass(frozen=True, eq=False)
 class Linear:
@@ -22,6 +24,10 @@ class Linear:
     """The weights that a column-wise split divides, each with the dimension."""
     by_inputs: dict[Slot, int]
     """The same for a row-wise split."""
+
+    def can_split_inputs(self, degree: int) -> bool:
+        """A quantized row can be cut only between the blocks that share a scale."""
+        return "packed" not in self.base._parameters or not self.inputs % (_NF4_BLOCK * degree)
 
 
 def as_linear(name: str, module: nn.Module) -> Linear | None:

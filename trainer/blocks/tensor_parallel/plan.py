@@ -75,7 +75,11 @@ def make_plan(root: nn.Module, settings: TensorParallel) -> SplitPlan:
     styles = {m: style for m, style in styles.items() if m not in stored or style == "gather_weights"}
     plan.pairs = find_pairs(root, plan.linears, styles, layers.values())
     plan.styles = {module: style for module, style in styles.items() if style != "replicate"}
+    for module, style in plan.styles.items():
+        if style in ROWS and not plan.linears[module].can_split_inputs(settings.degree):
+            plan.styles[module] = "colwise_gather_output"
     _keep_ties(root, plan, styles, settings)
+    plan.pairs = _intact_pairs(plan)
     if not plan.styles:
         raise Refused(
             "tensor_parallel found no linear layer that it can split. Name modules in "
@@ -233,8 +237,13 @@ def _keep_ties(
             del plan.styles[module]
         if not stuck:
             break
-    plan.pairs = {
-        owner: kept
-        for owner, pairs in plan.pairs.items()
-        if (kept := [pair for pair in pairs if all(m in plan.styles for m in pair.modules)])
-    }
+
+
+def _intact_pairs(plan: SplitPlan) -> dict[nn.Module, list[Pair]]:
+    """Leaves out the pairs of which a projection has stayed whole, or is split another way."""
+
+    def is_intact(pair: Pair) -> bool:
+        columns = all(plan.styles.get(linear.module) in COLUMNS for linear in pair.columns)
+        return columns and all(plan.styles.get(linear.module) in ROWS for linear in pair.rows)
+
+    return {owner: kept for owner, pairs in plan.pairs.items() if (kept := list(filter(is_intact, pairs)))}

@@ -16,6 +16,7 @@ from trainer.blocks._common.wrapping import ForwardWrapper
 from trainer.blocks.tensor_parallel import TensorParallel
 from trainer.blocks.tensor_parallel.check import Check
 from trainer.blocks.tensor_parallel.collectives import Move, TensorGroup
+from trainer.blocks.tensor_parallel.experts import has_stacked_experts
 from trainer.blocks.tensor_parallel.logits import gathered_logits
 from trainer.blocks.tensor_parallel.plan import SplitPlan
 from trainer.blocks.tensor_parallel.regions import Arguments, Mode, Region, hidden_states, tensors_in
@@ -50,6 +51,8 @@ def simulate(root: nn.Module, forward: Callable[[], Any], plan: SplitPlan, block
     group = _CountingGroup(block.degree)
     meter = _Meter(root, group)
     with ExitStack() as stack:
+        for experts in filter(has_stacked_experts, root.modules()):
+            stack.callback(_SkippedExperts(experts).install().remove)
         if block.degree > 1:
             state = _WholeWeights(group, None)
             check = Check(block, plan, torch.device("cpu"), lambda message: None, _ShapeTrial)
@@ -122,6 +125,14 @@ class _ShapeTrial:
     def compare(self, mode: Mode) -> Mode:
         self.region.run(mode, self.forward, rebuild(self.arguments, Tensor, Tensor.clone, []))
         return mode
+
+
+class _SkippedExperts(ForwardWrapper):
+    """Experts need the router's values, and send nothing themselves."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        hidden = hidden_states((args, kwargs))
+        return self.inner(*args, **kwargs) if hidden is None else hidden.clone()
 
 
 class _Meter:
