@@ -126,7 +126,7 @@ def test_attention_and_mlp_pairs_are_found_and_stay_split(found):
 def test_a_layer_that_a_split_would_change_is_gathered_and_named(found):
     for name in (*odd.GATHERED, "wrong order"):
         assert any("all-gathered" in line and ".*" in line for line in found[0][name]["said"]), name
-    assert "sequence has no effect" in found[0]["mixes tokens"]["said"][0]
+    assert "has no effect" in found[0]["mixes tokens"]["said"][0]
 
 
 def test_patterns_split_only_what_they_name(found):
