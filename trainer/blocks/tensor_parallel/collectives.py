@@ -5,6 +5,7 @@ DTensor's own redistributions cannot exchange single heads, and crash under gloo
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -67,6 +68,10 @@ class TensorGroup:
     def count_own(self, is_own: Tensor) -> int:
         """Returns how many items this rank has to work on. The host waits for the device."""
         return int(is_own.sum())
+
+    def making_real_tensors(self) -> AbstractContextManager[Any]:
+        """Returns a context in which new tensors are not fake, as they are in a simulation."""
+        return nullcontext()
 
     # With gradients
 

@@ -43,7 +43,8 @@ class _Placeholder(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, sizes: list[int], rank: int) -> Tensor:
         ctx.sizes, ctx.rank = sizes, rank
-        return part.new_full((), math.nan).expand(*part.shape[:-1], sum(sizes))
+        nan = torch.full((), math.nan, dtype=part.dtype, device=part.device)
+        return nan.expand(*part.shape[:-1], sum(sizes))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -68,7 +69,8 @@ class SplitLogits(Tensor):
     @classmethod
     def of(cls, part: Tensor, sizes: list[int], group: TensorGroup) -> "SplitLogits":
         """Returns the logits of which this rank has ``part``. ``sizes`` lists all ranks' shares."""
-        logits = _Placeholder.apply(part, sizes, group.rank).as_subclass(cls)
+        with group.making_real_tensors():
+            logits = _Placeholder.apply(part, sizes, group.rank).as_subclass(cls)
         logits.part, logits.sizes, logits.group = part, sizes, group
         logits.source, logits.views, logits.gathered = None, [], None
         return logits

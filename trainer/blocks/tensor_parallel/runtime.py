@@ -116,7 +116,8 @@ class TensorParallelRuntime(Runtime):
         vars(split).update({name: value for name, value in vars(weight).items() if not name.startswith("_")})
         if not deferred.is_deferred(weight):
             # This frees the memory, and gives NaN to any code that still uses the replaced parameter.
-            weight.data, weight.grad = weight.new_full((), torch.nan).expand(weight.shape), None
+            filler = torch.nan if weight.is_floating_point() else 0
+            weight.data, weight.grad = weight.new_full((), filler).expand(weight.shape), None
         return split
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:

@@ -4,12 +4,13 @@ The collectives only give results of the right shape, so the weights may be fake
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from trainer.blocks._common.arguments import rebuild
 from trainer.blocks._common.wrapping import ForwardWrapper
@@ -91,6 +92,9 @@ class _CountingGroup(TensorGroup):
 
     def count_own(self, is_own: Tensor) -> int:
         return len(is_own) // self.size
+
+    def making_real_tensors(self) -> AbstractContextManager[Any]:
+        return unset_fake_temporarily()
 
     def _transfer(self, tensor: Tensor, move: Move, back: Move, known: Tensor | None = None) -> Tensor:
         result = super()._transfer(tensor, move, back, known)
