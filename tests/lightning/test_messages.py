@@ -1,5 +1,6 @@
 """What a user of the Python API is told."""
 
+import logging
 import re
 from importlib import import_module
 
@@ -73,3 +74,11 @@ def test_a_mix_of_the_packages_is_refused_by_name():
         fit(ChainStrategy(), callbacks=[other.callbacks.Timer()])
     with pytest.raises(Refused, match=r"mixes Lightning's two packages.*the data"):
         make_trainer(ChainStrategy()).fit(Net(), other.LightningDataModule())
+
+
+def test_lightning_logs_under_the_name_of_the_package_in_use(caplog, monkeypatch):
+    monkeypatch.setattr("lightning_utilities.core.rank_zero.log", logging.getLogger("the_other_package"))
+    monkeypatch.setattr(logging.getLogger(NAME), "handlers", [caplog.handler])
+    with caplog.at_level(logging.INFO, NAME):
+        fit(ChainStrategy())
+    assert "`Trainer.fit` stopped" in caplog.text

@@ -5,11 +5,13 @@ these. So they are read from the constructors' stack frames.
 """
 
 import inspect
+import logging
 from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
 import pytorch_lightning as pl
+from lightning_utilities.core import rank_zero
 from pytorch_lightning.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from wrapt import register_post_import_hook
 
@@ -51,7 +53,10 @@ def join_trainer(strategy: object) -> None:
     trainer, given = arguments["self"], arguments["callbacks"]
     callbacks = list(given) if isinstance(given, list | tuple) else [given]
     named = {f"callbacks[{index}]": callback for index, callback in enumerate(callbacks)}
-    packages.adapt_all([strategy, *callbacks], packages.common_package({"the Trainer": trainer, **named}))
+    package = packages.common_package({"the Trainer": trainer, **named})
+    packages.adapt_all([strategy, *callbacks], package)
+    # The packages share this logger, and the one imported last has named it. Users silence their own by name.
+    rank_zero.log = logging.getLogger(f"{package}.utilities.rank_zero")
     if connector := _constructor_arguments(_AcceleratorConnector).get("self"):
         packages.extend(connector, _Connector)
 
