@@ -17,13 +17,18 @@ train: install
 
 # `make gpu` runs tests/gpu.
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses auto --dist worksteal --ignore tests/gpu
+# The Python API's tests run again under Lightning's other package.
+UNDER_LIGHTNING := TEST_LIGHTNING_PACKAGE=lightning.pytorch $(PYTEST) --ignore tests/lightning/test_command_line.py
+API_TESTS := tests/lightning $(addprefix tests/engine/test_,python_api.py python_api_page.py evaluation.py)
 
 test: install
 	$(PYTEST) -m 'not long' $(ARGS)
+	$(if $(ARGS),,$(UNDER_LIGHTNING) -m 'not long' $(API_TESTS))
 
 # The slowest tests, which would take CI past its time.
 test-long: install
 	$(PYTEST) -m long $(ARGS)
+	$(if $(ARGS),,$(UNDER_LIGHTNING) tests/engine tests/lightning)
 
 lint: install
 	$(BIN)/ruff check .

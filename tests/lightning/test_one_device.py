@@ -3,10 +3,10 @@
 import os
 
 import pytest
-import pytorch_lightning as pl
 import torch
 
-from tests.blocks.harness import Batches, Task, regression_batches
+from tests.engine.kit import Net, shuffled
+from tests.lightning.package import pl
 from trainer import ChainStrategy
 from trainer.blocks import Ema
 
@@ -37,13 +37,13 @@ def test_one_device_trains_and_saves_alone_inside_a_job_of_four_tasks(launcher, 
     monkeypatch.setattr(os, "environ", os.environ | LAUNCHERS[launcher])
     # Building a Trainer sets this for the whole process.
     monkeypatch.setattr(pl.utilities.rank_zero_only, "rank", 0)
-    options = {"logger": False, "enable_checkpointing": False, "max_epochs": 1, "limit_val_batches": 0}
+    options = {"logger": False, "enable_checkpointing": False, "max_steps": 3, "limit_val_batches": 0}
     stock, trainer = (
         pl.Trainer(accelerator="cpu", devices=1, strategy=strategy, **options)
         for strategy in ("auto", ChainStrategy([Ema()]))
     )
     for name in ("world_size", "global_rank", "local_rank", "is_global_zero"):
         assert getattr(trainer, name) == getattr(stock, name)
-    trainer.fit(Task(torch.nn.Linear(8, 8)), Batches(regression_batches(3)))
+    trainer.fit(Net(), shuffled())
     trainer.save_checkpoint(tmp_path / "own.ckpt")
     assert torch.load(tmp_path / "own.ckpt")["global_step"] == 3
