@@ -24,6 +24,7 @@ from trainer.engine.checkpoint.async_writer import AsyncWriter
 from trainer.engine.checkpoint.io import CheckpointNotWritten
 from trainer.engine.checkpoint.manager import Best, CheckpointManager, best_of
 from trainer.engine.checkpoint.policy import DEFAULT_MONITOR, CheckpointPolicy, monitored
+from trainer.engine.checkpoint.remote import Location, location
 from trainer.engine.data.fingerprint import digest
 from trainer.engine.lightning.supervision import agree, validation_metrics
 from trainer.engine.strategy import ChainStrategy
@@ -50,14 +51,14 @@ class Supervisor(BoundaryCallback):
         folder: Path,
         policy: CheckpointPolicy,
         requests: StopRequests,
-        source: Path | None,
+        source: Location | None,
         writer: AsyncWriter | None = None,
     ) -> None:
         self.policy = policy
         self.requests = requests
         self.source = source
         self.writer = writer or AsyncWriter()
-        self.manager = CheckpointManager(folder / "checkpoints")
+        self.manager = CheckpointManager(location(policy.url or folder / "checkpoints"), folder / "metrics.csv")
         self.logger = MetricsLogger(folder / "metrics.csv")
         self.watch = DivergenceWatch()
         self.best: Best | None = None

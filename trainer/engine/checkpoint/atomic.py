@@ -6,6 +6,11 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
+
+from trainer.engine.checkpoint.remote import RemotePath
+
+AnyPath = TypeVar("AnyPath", Path, RemotePath)
 
 PARTIAL = ".partial"
 
@@ -14,12 +19,12 @@ _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
 
-def partial_of(path: Path) -> Path:
+def partial_of(path: AnyPath) -> AnyPath:
     """Returns the hidden name under which ``path`` is written until it is complete."""
     return path.with_name(f".{path.name}{PARTIAL}")
 
 
-def previous_of(path: Path) -> Path:
+def previous_of(path: AnyPath) -> AnyPath:
     """Returns the name that a folder has while it is replaced, where the file system cannot swap names."""
     return path.with_name(f"{path.stem}.previous{path.suffix}")
 

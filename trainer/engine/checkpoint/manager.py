@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from trainer.chain import Refused
-from trainer.engine.checkpoint import atomic
+from trainer.engine.checkpoint import atomic, transfer
+from trainer.engine.checkpoint.remote import Location
 from trainer.engine.checkpoint.io import find_damage, peek
 
 log = logging.getLogger("trainer")
@@ -37,24 +38,30 @@ def best_of(checkpoint: dict[str, Any]) -> Best | None:
 
 
 class CheckpointManager:
-    """Keeps the checkpoints in ``folder``, each of which is a file or a sharded folder."""
+    """Keeps the checkpoints in ``folder``, each of which is a file or a sharded folder.
 
-    def __init__(self, folder: Path) -> None:
+    Args:
+        folder: On a disk or in object storage.
+        history: The run's metrics.csv. By default it lies beside ``folder``.
+    """
+
+    def __init__(self, folder: Location, history: Path | None = None) -> None:
         self.folder = folder
+        self.history = history or folder.parent / "metrics.csv"
         self.last = folder / "last.ckpt"
         self.best = folder / "best.ckpt"
 
-    def numbered(self) -> dict[int, Path]:
+    def numbered(self) -> dict[int, Location]:
         """Returns the step-N.ckpt checkpoints by step, newest first."""
         matches = (re.fullmatch(r"step-(\d+)\.ckpt", path.name) for path in self.folder.glob("step-*.ckpt"))
         return dict(sorted(((int(m[1]), self.folder / m[0]) for m in matches if m), reverse=True))
 
-    def candidates(self) -> list[Path]:
+    def candidates(self) -> list[Location]:
         """Returns the checkpoints that exist, in the order in which a resume tries them."""
         paths = self.last, atomic.previous_of(self.last), *self.numbered().values(), self.best
         return [path for path in paths if path.exists()]
 
-    def newest_intact(self) -> Path:
+    def newest_intact(self) -> Location:
         """Returns the newest intact checkpoint, and logs each damaged one that it skips.
 
         Raises:
@@ -79,17 +86,16 @@ class CheckpointManager:
         """
         if is_best:
             # A copy, so that damage to one of the two never takes both.
-            atomic.copy(self.last, self.best)
+            transfer.copy(self.last, self.best)
         if keep != 0:
-            atomic.link(self.last, self.folder / f"step-{step}.ckpt")
+            transfer.link(self.last, self.folder / f"step-{step}.ckpt")
         if keep is not None:
             for path in list(self.numbered().values())[keep:]:
-                atomic.remove(path)
+                transfer.remove(path)
 
-    def continue_from(self, source: Path, step: int) -> None:
+    def continue_from(self, source: Location, step: int) -> None:
         """Makes ``source`` the newest checkpoint here. Later or damaged ones move aside, and none is lost."""
-        for leftover in self.folder.glob(f".*{atomic.PARTIAL}"):
-            atomic.erase(leftover)
+        transfer.erase_leftovers(self.folder)
         if source.resolve() == self.last.resolve():
             return
         later = [path for number, path in self.numbered().items() if number > step]
@@ -98,18 +104,18 @@ class CheckpointManager:
         later += [path for number, path in self.numbered().items() if number == step and find_damage(path)]
         if later or self.last.exists():
             names = (self.folder / f"replaced-{number}" for number in itertools.count(1))
-            aside = next(path for path in names if not path.exists())
+            aside = next(path for path in names if not path.exists() and not any(path.glob("*")))
             aside.mkdir()
             for path in later:
-                path.rename(aside / path.name)
-            for path in (self.last, self.folder.parent / "metrics.csv"):
+                transfer.move(path, aside / path.name)
+            for path in (self.last, self.history):
                 if path.exists():
-                    atomic.copy(path, aside / path.name)
+                    transfer.copy_as_it_is(path, aside / path.name)
             log.info(f"The run continues from step {step}. The files that this replaces are in {aside}.")
-        atomic.copy(source, self.last)
+        transfer.copy(source, self.last)
 
     def recover_best(
-        self, claimed: Best | None, source: Path, step: int, rule: tuple[str, str], trust: bool
+        self, claimed: Best | None, source: Location, step: int, rule: tuple[str, str], trust: bool
     ) -> Best | None:
         """Makes best.ckpt the checkpoint that ``source`` records as the best so far.
 
@@ -128,7 +134,7 @@ class CheckpointManager:
         if claimed is None or (claimed.monitor, claimed.mode) != rule:
             return None
         origin = CheckpointManager(source.parent)
-        candidates: list[Path | None] = [self.best, self.last if claimed.step == step else origin.best]
+        candidates: list[Location | None] = [self.best, self.last if claimed.step == step else origin.best]
         candidates += [manager.numbered().get(claimed.step) for manager in (self, origin)]
         for path in dict.fromkeys(candidates):
             if path is None or not path.exists():
@@ -137,13 +143,13 @@ class CheckpointManager:
                 log.warning(f"{path} is damaged: {damage}.")
             elif peek(path, not trust).get("global_step") == claimed.step:
                 if path != self.best:
-                    atomic.copy(path, self.best)
+                    transfer.copy(path, self.best)
                 return claimed
         log.warning(f"The best checkpoint, of step {claimed.step}, is gone. The next one replaces it.")
         return None
 
 
-def _step_of(path: Path) -> int:
+def _step_of(path: Location) -> int:
     """Returns a checkpoint's step. One that cannot be loaded safely counts as step 0, and so is not moved."""
     try:
         return peek(path).get("global_step", 0)

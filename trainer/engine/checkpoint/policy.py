@@ -1,9 +1,10 @@
 """The ``checkpoint`` settings. Importing this does not import torch."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from trainer.chain.block import Integer, Real
 
@@ -22,11 +23,19 @@ def _zero_is_never(value: Any) -> Any:
     return None if value == 0 else value
 
 
+def _check_url(url: str | None) -> str | None:
+    if url is not None and not re.fullmatch(r"(?!https?:)\w+://.*[^/].*", url):
+        raise ValueError("it should name a place in object storage, such as s3://BUCKET/RUN")
+    return url
+
+
 class CheckpointPolicy(BaseModel):
     """When a run saves checkpoints, which of them it keeps, and what it accepts on resume."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    url: Annotated[str | None, AfterValidator(_check_url)] = None
+    """Where the checkpoints go in place of the run's folder, as an fsspec URL such as ``s3://BUCKET/RUN``."""
     every_n_steps: Annotated[Integer | None, Field(ge=1), BeforeValidator(_zero_is_never)] = None
     every_minutes: Annotated[Real | None, Field(gt=0), BeforeValidator(_zero_is_never)] = 10
     keep: Integer | None = Field(default=3, ge=0)

@@ -13,6 +13,7 @@ import torch
 from trainer.chain import Refused
 from trainer.chain.trees import Keys, map_leaves
 from trainer.engine.checkpoint import spool, versions
+from trainer.engine.checkpoint.remote import Location, RemotePath, StorageError, on_disk
 
 _RELEASE_EVERY_BYTES = 1 << 20
 _MAX_REPEATED_VALUES = 10_000_000
@@ -22,12 +23,13 @@ _MAX_DEPTH = 100
 class CheckpointNotWritten(OSError):
     """Writing the checkpoint at ``path`` failed because of ``cause``. Earlier checkpoints are unchanged."""
 
-    def __init__(self, path: Path, cause: OSError) -> None:
+    def __init__(self, path: Location, cause: OSError) -> None:
         self.origin = path, cause
+        fix = "make the store usable" if isinstance(path, RemotePath) else "free some space or fix the folder"
         super().__init__(
             cause.errno,
-            f"Could not write {path}: {cause.strerror or cause}. Earlier checkpoints are whole: "
-            "free some space or fix the folder, then resume",
+            f"Could not write {path}: {str(cause.strerror or cause).rstrip('.')}. Earlier checkpoints are "
+            f"whole: {fix}, then resume",
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -67,15 +69,17 @@ def save_with_checksums(checkpoint: dict[str, Any], file: IO[bytes]) -> None:
         torch.serialization.set_crc32_options(checksums)
 
 
-def find_damage(path: Path) -> str | None:
+def find_damage(path: Location) -> str | None:
     """Returns what is wrong with the file, or None. Unlike ``torch.load``, it verifies every checksum."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        with on_disk(path) as file, zipfile.ZipFile(file) as archive:
             if not any(name.endswith("/data.pkl") for name in archive.namelist()):
                 return "it is not a checkpoint"
             # torch can be told to write no checksums.
             has_checksums = any(record.CRC for record in archive.infolist())
             return "its contents fail their checksum" if has_checksums and archive.testzip() else None
+    except StorageError:
+        raise
     except PermissionError as error:
         raise Refused(f"{path} cannot be read: {error.strerror}. Fix its permissions.") from None
     except Exception:
@@ -83,18 +87,26 @@ def find_damage(path: Path) -> str | None:
         return "it is cut short, or is not a checkpoint"
 
 
-def peek(path: Path, weights_only: bool) -> dict[str, Any]:
+def peek(path: Location, weights_only: bool) -> dict[str, Any]:
     """Returns the file's contents in the present format, with its tensors memory-mapped.
 
     Raises:
         Refused: If the file is damaged or too new, or holds Python objects although ``weights_only`` is set.
     """
+    # A mapping outlives the temporary copy of a remote file.
+    with on_disk(path) as file:
+        checkpoint = _load(file, path, weights_only)
+    _check_nesting(checkpoint, path)
+    return versions.migrate(checkpoint, path)
+
+
+def _load(file: Path, path: Location, weights_only: bool) -> Any:
     try:
-        checkpoint = torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
+        return torch.load(file, map_location="cpu", mmap=True, weights_only=weights_only)
     except pickle.UnpicklingError as error:
         if not weights_only:
             raise
-        names = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+        names = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(file))
         raise Refused(
             f"{path} holds Python objects ({names}), and loading those can run code. If you trust the file, "
             "set checkpoint.trust=true, or pass weights_only=False to the Trainer's method."
@@ -103,11 +115,9 @@ def peek(path: Path, weights_only: bool) -> dict[str, Any]:
         raise Refused(
             f"{path} is damaged: torch cannot read it. Resume from an earlier checkpoint."
         ) from error
-    _check_nesting(checkpoint, path)
-    return versions.migrate(checkpoint, path)
 
 
-def _check_nesting(checkpoint: Any, path: Path) -> None:
+def _check_nesting(checkpoint: Any, path: Location) -> None:
     """Refuses a tiny file that would take forever to walk. Pickle stores a repeated container only once."""
     sizes: dict[int, int] = {}
     repeated = 0

@@ -24,7 +24,8 @@ from trainer.chain.errors import Problems, suggest
 from trainer.chain.resolve import mesh_problems
 from trainer.engine.checkpoint import deferred_state
 from trainer.engine.checkpoint.async_writer import AsyncWriter
-from trainer.engine.checkpoint.io import CheckpointNotWritten, SafeCheckpointIO
+from trainer.engine.checkpoint.io import CheckpointNotWritten, SafeCheckpointIO, is_web_address
+from trainer.engine.checkpoint.remote import location
 from trainer.engine.checkpoint.sharded.load import open_folder, parameters_hidden
 from trainer.engine.distributed.buffers import broadcast_named
 from trainer.engine.distributed.network import choose_gloo_interface
@@ -300,10 +301,12 @@ class ProcessStrategy(DDPStrategy):
         return super().all_gather(tensor, group or self.ranks.group, sync_grads)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        module, path, safe = self.lightning_module, Path(checkpoint_path), weights_only is not False
+        if self.has_io_plugin or is_web_address(checkpoint_path):
+            return super().load_checkpoint(checkpoint_path, weights_only)
+        module, path, safe = self.lightning_module, location(checkpoint_path), weights_only is not False
         assert module is not None
         defers = deferred.applies_to(module)
-        if self.has_io_plugin or not (path.is_dir() or (defers and path.is_file())):
+        if not (path.is_dir() or (defers and path.is_file())):
             return super().load_checkpoint(checkpoint_path, weights_only)
         if path.is_dir():
             checkpoint = open_folder(path, self.world, safe, module, self.splits_weights or defers)

@@ -4,7 +4,7 @@ Large tensors are in ``torch.distributed.checkpoint``'s format. ``meta.pt`` hold
 reference in place of each of them, ``rank-R.pt`` a rank's own state, and ``manifest.json`` the checksums.
 """
 
-import json
+import io
 import pickle
 import warnings
 import zlib
@@ -18,10 +18,10 @@ from torch import Tensor
 
 from trainer.chain import Refused
 from trainer.chain.distributed.group import Ranks
+from trainer.engine.checkpoint.remote import MANIFEST, Location, RemotePath, StorageError
+from trainer.engine.checkpoint.sharded.manifest import INDEX, META_FILE, BadManifest, Manifest
+from trainer.engine.checkpoint.sharded.remote_files import RemoteFiles
 
-META_FILE = "meta.pt"
-MANIFEST = "manifest.json"
-INDEX = ".metadata"
 _READ_BYTES = 1 << 22
 
 
@@ -30,7 +30,7 @@ def rank_file(rank: int) -> str:
     return f"rank-{rank}.pt"
 
 
-def size_and_checksum(path: Path) -> list[int]:
+def size_and_checksum(path: Location) -> list[int]:
     """Returns a file's size in bytes and its CRC-32."""
     size = checksum = 0
     with path.open("rb") as file:
@@ -48,32 +48,41 @@ def manifest_entries(folder: Path, rank: int) -> dict[str, list[int]]:
     return {path.name: size_and_checksum(path) for pattern in patterns for path in folder.glob(pattern)}
 
 
-def find_damage(folder: Path, rank: int = 0, size: int = 1) -> str | None:
+def find_damage(folder: Location, rank: int = 0, size: int = 1) -> str | None:
     """Returns what is wrong with the folder, or None. Each of ``size`` ranks verifies some of the files."""
+    name = MANIFEST
     try:
-        manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
-        if not {META_FILE, INDEX} <= manifest.keys():
-            return f"{MANIFEST} is unreadable"
-        for name in sorted(manifest)[rank::size]:
-            if size_and_checksum(folder / name) != manifest[name]:
+        manifest = Manifest.read(folder)
+        for name in sorted(manifest.files)[rank::size]:
+            if size_and_checksum(manifest.files_in(folder) / name) != manifest.files[name]:
                 return f"{name} fails its checksum"
+    except StorageError:
+        raise
     except PermissionError as error:
         raise Refused(f"{error.filename} cannot be read: {error.strerror}. Fix its permissions.") from None
-    except OSError as error:
-        return f"{Path(error.filename or folder).name} is missing or unreadable"
-    except (ValueError, AttributeError):
+    except OSError:
+        return f"{name} is missing or unreadable"
+    except BadManifest:
         return f"{MANIFEST} is unreadable"
     return None
 
 
-def write_tensors(tensors: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> None:
-    """Writes each rank's shards. Where several ranks hold the same values, the lowest one writes them."""
+def write_tensors(
+    tensors: Mapping[str, Tensor], folder: Location, ranks: Ranks, store: RemoteFiles | None = None
+) -> None:
+    """Writes each rank's shards. Where several ranks hold the same values, the lowest one writes them.
+
+    A remote ``folder`` is written through ``store``.
+    """
+    writer = _Writer(str(folder), sync_files=store is None)
+    if store is not None:
+        writer.fs, writer.path = store, str(folder)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")
             dcp.save(
                 dict(tensors),
-                storage_writer=_Writer(folder),
+                storage_writer=writer,
                 planner=dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True),
                 process_group=ranks.host_group,
                 no_dist=ranks.size == 1,
@@ -82,7 +91,7 @@ def write_tensors(tensors: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> 
         raise _causes(error)[0] from None
 
 
-def read_tensors(targets: Mapping[str, Tensor], folder: Path) -> None:
+def read_tensors(targets: Mapping[str, Tensor], folder: Location) -> None:
     """Fills ``targets``, by key. For a DTensor, only stored shards that overlap this rank's are read."""
     reader = Reader(folder)
     try:
@@ -119,10 +128,15 @@ class Reader(dcp.FileSystemReader):
     failure: Exception | None = None
     """Why the index could not be read, which torch 2.11 does not pass on."""
 
+    def __init__(self, folder: Location) -> None:
+        super().__init__(str(folder))
+        self.folder = folder
+        if isinstance(folder, RemotePath):
+            self.fs, self.path = RemoteFiles(), str(folder)
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            with Path(self.path, INDEX).open("rb") as file:
-                return _IndexUnpickler(file).load()
+            return _IndexUnpickler(io.BytesIO((self.folder / INDEX).read_bytes())).load()
         except Exception as error:
             self.failure = error
             raise

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from trainer.chain.distributed import dtensor
 from trainer.chain.trees import Keys, map_leaves
+from trainer.engine.checkpoint.remote import Location
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -24,7 +24,7 @@ _REFERENCE_KEY = "__stored__"
 class LazyTensor:
     """A tensor that has not been read yet from a checkpoint folder."""
 
-    folder: Path
+    folder: Location
     key: str
     """Its key in the folder's ``torch.distributed.checkpoint`` files."""
     shape: torch.Size
@@ -50,7 +50,7 @@ def _axes(mesh: DeviceMesh) -> tuple[str, ...]:
     return mesh.mesh_dim_names or tuple(map(str, range(mesh.ndim)))
 
 
-def resolve_references(tree: Any, folder: Path) -> Any:
+def resolve_references(tree: Any, folder: Location) -> Any:
     """Returns ``tree`` with a ``LazyTensor`` in place of each ``reference``."""
 
     def is_reference(value: Any) -> bool:
@@ -107,7 +107,7 @@ class TensorReader:
     def __init__(self, meshes: Sequence[DeviceMesh] = (), on_host: bool = False) -> None:
         self.meshes = meshes
         self.on_host = on_host
-        self.targets: dict[Path, dict[str, Tensor]] = {}
+        self.targets: dict[Location, dict[str, Tensor]] = {}
 
     def allocate(self, value: Any, weight: Tensor | None = None) -> Any:
         """Returns the tensor for a saved ``value``. Anything that is no tensor is returned as it is.

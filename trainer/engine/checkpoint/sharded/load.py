@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -22,6 +21,8 @@ from trainer.engine.checkpoint.sharded.lazy_tensor import (
     read_unsharded,
     resolve_references,
 )
+from trainer.engine.checkpoint.sharded.manifest import META_FILE, BadManifest, Manifest
+from trainer.engine.checkpoint.remote import Location, RemotePath
 
 
 @contextmanager
@@ -37,11 +38,16 @@ def parameters_hidden(module: nn.Module) -> Iterator[None]:
             submodule._parameters = parameters
 
 
-def peek_folder(folder: Path, weights_only: bool) -> State:
+def peek_folder(folder: Location, weights_only: bool) -> State:
     """Returns the checkpoint in ``folder``, with a ``LazyTensor`` for each of its large tensors."""
     # It imports torch.distributed.checkpoint, which is slow.
-    from trainer.engine.checkpoint.sharded.folder_format import META_FILE, rank_file
+    from trainer.engine.checkpoint.sharded.folder_format import rank_file
 
+    if isinstance(folder, RemotePath) or not (folder / META_FILE).exists():
+        try:
+            folder = Manifest.read(folder).files_in(folder)
+        except (FileNotFoundError, BadManifest) as error:
+            raise Refused(f"{folder} is damaged, or is not a checkpoint. Name another one.") from error
     meta = torch_file.copy_to_memory(torch_file.peek(folder / META_FILE, weights_only))
     checkpoint = resolve_references(meta, folder)
     if count := checkpoint["chain"].pop("rank_files"):
@@ -54,7 +60,7 @@ def peek_folder(folder: Path, weights_only: bool) -> State:
 
 
 def open_folder(
-    folder: Path, ranks: Ranks, weights_only: bool, module: nn.Module, splits_weights: bool
+    folder: Location, ranks: Ranks, weights_only: bool, module: nn.Module, splits_weights: bool
 ) -> State:
     """Verifies and reads a checkpoint folder. All ranks call this.
 

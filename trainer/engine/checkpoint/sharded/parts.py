@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
-from trainer.chain import Refused
 from trainer.chain.distributed import dtensor
 from trainer.chain.distributed.group import Ranks
 from trainer.chain.runtime import State
 from trainer.chain.trees import Keys, flatten, map_leaves, merge_into
 from trainer.engine.checkpoint.parameter_names import names_by_index
+from trainer.engine.checkpoint.remote import Location, location
 from trainer.engine.checkpoint.sharded.lazy_tensor import reference
 
 Names = list[dict[Any, str]]
 """For each optimizer, the parameters' names by their numbers."""
 
 
-def prepare_rank_files(checkpoint: State, path: str | Path, ranks: Ranks) -> State:
+def prepare_rank_files(checkpoint: State, path: str | Location, ranks: Ranks) -> State:
     """Returns what this rank writes, for ``write_folder``. All ranks call this.
 
     Args:
@@ -29,9 +29,8 @@ def prepare_rank_files(checkpoint: State, path: str | Path, ranks: Ranks) -> Sta
         path: Where it goes. The path of rank 0 counts.
         ranks: All ranks.
     """
-    if "://" in str(path):
-        raise Refused(f"{path}: a sharded checkpoint is a folder on a disk that all nodes share. Name one.")
-    target = Path(ranks.broadcast_object(os.path.abspath(path)))
+    target = location(path)
+    target = ranks.broadcast_object(Path(os.path.abspath(target)) if isinstance(target, Path) else target)
     rank_state = checkpoint["chain"].pop("ranks", [None])[0]
     states, members = checkpoint.get("optimizer_states", ()), checkpoint["chain"].get("members")
     names = [names_by_index(state, members[number] if members else []) for number, state in enumerate(states)]
