@@ -35,6 +35,7 @@ trainer:
   matmul_precision: highest  # high lets a GPU use TF32
 
 checkpoint:
+  url: null
   every_n_steps: null
   every_minutes: 10
   keep: 3

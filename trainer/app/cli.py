@@ -150,7 +150,7 @@ class _TaskFunction:
         if settings.command in COMMANDS_ON_A_RUN:
             from trainer.app.commands.use_run import use_run
 
-            return use_run(saved_config, settings)
+            return use_run(saved_config, settings, folder)
         from trainer.app.commands.job import run_job
 
         launch = find_launch_environment(settings.cluster, settings.trainer.num_nodes)
@@ -260,6 +260,9 @@ class Command:
 
     def _start(self) -> int:
         """Runs one job or a sweep, and returns the exit code."""
+        for key in ("hydra.run.dir", "hydra.sweep.dir"):
+            if "://" in (self.given(key) or ""):
+                raise Refused(f"{key} must be a folder on a disk. For object storage, set checkpoint.url.")
         task = _TaskFunction(self.saved, self.run_name, self.primary)
         config = self.hydra.config_loader.load_configuration(self.name, self.overrides, RunMode.MULTIRUN)
         if config.hydra.mode == RunMode.MULTIRUN:

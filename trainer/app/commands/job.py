@@ -29,6 +29,8 @@ from trainer.app.run.resume import AUTO, Source, check_config_changes, differenc
 from trainer.chain import Refused
 from trainer.engine.callbacks import signals
 from trainer.engine.callbacks.progress import format_metrics
+from trainer.engine.checkpoint.remote import StorageError, location
+from trainer.engine.checkpoint.transfer import holds_checkpoint
 from trainer.engine.distributed.network import shared_interface
 
 log = logging.getLogger("trainer")
@@ -200,16 +202,30 @@ def _summary_version(folder: RunFolder) -> tuple[int, int] | None:
 def _prepare(saved_config: SavedConfig, settings: Settings, folder: RunFolder) -> Job:
     """Finds the checkpoint to resume from, and refuses a job that would overwrite another run."""
     source = None
+    url = saved_config.checkpoint_url(folder.path)
+    store = location(url) if url else None
+    store_in_use = store is not None and holds_checkpoint(store)
     if settings.resume == AUTO:
-        source = Source(folder, None) if folder.has_checkpoint else None
-        if source is None:
-            log.info(f"{folder} holds no checkpoint, so the run starts from the beginning.")
+        if folder.has_checkpoint:
+            source = Source(folder, None)
+        elif store_in_use:
+            source = Source(None, None, store=store)
+        else:
+            log.info(f"{store or folder} holds no checkpoint, so the run starts from the beginning.")
     elif settings.resume is not None:
         source = Source.named(settings.resume)
+    if source is not None and source.store == folder.find_checkpoints():
+        source = replace(source, folder=folder)
     in_place = source is not None and source.folder is not None and source.folder.path.samefile(folder.path)
     if folder.has_checkpoint and not in_place:
         raise Refused(
             f"{folder} already holds a run. Continue it with resume={folder}, or set another hydra.run.dir."
+        )
+    # A fork would overwrite the checkpoints of the run that it comes from.
+    is_fork = source is not None and source.folder is not None and not in_place
+    if store_in_use and (source is None or is_fork or source.checkpoint_folder() != store):
+        raise Refused(
+            f"checkpoint.url: {url} already holds a run. Continue it with resume={url}, or set another URL."
         )
     if folder.config.exists() and not folder.holds_run:
         raise Refused(f"{folder.config} is not a run's, and would be overwritten. Set another hydra.run.dir.")
@@ -262,8 +278,10 @@ def _report_outcome(job: Job, outcome: Outcome, started: bool) -> None:
         log.info(f"Stopped by a signal {when} ({signal_name(outcome.signal)}).")
     else:
         log.error(outcome.message)
-    if started and outcome.status != "finished" and folder.has_checkpoint:
-        log.info(f"To resume: {resume_command(folder)}")
+    # A store that cannot be reached may be why the run has ended.
+    with suppress(StorageError):
+        if started and outcome.status != "finished" and folder.has_checkpoint:
+            log.info(f"To resume: {resume_command(folder)}")
     if started:
         log_to(None)
     elif outcome.status == "failed":

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
@@ -40,6 +41,7 @@ from trainer.engine.callbacks.supervisor import Supervisor, strategy_of
 from trainer.engine.callbacks.throughput import Throughput
 from trainer.engine.callbacks.token_counter import TokenCounter
 from trainer.engine.checkpoint.async_writer import AsyncWriter
+from trainer.engine.checkpoint.remote import location
 from trainer.engine.lightning.packages import in_either
 from trainer.engine.lightning.supervision import leave_signals_alone
 
@@ -64,16 +66,16 @@ def train(job: Job, context: RankContext, callbacks: Sequence[pl.Callback] = ())
 
 def _fit(job: Job, settings: Settings, context: RankContext, callbacks: Sequence[pl.Callback]) -> None:
     checkpoint = job.checkpoint
-    if checkpoint is not None and context.topology.nodes > 1:
+    if isinstance(checkpoint, Path) and context.topology.nodes > 1:
         checkpoint = bring_to_every_node(checkpoint, context.topology, context.ranks, context.scratch)
     check_targets(settings)
     blocks = build_blocks(settings)
     sharded = any(block.splits() for block in blocks)
-    if context.topology.nodes > 1 and sharded:
+    if settings.checkpoint.url or (context.topology.nodes > 1 and sharded):
         # Imported here, because torch.distributed.checkpoint is slow to import and few runs need it.
         from trainer.engine.checkpoint.sharded.save import check_shared
 
-        check_shared(job.folder.checkpoints, context.ranks)
+        check_shared(location(settings.checkpoint.url or job.folder.checkpoints), context.ranks)
     task, data = build_task(settings, context.ranks, context.local_rank)
     job.initial_state = context.ranks.broadcast_object(initial_state_digest(task))
     _check_task_changes(job)

@@ -17,14 +17,17 @@ from trainer.app.launch.topology import plan_topology
 from trainer.app.run.folder import RunFolder
 from trainer.app.run.resume import Source, differences
 from trainer.chain import Refused
+from trainer.engine.checkpoint.remote import Location
 
 log = logging.getLogger("trainer")
 
 _COMMANDS = {"eval": evaluate, "predict": predict, "export": export}
 
 
-def use_run(saved_config: SavedConfig, settings: Settings) -> Outcome:
+def use_run(saved_config: SavedConfig, settings: Settings, new_folder: RunFolder | None = None) -> Outcome:
     """Runs ``settings.command`` on the run that ``settings.run`` names, and returns how it ended.
+
+    The results go to that run's folder, or to ``new_folder`` if it is named by its place in object storage.
 
     Raises:
         Refused: If the overrides change the model, or ask for processes that the command cannot use.
@@ -38,7 +41,10 @@ def use_run(saved_config: SavedConfig, settings: Settings) -> Outcome:
             raise Refused(
                 f"{changed[0]} cannot change: the saved weights belong to the run's model. Leave it out."
             )
-    folder = source.folder or RunFolder(checkpoint.parent)
+    if isinstance(checkpoint, Path):
+        folder = source.folder or RunFolder(checkpoint.parent)
+    else:
+        folder = source.folder or new_folder or RunFolder(Path.cwd())
     topology = plan_topology(settings, None)
     if settings.command != "eval" and topology.world_size > 1:
         raise Refused(f"trainer.devices: command={settings.command} runs in one process. Leave it out.")
@@ -49,7 +55,7 @@ def use_run(saved_config: SavedConfig, settings: Settings) -> Outcome:
     return outcome
 
 
-def _run_command(settings: Settings, checkpoint: Path, folder: RunFolder, context: RankContext) -> None:
+def _run_command(settings: Settings, checkpoint: Location, folder: RunFolder, context: RankContext) -> None:
     run = TrainedRun(settings, checkpoint, folder, context)
     try:
         _COMMANDS[settings.command](run)

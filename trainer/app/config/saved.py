@@ -91,6 +91,18 @@ class SavedConfig:
         """Returns the config with ``folder`` in place of ``RUN_FOLDER``."""
         return map_strings(self.config, lambda _, text: text.replace(RUN_FOLDER, str(folder)))
 
+    def checkpoint_url(self, folder: object) -> str | None:
+        """Returns ``checkpoint.url`` for a run in ``folder``."""
+        url = value_at(self.config, ("checkpoint", "url"))
+        return url.replace(RUN_FOLDER, str(folder)) if isinstance(url, str) else None
+
+    def with_checkpoint_url(self, url: str | None) -> "SavedConfig":
+        """Returns a copy whose ``checkpoint.url`` is ``url``, and follows no other key."""
+        section = self.config.get("checkpoint")
+        config = {**self.config, "checkpoint": (section if isinstance(section, dict) else {}) | {"url": url}}
+        references = [entry for entry in self.references if entry[0] != ["checkpoint", "url"]]
+        return replace(self, config=config, references=references)
+
     def _inputs_of_auto(self) -> Config:
         return {
             "auto": self.config["strategy"].get("auto"),

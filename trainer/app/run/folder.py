@@ -21,6 +21,8 @@ from trainer.app.config.start_folder import start_folder
 from trainer.app.config.yaml_files import read_text
 from trainer.chain import Refused
 from trainer.engine.checkpoint import atomic
+from trainer.engine.checkpoint.remote import Location, location
+from trainer.engine.checkpoint.transfer import holds_checkpoint
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningDataModule
@@ -49,8 +51,21 @@ class RunFolder:
         return str(self.path.relative_to(start) if self.path.is_relative_to(start) else self.path)
 
     @property
+    def checkpoint_url(self) -> str | None:
+        """The ``checkpoint.url`` that the run last had."""
+        url = read_json(self.origin).get("checkpoint_url")
+        return url if isinstance(url, str) else None
+
+    def find_checkpoints(self) -> Location:
+        """Returns where the run's checkpoints are. A folder from elsewhere must not choose a store to use."""
+        url = self.checkpoint_url
+        if url and self.is_in_place() and holds_checkpoint(location(url)):
+            return location(url)
+        return self.checkpoints
+
+    @property
     def has_checkpoint(self) -> bool:
-        return any(self.checkpoints.glob("*.ckpt"))
+        return holds_checkpoint(self.find_checkpoints())
 
     @property
     def holds_run(self) -> bool:
@@ -142,6 +157,8 @@ class RunFolder:
         """Writes config.yaml, and beside it the other fields of ``saved_config``."""
         config = OmegaConf.create(escaped(saved_config.with_run_folder(self.path)))
         origin = {key: value for key, value in asdict(saved_config).items() if key != "config"}
+        if url := saved_config.checkpoint_url(self.path):
+            origin["checkpoint_url"] = url
         atomic.write_text(self.config, OmegaConf.to_yaml(config))
         write_json(self.origin, {**origin, "folder": str(self.path)})
 

@@ -23,6 +23,7 @@ from trainer.engine.callbacks.progress import Meter, total_steps
 from trainer.engine.callbacks.supervisor import Supervisor
 from trainer.engine.callbacks.throughput import Throughput
 from trainer.engine.checkpoint import atomic
+from trainer.engine.checkpoint.remote import Location
 from trainer.engine.checkpoint.serialize import plain
 from trainer.engine.strategy import ChainStrategy
 
@@ -38,7 +39,7 @@ class Job:
     saved_config: SavedConfig
     """The job's config, in the form that it will be saved in."""
     folder: RunFolder
-    checkpoint: Path | None = None
+    checkpoint: Location | None = None
     """The checkpoint to resume from."""
     forked_from: RunFolder | None = None
     """The run whose history and best checkpoint a new folder starts with."""

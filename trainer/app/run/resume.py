@@ -14,6 +14,8 @@ from trainer.app.config.schema import COMMANDS_ON_A_RUN, Config
 from trainer.app.run.folder import RunFolder
 from trainer.chain import Refused
 from trainer.chain.errors import Problems, suggest
+from trainer.engine.checkpoint.remote import Location, RemotePath, location
+from trainer.engine.checkpoint.transfer import holds_checkpoint
 
 AUTO = "auto"
 
@@ -36,15 +38,20 @@ class Source:
 
     folder: RunFolder | None
     """None for a checkpoint that lies outside any run."""
-    file: Path | None
+    file: Location | None
     """None for the folder's newest."""
     key: str = "resume"
     """The config key, for messages."""
+    store: Location | None = None
+    """The place in object storage that holds the checkpoints, if that was named and not a run's folder."""
 
     @classmethod
     def named(cls, text: str, key: str = "resume") -> "Source":
         """Interprets the path ``text``, the value of ``key``. Raises ``Refused`` if it has no checkpoint."""
-        path = Path(os.path.abspath(os.path.expanduser(text)))
+        named = location(text)
+        if isinstance(named, RemotePath):
+            return cls._in_store(named, key)
+        path = Path(os.path.abspath(os.path.expanduser(named)))
         if (path.suffix == ".ckpt" and path.exists()) or path.is_file():
             owners = [RunFolder(parent.parent) for parent in path.parents[:2] if parent.name == "checkpoints"]
             return cls(next((owner for owner in owners if owner.summary.exists()), None), path, key)
@@ -58,11 +65,33 @@ class Source:
                 fix += f", or repeat its command with resume=auto hydra.sweep.dir={text}"
             raise Refused(f"{key}: {text} is a sweep. {fix}.")
         if not folder.has_checkpoint:
+            if folder.checkpoint_url and not folder.is_in_place():
+                raise Refused(
+                    f"{key}: {text} was written elsewhere, and kept its checkpoints in object storage. To "
+                    f"use those, set {key}={folder.checkpoint_url}"
+                )
             fix = "Name a run's folder or a checkpoint."
             if key == "resume":
                 fix += " To start when there is none, use resume=auto with hydra.run.dir."
             raise Refused(f"{key}: {text} holds no checkpoint. {fix}")
         return cls(folder, None, key)
+
+    @classmethod
+    def _in_store(cls, path: RemotePath, key: str) -> "Source":
+        if path.exists():
+            # Checkpoints that a resume has replaced lie one level further down.
+            store = path.parent.parent if path.parent.name.startswith("replaced-") else path.parent
+            return cls(None, path, key, store)
+        if not holds_checkpoint(path):
+            fix = "Name a run's checkpoint.url, or a checkpoint under it."
+            if key == "resume":
+                fix += " To start when there is none, use resume=auto with checkpoint.url."
+            raise Refused(f"{key}: {path} holds no checkpoint. {fix}")
+        return cls(None, None, key, path)
+
+    def checkpoint_folder(self) -> Location | None:
+        """Returns where the run keeps its checkpoints, or None for a checkpoint outside any run."""
+        return self.store if self.folder is None else self.folder.find_checkpoints()
 
     def saved_config(self, trust: bool) -> SavedConfig | None:
         """Returns the saved config, or None for a checkpoint that another program wrote."""
@@ -73,24 +102,25 @@ class Source:
         saved = read_record(self.checkpoint(), trust).get("recipe")
         return SavedConfig(**saved) if saved else None
 
-    def checkpoint(self) -> Path:
+    def checkpoint(self) -> Location:
         """Returns the checkpoint's path. A damaged newest one is passed over for the one before it."""
         from trainer.engine.checkpoint.io import find_damage
         from trainer.engine.checkpoint.manager import CheckpointManager
 
+        folder = self.checkpoint_folder()
         if self.file is None:
-            assert self.folder is not None
-            return CheckpointManager(self.folder.checkpoints).newest_intact()
+            assert folder is not None
+            return CheckpointManager(folder).newest_intact()
         if damage := find_damage(self.file):
-            if self.folder is not None and self.file == CheckpointManager(self.folder.checkpoints).last:
-                return CheckpointManager(self.folder.checkpoints).newest_intact()
+            if folder is not None and self.file == CheckpointManager(folder).last:
+                return CheckpointManager(folder).newest_intact()
             raise Refused(
                 f"{self.key}: {self.file} is damaged: {damage}. Name another checkpoint, or a run's folder."
             )
         return self.file
 
 
-def read_record(checkpoint: Path, trust: bool) -> dict[str, Any]:
+def read_record(checkpoint: Location, trust: bool) -> dict[str, Any]:
     """Returns what a checkpoint records about its run, with its ``step`` and ``epoch``. No tensor is read."""
     from trainer.engine.checkpoint.io import peek
 

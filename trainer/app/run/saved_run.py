@@ -39,6 +39,12 @@ class SavedRun:
             return None
         here = os.getcwd()
         folder = source.folder
+        if folder is None or not folder.is_in_place():
+            # A config from elsewhere must not choose the store that this run writes to.
+            saved_config = saved_config.with_checkpoint_url(source.store and str(source.store))
+        elif source.file is not None or saved_config.checkpoint_url(folder.path) is None:
+            # A forked run's copies of checkpoints name its parent's store, and older configs lack the key.
+            saved_config = saved_config.with_checkpoint_url(folder.checkpoint_url)
         paths_from = saved_config.working_folder if _can_enter(saved_config.working_folder) else here
         if folder is not None and folder.is_in_place():
             # A forked run holds copies of its parent's checkpoints, so only the folder's own config counts.
@@ -53,9 +59,8 @@ class SavedRun:
         stayed = paths_from == saved_config.working_folder and _can_enter(saved_config.imports_from)
         code_folder = saved_config.imports_from if stayed else paths_from
         run = folder.path if folder else source.checkpoint().parent
-        foreign = _foreign_folder(
-            run.resolve(), is_own_project=here in (saved_config.working_folder, moved_to)
-        )
+        is_own_project = here in (saved_config.working_folder, moved_to)
+        foreign = _foreign_folder(run.resolve(), is_own_project) if isinstance(run, Path) else None
         return cls(saved_config, _unless_here(paths_from), False, code_folder, foreign)
 
     @classmethod

@@ -1,6 +1,5 @@
 """The checkpoint format's version, and the migration from the earlier one."""
 
-from pathlib import Path
 from typing import Any
 
 from trainer.chain import Refused
@@ -17,7 +16,7 @@ _PLACEMENTS_OF_FORMAT_1: dict[str, list[tuple[str, int | None]]] = {
 }
 
 
-def migrate(checkpoint: Any, path: Path) -> Any:
+def migrate(checkpoint: Any, path: object) -> Any:
     """Returns what was loaded from ``path`` in the present format. Other programs' files stay as they are.
 
     Raises:

@@ -17,6 +17,7 @@ from trainer.chain import randomness
 from trainer.chain.distributed.mesh import DATA_AXES
 from trainer.chain.seeds import derive
 from trainer.engine.boundary import BoundaryCallback
+from trainer.engine.checkpoint.remote import location
 from trainer.engine.data.base import ResumableLoader
 from trainer.engine.lightning import results
 from trainer.engine.lightning.host import LoopHost, ResumeHooks, host_of
@@ -248,7 +249,7 @@ class ExactFitLoop(FitLoop):
         """Writes again the checkpoints that were saved before the last hook, unless they were deleted."""
         paths, self._early_saves = self._early_saves, ()
         for path in dict.fromkeys(paths):
-            if self.strategy.world.broadcast_object("://" in path or os.path.exists(path)):
+            if self.strategy.world.broadcast_object(location(path).exists()):
                 self.trainer.save_checkpoint(path, weights_only=False)
 
     def position(self) -> dict[str, Any]:

@@ -111,6 +111,10 @@ class Sweep:
             return None
         monitor = saved_config.config.get("checkpoint", {}).get("monitor")
         folder, requeued = self._take_folder(saved_config, offered, number)
+        if url := saved_config.checkpoint_url(folder.path):
+            # Each job has a place of its own there, named as its folder is.
+            own = "/".join([url.rstrip("/"), self.root.name, *folder.path.relative_to(self.root).parts])
+            saved_config = saved_config.with_checkpoint_url(own)
         row |= {"folder": str(folder.path), "overrides": saved_config.overrides, "monitor": monitor}
         self._report(number, {**row, "status": "failed", "code": 1})
         log.info(f"\nJob {folder}: {' '.join(saved_config.overrides)}")
