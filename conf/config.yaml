@@ -35,7 +35,7 @@ trainer:
   matmul_precision: highest  # high lets a GPU use TF32
 
 checkpoint:
-  url: null
+  url: null  # object storage in place of the run's folder, such as s3://BUCKET/RUN
   every_n_steps: null
   every_minutes: 10
   keep: 3

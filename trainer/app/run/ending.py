@@ -77,8 +77,9 @@ def _higher_limits(reached: str, limits: Config, step: int) -> str:
 
 
 def _explain_early_stop(config: Config, folder: RunFolder, resume: str) -> list[str]:
-    best = folder.checkpoints / "best.ckpt"
-    found = f" The best checkpoint is {folder}/{best.relative_to(folder.path)}" if best.exists() else ""
+    best = folder.find_checkpoints() / "best.ckpt"
+    shown = f"{folder}/{best.relative_to(folder.path)}" if isinstance(best, Path) else best
+    found = f" The best checkpoint is {shown}" if best.exists() else ""
     sections = targets.sections_in("callbacks", config.get("callbacks"))
     removals = [f"{key}=null" for key, section in sections.items() if "EarlyStop" in section["_target_"]]
     if removals:

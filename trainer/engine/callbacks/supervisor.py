@@ -58,7 +58,9 @@ class Supervisor(BoundaryCallback):
         self.requests = requests
         self.source = source
         self.writer = writer or AsyncWriter()
-        self.manager = CheckpointManager(location(policy.url or folder / "checkpoints"), folder / "metrics.csv")
+        self.manager = CheckpointManager(
+            location(policy.url or folder / "checkpoints"), folder / "metrics.csv"
+        )
         self.logger = MetricsLogger(folder / "metrics.csv")
         self.watch = DivergenceWatch()
         self.best: Best | None = None

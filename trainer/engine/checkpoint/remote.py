@@ -93,7 +93,9 @@ class RemotePath:
         except Exception as error:
             # Each store's client has exceptions of its own, such as those for the network and credentials.
             cause = f"{type(error).__name__}: {str(error).rstrip('.')}"
-            raise StorageError(self.url, f"{cause}. Check the URL, the endpoint and the credentials.") from error
+            raise StorageError(
+                self.url, f"{cause}. Check the URL, the endpoint and the credentials."
+            ) from error
 
     def is_file(self) -> bool:
         with suppress(FileNotFoundError), self.accessed() as (file_system, path):

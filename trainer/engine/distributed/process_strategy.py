@@ -4,7 +4,6 @@ import inspect
 import logging
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal, cast
 
 import torch

@@ -5,7 +5,6 @@ resumed run does the work of that stage through Lightning's own methods.
 """
 
 import math
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast

@@ -14,6 +14,7 @@ from trainer.chain.runtime import State
 from trainer.chain.trees import Keys, map_leaves
 from trainer.engine.checkpoint import torch_file
 from trainer.engine.checkpoint.parameter_names import members, names_by_index
+from trainer.engine.checkpoint.remote import Location, RemotePath
 from trainer.engine.checkpoint.sharded.lazy_tensor import (
     LazyTensor,
     TensorReader,
@@ -22,7 +23,6 @@ from trainer.engine.checkpoint.sharded.lazy_tensor import (
     resolve_references,
 )
 from trainer.engine.checkpoint.sharded.manifest import META_FILE, BadManifest, Manifest
-from trainer.engine.checkpoint.remote import Location, RemotePath
 
 
 @contextmanager

@@ -48,7 +48,9 @@ class Manifest(NamedTuple):
 
     def to_text(self) -> str:
         prefix = f"{self.version}/" if self.version else ""
-        return json.dumps({prefix + name: sums for name, sums in self.files.items()}, indent=1, sort_keys=True)
+        return json.dumps(
+            {prefix + name: sums for name, sums in self.files.items()}, indent=1, sort_keys=True
+        )
 
     def files_in(self, folder: Location) -> Location:
         """Returns where the files of the checkpoint at ``folder`` lie."""

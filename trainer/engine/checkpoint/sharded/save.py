@@ -2,8 +2,8 @@
 
 import os
 import uuid
-from collections.abc import Callable
 from collections import ChainMap
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -14,10 +14,10 @@ from trainer.chain.distributed.group import Ranks
 from trainer.chain.runtime import State
 from trainer.engine.checkpoint import atomic, transfer
 from trainer.engine.checkpoint.remote import MANIFEST, Location, RemotePath, StorageError
-from trainer.engine.checkpoint.sharded.manifest import META_FILE, Manifest, new_version
-from trainer.engine.checkpoint.sharded.remote_files import RemoteFiles
 from trainer.engine.checkpoint.sharded import folder_format
+from trainer.engine.checkpoint.sharded.manifest import META_FILE, Manifest, new_version
 from trainer.engine.checkpoint.sharded.parts import prepare_rank_files as prepare_rank_files
+from trainer.engine.checkpoint.sharded.remote_files import RemoteFiles
 from trainer.engine.checkpoint.torch_file import CheckpointNotWritten, save_with_checksums
 
 T = TypeVar("T")
@@ -36,7 +36,9 @@ def write_folder(part: State, ranks: Ranks) -> None:
     write(part, ranks, partial(_run_stage, target, ranks))
 
 
-def _run_stage(target: Location, ranks: Ranks, action: Callable[[], T], rank_zero_only: bool = False) -> list[T]:
+def _run_stage(
+    target: Location, ranks: Ranks, action: Callable[[], T], rank_zero_only: bool = False
+) -> list[T]:
     """Returns every rank's result. A failure on one rank is raised on all, so that none waits for it."""
     result: Any = None
     try:
