@@ -107,7 +107,8 @@ def test_a_model_that_is_never_whole_changes_its_layout_and_exports_from_the_sto
     exported = load_file(store.path / "exported/export/model.safetensors")
     expected = {name.removeprefix("model."): w for name, w in store.checkpoint("plain")["state_dict"].items()}
     torch.testing.assert_close(exported, expected, rtol=0, atol=1e-5)
-    assert "init_from" not in store.run(*gpt, "trainer.max_steps=1", f"init_from={url}").text
+    text = store.run(*gpt, "trainer.max_steps=1", f"init_from={url}").text
+    assert f"took {len(expected)} tensors from {url}" in text and "Found credentials" not in text
 
 
 @pytest.mark.long

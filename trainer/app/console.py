@@ -77,6 +77,7 @@ def start_logging(rank: int = 0) -> None:
     _show_only_warnings(
         "pytorch_lightning", "lightning_fabric", "hydra", "httpx", "httpx2", "huggingface_hub"
     )
+    _show_only_warnings("aiobotocore", "botocore")
     # It sets up its loggers when the user's code imports it.
     register_post_import_hook(
         lambda _: _show_only_warnings("lightning", "lightning.pytorch", "lightning.fabric"), "lightning"
