@@ -76,6 +76,28 @@ def test_a_notebook_forks_its_ranks_unless_told_otherwise(monkeypatch):
         make_trainer(ChainStrategy(start_method="popen"), devices=2)
 
 
+class Failing(Configured):
+    def training_step(self, batch, batch_idx):
+        raise ArithmeticError("the user's own error")
+
+
+@pytest.mark.long
+def test_an_error_in_a_started_rank_reaches_the_caller():
+    trainer = make_trainer(ChainStrategy(start_method="forkserver"), devices=2, max_steps=1)
+    with pytest.raises(Exception, match="the user's own error"):
+        trainer.fit(Failing())
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_the_profiler_has_lightnings_rows_for_loading_batches(exact):
+    rows = []
+    for strategy in ("auto", ChainStrategy(exact_resume=exact)):
+        trainer = make_trainer(strategy, max_epochs=1, profiler="simple")
+        trainer.fit(Configured())
+        rows.append({name for name in trainer.profiler.recorded_durations if name.endswith("_next")})
+    assert len(rows[0]) == 2 and rows[0] == rows[1]
+
+
 class Streamed(Configured):
     def train_dataloader(self):
         return DataLoader(Stream(8), batch_size=2)

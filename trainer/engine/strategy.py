@@ -221,11 +221,11 @@ class ChainStrategy(ProcessStrategy):
         if deferred.applies_to(self._module):
             # The ranks cannot gather the weights for the next Trainer call, so they keep their parts.
             self._left_running = True
-            if self._module.trainer.interrupted:
+            if internals.was_interrupted(self._module):
                 self.close()
             return
         # After a failure the other ranks may be gone, so nothing can be gathered from them.
-        lost = (self.spawns or self.splits_weights) and self._module.trainer.interrupted
+        lost = (self.spawns or self.splits_weights) and internals.was_interrupted(self._module)
         with self.checkpoints.retaining(self.chain, self.spawns) if fitted and not lost else nullcontext():
             self._undo.close()
         super().teardown()

@@ -80,6 +80,11 @@ def validates_by_time(trainer: pl.Trainer) -> bool:
     return trainer._val_check_time_interval is not None  # type: ignore[attr-defined]
 
 
+def was_interrupted(module: pl.LightningModule) -> bool:
+    """Whether the Trainer call has failed. A process that spawns the ranks never attaches its module."""
+    return module._trainer is None or module._trainer.interrupted
+
+
 def data_of(module: pl.LightningModule) -> object:
     """Returns the data of the Trainer's call, which takes the other package's data module for a loader."""
     trainer = module._trainer

@@ -90,7 +90,9 @@ def for_lightning(value: T) -> T:
 
 def extend(value: Any, cls: type[T]) -> T:
     """Gives ``value``, an object that Lightning has built, our subclass ``cls``. Returns ``value``."""
-    value.__class__ = class_like(cls, value)
+    name, value.__class__ = type(value).__name__, class_like(cls, value)
+    # The profiler names its rows after the loops' classes.
+    type(value).__name__ = name
     return value
 
 
