@@ -1,6 +1,6 @@
-"""Classification with one label for each input."""
+"""Classification with one label for each input, or with any number of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, validate_call
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .base import Task, mean_over_targets
-from .batches import call_options, check_purpose, logits_of
+from .batches import call_options, check_purpose, inputs_and_targets, logits_of, set_problem_type
 from .padding import fit_padding
 
 
@@ -16,12 +16,14 @@ class Classification(Task):
     """Trains a classifier with cross-entropy, and logs its loss and accuracy.
 
     A batch is ``(inputs, targets)``, or a mapping of the model's keyword arguments with the targets under
-    ``labels``. Targets are class indices, and -100 is ignored.
+    ``labels``. Targets are class indices, where -100 is ignored, or rows of probabilities.
 
     Args:
         model: Maps a batch of inputs to logits of shape (batch, classes).
         labels: The names of the classes, for predictions. Without them, predictions give the index.
         label_smoothing: As in ``cross_entropy``. It applies in training only.
+        multi_label: Whether an input has any number of labels. Targets then have the shape (batch, classes),
+            the loss is binary cross-entropy, and a label is predicted if its probability is above one half.
     """
 
     @validate_call(config=ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True))
@@ -30,10 +32,14 @@ class Classification(Task):
         model: nn.Module,
         labels: list[str] | None = None,
         label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0,
+        multi_label: bool = False,
     ) -> None:
         super().__init__()
         check_purpose(model, "classification")
+        if multi_label:
+            set_problem_type(model, "multi_label_classification")
         fit_padding(model)
+        self.multi_label = multi_label
         self.model, self.labels, self.label_smoothing = model, labels, label_smoothing
         self._options = call_options(model)
 
@@ -51,35 +57,36 @@ class Classification(Task):
         return logits
 
     def targets_of(self, batch: Any) -> Tensor | None:
-        return _inputs_and_targets(batch)[1]
+        return inputs_and_targets(batch)[1]
 
-    def _loss_and_accuracy(self, batch: Any, smoothing: float = 0.0) -> tuple[Tensor, Tensor, int]:
-        """Also returns the number of targets that the two are means over."""
-        inputs, targets = _inputs_and_targets(batch)
-        if targets is None:
-            raise ValueError(
-                "task: a batch has no targets. Give (inputs, targets), or a mapping with labels."
-            )
+    def _metrics(self, batch: Any, smoothing: float = 0.0) -> tuple[dict[str, Tensor], int]:
+        """The batch's ``loss`` and other metrics, and the number of samples that they are means over."""
+        inputs, targets = inputs_and_targets(batch, needs_targets=True)
+        if self.multi_label:
+            return _multi_label_metrics(self(inputs), targets, smoothing), len(targets)
+        if targets.is_floating_point() and targets.dim() == 2:
+            return _soft_target_metrics(self(inputs), targets, smoothing), len(targets)
         if isinstance(batch, Sequence) and targets.is_floating_point():
             raise ValueError(
-                f"task: the targets are {targets.dtype}. Give each label's index, as an integer."
+                f"task: the targets are {targets.dtype}. Give each label's index, as an integer, or set "
+                "task=regression."
             )
         count = self.count_targets(batch, targets)
         logits = self(inputs)
         total = functional.cross_entropy(logits, targets.long(), reduction="sum", label_smoothing=smoothing)
         correct = (logits.argmax(-1) == targets).sum()
-        return mean_over_targets(total, targets, count), correct / max(1, count), count
+        return {"loss": mean_over_targets(total, targets, count), "accuracy": correct / max(1, count)}, count
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
         """Returns the mean ``loss`` of the batch, and its number of targets as ``weight``."""
-        loss, _, count = self._loss_and_accuracy(batch, self.label_smoothing)
-        self.log("train_loss", loss, batch_size=count)
-        return {"loss": loss, "weight": count}
+        metrics, count = self._metrics(batch, self.label_smoothing)
+        self.log("train_loss", metrics["loss"], batch_size=count)
+        return {"loss": metrics["loss"], "weight": count}
 
     def _evaluate(self, batch: Any, split: str) -> None:
-        loss, accuracy, count = self._loss_and_accuracy(batch)
-        metrics = {f"{split}_loss": loss, f"{split}_accuracy": accuracy}
-        self.log_dict(metrics, batch_size=count, sync_dist=True)
+        metrics, count = self._metrics(batch)
+        named = {f"{split}_{name}": value for name, value in metrics.items()}
+        self.log_dict(named, batch_size=count, sync_dist=True)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         self._evaluate(batch, "val")
@@ -88,18 +95,49 @@ class Classification(Task):
         self._evaluate(batch, "test")
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> list[dict[str, Any]]:
-        """Returns the most likely ``label`` and its ``probability`` for each input of the batch."""
-        inputs, _ = _inputs_and_targets(batch)
+        """Returns the most likely ``label`` and its ``probability`` for each input of the batch.
+
+        Under ``multi_label`` it returns the predicted ``labels``, and each label's ``probability_NAME``.
+        """
+        inputs, _ = inputs_and_targets(batch)
+        if self.multi_label:
+            return [self._label_set(row) for row in self(inputs).sigmoid().tolist()]
         probabilities, indices = self(inputs).softmax(-1).max(-1)
         return [
             {"label": self.labels[index] if self.labels else str(index), "probability": probability}
             for index, probability in zip(indices.tolist(), probabilities.tolist(), strict=True)
         ]
 
+    def _label_set(self, probabilities: list[float]) -> dict[str, Any]:
+        named = dict(zip(self.labels or map(str, range(len(probabilities))), probabilities, strict=True))
+        chosen = "|".join(name for name, probability in named.items() if probability > 0.5)
+        return {"labels": chosen, **{f"probability_{name}": value for name, value in named.items()}}
 
-def _inputs_and_targets(batch: Any) -> tuple[Any, Tensor | None]:
-    if isinstance(batch, Mapping):
-        return {name: value for name, value in batch.items() if name != "labels"}, batch.get("labels")
-    if isinstance(batch, Sequence):
-        return batch[0], batch[1] if len(batch) > 1 else None
-    return batch, None
+
+def _check_rows(logits: Tensor, targets: Tensor, fix: str) -> None:
+    if logits.shape != targets.shape:
+        shapes = f"{tuple(targets.shape)}, and the logits {tuple(logits.shape)}"
+        raise ValueError(f"task: the targets have the shape {shapes}. {fix}")
+
+
+def _soft_target_metrics(logits: Tensor, targets: Tensor, smoothing: float) -> dict[str, Tensor]:
+    _check_rows(logits, targets, "Give each label's index, or a probability for each class.")
+    return {
+        "loss": functional.cross_entropy(logits, targets.float(), label_smoothing=smoothing),
+        "accuracy": (logits.argmax(-1) == targets.argmax(-1)).float().mean(),
+    }
+
+
+def _multi_label_metrics(logits: Tensor, targets: Tensor, smoothing: float) -> dict[str, Tensor]:
+    """``accuracy`` asks for all of a sample's labels to be right. ``f1`` is the mean of the samples' F1."""
+    _check_rows(
+        logits, targets, "task.multi_label needs a 0 or 1 for each class, as data=labelled_text gives."
+    )
+    predicted, true = logits > 0, targets > 0.5
+    sizes, shared = predicted.sum(-1) + true.sum(-1), (predicted & true).sum(-1)
+    smoothed = targets.float() * (1 - smoothing) + smoothing / 2
+    return {
+        "loss": functional.binary_cross_entropy_with_logits(logits, smoothed),
+        "accuracy": (predicted == true).all(-1).float().mean(),
+        "f1": (2 * shared / sizes.clamp(min=1)).masked_fill(sizes == 0, 1).mean(),
+    }

@@ -55,6 +55,22 @@ def generate(
     return [token for token in text[len(tokens) :] if token not in stop]
 
 
+@torch.no_grad()
+def generate_from_source(
+    task: Any, tokens: list[int], count: int, temperature: float, stop: Collection[int]
+) -> list[int]:
+    """Returns what a Hugging Face encoder-decoder writes for ``tokens``. The arguments are ``generate``'s."""
+    model = task.model
+    if not hasattr(model, "generation_config"):
+        raise ValueError(f"task: {type(model).__name__} cannot generate. Prediction needs model=hf_seq2seq.")
+    # A decoder with learned positions has none beyond this.
+    count = min(count, getattr(model.config, "max_position_embeddings", None) or count)
+    with _evaluating(task):
+        source = torch.tensor([tokens], device=task.device)
+        written = _generate_with_transformers(model, source, count, temperature, stop)
+    return [token for token in written if token not in stop]
+
+
 @contextmanager
 def _evaluating(task: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in task.modules()}
@@ -117,6 +133,8 @@ def _generate_with_transformers(
         use_cache=True,
         eos_token_id=list(stop) or None,
         pad_token_id=min(stop, default=None),
+        decoder_start_token_id=own.decoder_start_token_id,
+        bos_token_id=own.bos_token_id,
     )
     try:
         output = model.generate(
@@ -126,4 +144,5 @@ def _generate_with_transformers(
         )
     finally:
         model.generation_config = own
-    return output[0, prompt.shape[1] :].tolist()
+    # An encoder-decoder's output starts with the decoder's start token, and not with the prompt.
+    return output[0, 1 if model.config.is_encoder_decoder else prompt.shape[1] :].tolist()

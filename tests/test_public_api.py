@@ -35,6 +35,10 @@ RELEASED_NAMES = {
     # The targets that saved configs hold.
     "trainer.engine.schedules": "Constant Cosine Linear",
     "trainer.tasks.classification": "Classification",
+    "trainer.tasks.model_loss": "ModelLoss",
+    "trainer.tasks.regression": "Regression",
+    "trainer.tasks.seq2seq": "Seq2Seq",
+    "trainer.tasks.data.pairs": "Pairs",
     "trainer.tasks.language_model": "LanguageModel",
     "trainer.tasks.data.idx": "Idx",
     "trainer.tasks.data.image_folder": "ImageFolder",
@@ -42,7 +46,7 @@ RELEASED_NAMES = {
     "trainer.tasks.data.text": "Text",
     "trainer.tasks.models.cnn": "CNN",
     "trainer.tasks.models.gpt": "GPT GPTClassifier",
-    "trainer.tasks.models.huggingface": "causal_lm classifier",
+    "trainer.tasks.models.huggingface": "causal_lm classifier seq2seq",
     "trainer.tasks.models.resnet": "ResNet",
     "trainer.tasks.models.timm": "classifier",
 }

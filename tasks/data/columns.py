@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,11 @@ def normalize_name(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", name.casefold()).strip()
 
 
+def is_flat_list(value: object) -> bool:
+    """Whether ``value`` is a list of texts, numbers or truth values."""
+    return isinstance(value, list) and all(isinstance(item, str | int | float) for item in value)
+
+
 @dataclass
 class Columns:
     """The columns to read from one file.
@@ -23,15 +29,22 @@ class Columns:
         key: The config key that names the file, for error messages.
         path: The file.
         wanted: Each column's name, or its position from 1, by config key. The text is first, then any label.
+        list_keys: The keys of the columns in which a value may be a list. It is read as its JSON.
     """
 
     key: str
     path: Path
     wanted: dict[str, str | int]
+    list_keys: Collection[str] = ()
 
     def error(self, line: int, problem: str) -> ValueError:
         """Returns an error that names the key, the file and ``line``, followed by ``problem``."""
         return ValueError(f"{self.key}: {self.path}, line {line}, {problem}")
+
+    def several_values(self, key: str) -> str:
+        """Returns the problem of a row that has a list or an object in the column that ``key`` names."""
+        fix = "set task.multi_label=true" if key == "data.label_column" and not self.list_keys else ""
+        return f"has several values for {self.wanted[key]}. Give one, or {fix or f'change {key}'}."
 
     def find_in(self, names: list[str], line: int) -> list[int | None]:
         """Returns the index of each wanted column among the ``names`` on ``line``, or None if absent."""

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from .columns import Columns, Row, normalize_name
+from .columns import Columns, Row, is_flat_list, normalize_name
 from .files import abbreviate
 
 # Objects become tuples of pairs, so that a repeated key is noticed. Numbers stay as they were written.
@@ -24,8 +24,10 @@ def json_rows(text: str, columns: Columns) -> Iterator[Row]:
         values = []
         for key, index in zip(columns.wanted, columns.find_in(names, line), strict=True):
             name, value = ("", None) if index is None else pairs[index]
+            if key in columns.list_keys and is_flat_list(value):
+                value = json.dumps(value, ensure_ascii=False)
             if isinstance(value, list | tuple):
-                raise columns.error(line, f"has several values for {name}. Give one, or change {key}.")
+                raise columns.error(line, columns.several_values(key))
             value = json.dumps(value) if isinstance(value, bool) else value or ""
             if re.search("[\ud800-\udfff]", value):
                 raise columns.error(

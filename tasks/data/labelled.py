@@ -1,4 +1,4 @@
-"""The base of all datamodules whose samples have one label each."""
+"""The base of all datamodules whose samples have labels."""
 
 import logging
 from collections.abc import Sequence
@@ -49,13 +49,13 @@ class Labelled(Splits):
         """Returns the samples in the file or folder ``path``, which the config key ``key`` names."""
         raise NotImplementedError
 
-    def dataset(self, inputs: Any, indices: Sequence[int], targets: Sequence[int], training: bool) -> Dataset:
+    def dataset(self, inputs: Any, indices: Sequence[int], targets: Sequence[Any], training: bool) -> Dataset:
         """Makes the dataset of one split.
 
         Args:
             inputs: The ``inputs`` of the samples that ``read`` returned.
             indices: Which of them are in the split.
-            targets: The class index for each of ``indices``.
+            targets: The target for each of ``indices``.
             training: Whether this is the training split, which may be augmented.
 
         Returns:
@@ -66,6 +66,18 @@ class Labelled(Splits):
     def parts_in(self, path: Path) -> dict[str, Path]:
         """Returns the path of each split that ``data.path`` itself contains, by the split's name."""
         return {"train": path}
+
+    def find_labels(self, samples: Samples) -> list[str]:
+        """Returns the names of the classes in the training ``samples``."""
+        return find_names(samples, self.case_sensitive)
+
+    def targets(self, samples: Samples) -> list[Any]:
+        """Returns the target of each sample, by default the index of its class."""
+        return to_targets(samples, self.labels or (), self.case_sensitive)
+
+    def describe(self, targets: list[Any]) -> str:
+        """Returns a sentence for the log on the ``targets`` of the training data."""
+        return f"Labels: {abbreviate(self.labels or (), 12)}."
 
     @property
     def num_classes(self) -> int | None:
@@ -86,7 +98,7 @@ class Labelled(Splits):
         sources |= {part: self._key_and_path(part) for part in self.paths if part != "train"}
         train = self.read(*sources.pop("train"))
         if self.labels is None:
-            self.labels = find_names(train, self.case_sensitive)
+            self.labels = self.find_labels(train)
         parts, known = {}, set(train.digests)
         for part, (key, path) in sources.items():
             samples = self.read(key, path)
@@ -97,24 +109,21 @@ class Labelled(Splits):
                     f"data too, which inflates the metrics. The first is {samples.place(shared[0])}."
                 )
         fractions = {part: share for part, share in self.fractions.items() if share and part not in sources}
-        self.parts |= parts | self._split(train, fractions)
+        targets = self.targets(train)
+        self.parts |= parts | self._split(train, targets, fractions)
         sizes = ", ".join(f"{len(self.parts[part]):,} {part}" for part in KEYS if part in self.parts)
-        log.info(f"Samples: {sizes}. Labels: {abbreviate(self.labels, 12)}.")
+        log.info(f"Samples: {sizes}. {self.describe(targets)}")
 
     def _key_and_path(self, part: str) -> tuple[str, Path]:
         return KEYS[part], locate(KEYS[part], self.paths[part])
 
-    def _targets(self, samples: Samples) -> list[int]:
-        return to_targets(samples, self.labels or (), self.case_sensitive)
-
     def _dataset_of_all(self, samples: Samples) -> Dataset:
-        return self.dataset(
-            samples.inputs, range(len(samples.labels)), self._targets(samples), training=False
-        )
+        return self.dataset(samples.inputs, range(len(samples.labels)), self.targets(samples), training=False)
 
-    def _split(self, samples: Samples, fractions: dict[str, float]) -> dict[str, Dataset]:
-        targets = self._targets(samples)
-        parts = split(samples.digests, targets, fractions, self.split_seed)
+    def _split(self, samples: Samples, targets: list[Any], fractions: dict[str, float]) -> dict[str, Dataset]:
+        # Scores and sets of labels are not stratified.
+        strata = [target if isinstance(target, int) else 0 for target in targets]
+        parts = split(samples.digests, strata, fractions, self.split_seed)
         for part in fractions:
             if not parts[part]:
                 raise ValueError(

@@ -1,5 +1,6 @@
-"""Texts with one label each, from CSV, TSV, JSON or Parquet files."""
+"""Texts with a label, several labels or a score each, from CSV, TSV, JSON or Parquet files."""
 
+import json
 import logging
 from collections.abc import Sequence
 from functools import partial
@@ -13,39 +14,34 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ..batches import IGNORED
-from .columns import Columns
-from .csv_header import check_separator
-from .decoding import check_encoding
-from .files import PREDICT_KEY, abbreviate
+from .files import PREDICT_KEY
+from .label_sets import LabelSets, flag_of, warn_of_label_sets
 from .labelled import NUMBERS_AS_TEXT, Labelled
 from .labels import Samples, content_digest
-from .records import record_files, without_held_out
+from .scores import DecimalMark, describe_scores, to_scores, warn_of_scores
 from .splits import KEYS, Fraction
-from .tables import has_no_lines, read_table
+from .text_rows import PlacedRow, RowReader
 from .vocabulary import Tokenized, load_vocabulary
 
 log = logging.getLogger(__name__)
 
 _ROWS_PER_CALL = 1024
 
-_Row = tuple[str, list[str]]
-"""A row's file and line, for messages, and its values."""
-
 
 class Sequences(Dataset):
     """A dataset of ``(token ids, target)`` pairs: the ``rows`` at ``indices``, and their ``targets``."""
 
-    def __init__(self, rows: list[np.ndarray], indices: Sequence[int], targets: Sequence[int]) -> None:
+    def __init__(self, rows: list[np.ndarray], indices: Sequence[int], targets: Any) -> None:
         self.rows, self.targets = [rows[index] for index in indices], np.asarray(targets)
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
-        return self.rows[index], int(self.targets[index])
+    def __getitem__(self, index: int) -> tuple[np.ndarray, Any]:
+        return self.rows[index], self.targets[index].tolist()
 
 
-def padded(samples: list[tuple[np.ndarray, int]], pad: int) -> tuple[dict[str, Tensor], Tensor]:
+def padded(samples: list[tuple[np.ndarray, Any]], pad: int) -> tuple[dict[str, Tensor], Tensor]:
     """Collates samples, padding them on the right. A model that needs left padding moves it itself.
 
     Args:
@@ -70,13 +66,18 @@ class LabelledText(Tokenized, Labelled):
         path: A CSV, TSV, JSON Lines, JSON or Parquet file, a folder or a glob of them, or a Hugging Face data
             set as ``owner/name[:config][@split]``. It is held in memory.
         text_column: The text column's name, or its position from 1 in a table without a header.
-        label_column: The same for the label column.
+        label_column: The same for the label column. Under ``multi_label`` it may be a list of columns, each
+            of which says whether the label of its name applies.
         tokenizer: A Hugging Face name or folder. None uses the bytes of UTF-8 as tokens.
         context: The maximum sequence length. Longer texts are truncated, with a warning.
         encoding: The encoding of a file that is not Unicode.
         separator: The character between fields. None finds it.
         quoted: Whether double quotes enclose fields. None is yes, unless a TSV file is then invalid.
         skip_broken: Whether to skip rows that have no text or no label, with a warning.
+        multi_label: Whether a text has any number of labels. The targets are then multi-hot rows.
+        label_separator: What stands between a cell's labels. None finds it.
+        regression: Whether the labels are numbers to predict. ``task=regression`` sets this.
+        decimal: Those numbers' decimal mark, "point" or "comma". None finds it.
 
     The other arguments are described in ``Splits`` and ``Labelled``.
     """
@@ -86,7 +87,7 @@ class LabelledText(Tokenized, Labelled):
         self,
         path: Path,
         text_column: PositiveInt | str = "text",
-        label_column: PositiveInt | str = "label",
+        label_column: PositiveInt | str | list[str] = "label",
         tokenizer: str | None = None,
         context: PositiveInt = 128,
         batch_size: PositiveInt = 16,
@@ -102,49 +103,51 @@ class LabelledText(Tokenized, Labelled):
         quoted: bool | None = None,
         skip_broken: bool = False,
         num_workers: NonNegativeInt | None = None,
+        multi_label: bool = False,
+        label_separator: str | None = None,
+        regression: bool = False,
+        decimal: DecimalMark | None = None,
     ) -> None:
         paths, fractions = (path, val_path, test_path), (val_fraction, test_fraction)
         super().__init__(paths, fractions, batch_size, num_workers, labels, split_seed, case_sensitive)
-        if str(text_column).casefold() == str(label_column).casefold():
-            raise ValueError(f"data.label_column: {label_column} is data.text_column too. Name another.")
-        self.columns = {"data.text_column": text_column, "data.label_column": label_column}
-        self.encoding, self.separator = check_encoding(encoding), check_separator(separator)
-        self.context, self.quoted, self.skip_broken = context, quoted, skip_broken
+        if regression and (multi_label or labels is not None):
+            key = "data.multi_label" if multi_label else "data.labels"
+            raise ValueError(f"{key} is for classes, and regression has none. Remove it.")
+        self.regression, self.multi_label = regression, multi_label
+        self.context, self.decimal, self.label_separator = context, decimal, label_separator
+        self.flag_columns = label_column if isinstance(label_column, list) else []
+        label_columns = self._label_columns(label_column)
+        if str(text_column).casefold() in (str(column).casefold() for column in label_columns.values()):
+            raise ValueError(f"data.label_column: {text_column} is data.text_column too. Name another.")
+        self.columns = {"data.text_column": text_column, **label_columns}
+        list_keys = label_columns.keys() if multi_label else ()
+        self.reader = RowReader(self.paths, encoding, separator, quoted, skip_broken, tuple(list_keys))
         self.vocabulary = load_vocabulary(tokenizer)
         self.collate = partial(padded, pad=self.vocabulary.pad)
 
-    def _rows(self, key: str, path: Path, columns: dict[str, str | int]) -> list[_Row]:
-        """The complete rows of all files that ``path`` stands for."""
-        files = record_files(key, path)
-        if key == KEYS["train"] and len(files) > 1:
-            others = {KEYS[part]: other for part, other in self.paths.items() if part != "train"}
-            held_out = {file.resolve() for item in others.items() for file in record_files(*item)}
-            files = without_held_out(key, path, files, held_out)
-        rows = [row for file in files for row in self._rows_of_file(key, file, columns)]
-        if not rows:
-            raise ValueError(f"{key}: {path} has no rows. Add some.")
-        return rows
-
-    def _rows_of_file(self, key: str, path: Path, columns: dict[str, str | int]) -> list[_Row]:
-        rows = read_table(Columns(key, path, columns), self.encoding, self.separator, self.quoted)
-        unit = "row" if has_no_lines(key, path, self.encoding) else "line"
-        complete = [(f"{path}, {unit} {line}", values) for line, values in rows if all(values)]
-        if broken := [row for row in rows if not all(row[1])]:
-            lines = abbreviate([line for line, _ in broken])
-            if not self.skip_broken or not complete:
-                line, values = broken[0]
-                missing = "label" if values[0] else "text"
-                others = f" ({len(broken)} rows are incomplete: {unit}s {lines})" if len(broken) > 1 else ""
-                raise ValueError(
-                    f"{key}: {path}, {unit} {line}, has no {missing}{others}. "
-                    "Fill it in, or set data.skip_broken=true to leave such rows out."
-                )
-            log.warning(
-                f"{key}: skipped {len(broken)} row(s) of {path} without a text or a label: {unit} {lines}."
+    def _label_columns(self, label_column: int | str | list[str]) -> dict[str, int | str]:
+        """The columns by config key. A column for each label also gives the labels their names."""
+        if not isinstance(label_column, list):
+            return {"data.label_column": label_column}
+        if not self.multi_label or len(label_column) != len({*label_column}) or len(label_column) < 2:
+            raise ValueError(
+                "data.label_column: a list needs task.multi_label=true, and two or more different columns."
             )
-        return complete
+        self.labels = self.labels or list(label_column)
+        return {f"data.label_column[{index}]": column for index, column in enumerate(label_column)}
 
-    def _tokens(self, key: str, path: Path, rows: list[_Row]) -> list[np.ndarray]:
+    def _flags(self, key: str, row: PlacedRow) -> str:
+        """A row's label columns as one multi-hot vector, in JSON."""
+        place, (_, *cells) = row
+        flags = [flag_of(cell) for cell in cells]
+        if None in flags:
+            at = flags.index(None)
+            raise ValueError(
+                f"{key}: {place}, has {cells[at][:40]!r} for {self.flag_columns[at]}. Write 1 or 0."
+            )
+        return json.dumps(flags)
+
+    def _tokens(self, key: str, path: Path, rows: list[PlacedRow]) -> list[np.ndarray]:
         tokens, truncated = [], 0
         for start in range(0, len(rows), _ROWS_PER_CALL):
             texts = [values[0] for _, values in rows[start : start + _ROWS_PER_CALL]]
@@ -166,10 +169,12 @@ class LabelledText(Tokenized, Labelled):
         return KEYS[part], self.paths[part]
 
     def read(self, key: str, path: Path) -> Samples:
-        rows = self._rows(key, path, self.columns)
-        tokens, labels = self._tokens(key, path, rows), [values[1] for _, values in rows]
+        rows = self.reader.read(key, path, self.columns)
+        tokens = self._tokens(key, path, rows)
+        labels = [self._flags(key, row) if self.flag_columns else row[1][1] for row in rows]
         if (
-            isinstance(self.columns["data.label_column"], int)
+            isinstance(self.columns.get("data.label_column"), int)
+            and not (self.regression or self.multi_label)
             and labels.count(labels[0]) == 1
             and self.labels is None
         ):
@@ -180,12 +185,43 @@ class LabelledText(Tokenized, Labelled):
         digests = [content_digest(row) for row in tokens]
         return Samples(key, tokens, labels, digests, lambda index: rows[index][0])
 
-    def dataset(self, inputs: Any, indices: Sequence[int], targets: Sequence[int], training: bool) -> Dataset:
-        return Sequences(inputs, indices, targets)
+    def find_labels(self, samples: Samples) -> list[str]:
+        if self.regression:
+            return ["score"]
+        if self.multi_label:
+            return LabelSets(samples, self.label_separator, None).find_names(self.case_sensitive)
+        names = super().find_labels(samples)
+        warn_of_scores(samples.key, names)
+        warn_of_label_sets(samples.key, names)
+        return names
+
+    def targets(self, samples: Samples) -> list[Any]:
+        if self.regression:
+            return to_scores(samples, self.decimal)
+        if self.multi_label:
+            sets = LabelSets(samples, self.label_separator, self.labels)
+            return sets.targets(self.labels or (), self.case_sensitive)
+        return super().targets(samples)
+
+    def describe(self, targets: list[Any]) -> str:
+        if self.regression:
+            return describe_scores(KEYS["train"], targets)
+        if self.multi_label:
+            mean, none = np.mean([len(own) for own in targets]), targets.count([])
+            return f"{super().describe(targets)} A text has {mean:.2f} on average, and {none:,} have none."
+        return super().describe(targets)
+
+    def dataset(self, inputs: Any, indices: Sequence[int], targets: Sequence[Any], training: bool) -> Dataset:
+        if not self.multi_label:
+            return Sequences(inputs, indices, targets)
+        multi_hot = np.zeros((len(targets), len(self.labels or ())), np.float32)
+        for row, own in zip(multi_hot, targets, strict=True):
+            row[own] = 1
+        return Sequences(inputs, indices, multi_hot)
 
     def predict_files(self, path: Path) -> tuple[list[str], DataLoader]:
         """Returns the texts of a table, or the lines of a plain text file, and a loader of them."""
-        rows = self._rows(PREDICT_KEY, path, {"data.text_column": self.columns["data.text_column"]})
+        rows = self.reader.read(PREDICT_KEY, path, {"data.text_column": self.columns["data.text_column"]})
         dataset = Sequences(self._tokens(PREDICT_KEY, path, rows), range(len(rows)), [IGNORED] * len(rows))
         return [values[0] for _, values in rows], self.loader(dataset)
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from .columns import Columns, Row, normalize_name
+from .columns import Columns, Row, is_flat_list, normalize_name
 from .csv_header import find_header, missing_column_error, shape_without_header
 from .decoding import read_text
 from .files import COMPRESSED, abbreviate
@@ -72,8 +72,10 @@ def _typed_rows(columns: Columns) -> Iterator[Row]:
         cells = []
         for key, column in wanted.items():
             value = record.values.get(column, "")
+            if key in columns.list_keys and is_flat_list(value):
+                value = json.dumps(value, ensure_ascii=False)
             if isinstance(value, list | dict):
-                raise record.error(f"has several values for {column}. Give one, or change {key}.")
+                raise record.error(columns.several_values(key))
             if isinstance(value, float) and math.isnan(value):
                 value = ""
             cells.append(json.dumps(value) if isinstance(value, bool) else str(value).strip())

@@ -14,6 +14,7 @@ from ..padding import fit_padding
 from .pretrained import DtypeName, Loading, from_pretrained, named_dtype
 
 _KEY = "model.name_or_path"
+_SEQ2SEQ = "AutoModelForSeq2SeqLM"
 
 
 @validate_call
@@ -115,6 +116,23 @@ def classifier(
     return model.train()
 
 
+@validate_call
+def seq2seq(
+    name_or_path: str,
+    pretrained: bool = True,
+    config: dict[str, Any] | None = None,
+    vocab_size: PositiveInt | None = None,
+    context: PositiveInt | None = None,
+    dtype: DtypeName | None = None,
+    loading: InstanceOf[Loading] | None = None,
+) -> nn.Module:
+    """Loads an encoder-decoder with ``AutoModelForSeq2SeqLM``. The arguments are as for ``causal_lm``."""
+    model = _load(_SEQ2SEQ, name_or_path, pretrained, _config(name_or_path, config), dtype, loading)
+    _check_data_fits(model, name_or_path, vocab_size, context)
+    model.made_for = "seq2seq"
+    return model.train()
+
+
 def _config(name: str, changes: dict[str, Any] | None) -> Any:
     auto = require("transformers", "model._target_").AutoConfig
     with pretrained_source(_KEY, name) as source:
@@ -187,7 +205,8 @@ def _load(
             raise ValueError(error) from error
     # Only the head and the pooler may be randomly initialized.
     not_loaded = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
-    prefix = f"{model.base_model_prefix}."
+    # T5 holds its encoder and decoder itself, under no prefix.
+    prefix = "" if kind == _SEQ2SEQ and model.base_model is model else f"{model.base_model_prefix}."
     lost = sorted(key for key in not_loaded if key.startswith(prefix) and "pooler" not in key)
     if lost:
         raise ValueError(

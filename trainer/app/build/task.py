@@ -68,7 +68,9 @@ def build_task(
     """
     set_matmul_precision(settings)
     pl.seed_everything(settings.seed, verbose=False)
-    data = _expect("data", targets.build("data", settings.data), pl.LightningDataModule)
+    data = _expect(
+        "data", targets.build("data", settings.data, **_data_arguments(settings)), pl.LightningDataModule
+    )
     DataSetup(data, settings.seed, ranks, local_rank)
     saved = checkpoint or {}
     restored = type(data).__qualname__ in saved
@@ -108,6 +110,13 @@ def build_task(
     if defer:
         keep_deferred(task, settings, announces=ranks.size > 1 and ranks.rank == 0)
     return task, data
+
+
+def _data_arguments(settings: Settings) -> Config:
+    """Returns those of the task class's ``data_arguments`` that the data takes and its config leaves out."""
+    wanted = getattr(targets.locate("task", settings.task["_target_"]), "data_arguments", {})
+    known = targets.parameters(targets.locate("data", settings.data["_target_"])) if wanted else {}
+    return {name: value for name, value in wanted.items() if name in known and name not in settings.data}
 
 
 def _check_own_optimizer(task: pl.LightningModule, settings: Settings) -> None:

@@ -1,0 +1,1 @@
+_target_: trainer.tasks.model_loss.ModelLoss
