@@ -22,7 +22,7 @@ def run(*command, **options):
 
 @pytest.fixture
 def source(tmp_path):
-    for name in ("trainer", "tasks", "conf"):
+    for name in ("trainer", "chain_trainer", "tasks", "conf"):
         shutil.copytree(ROOT / name, tmp_path / "source" / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, tmp_path / "source")
@@ -30,10 +30,8 @@ def source(tmp_path):
 
 
 def test_the_wheel_holds_every_file_and_trains_in_a_users_folder(source, tmp_path):
-    expected = {
-        str(Path("trainer", *path.relative_to(source).parts[path.is_relative_to(source / "trainer") :]))
-        for path in source.glob("*/**/*.*")
-    }
+    files = [str(path.relative_to(source)) for path in source.glob("*/**/*.*")]
+    expected = {f"trainer/{name}" if name.startswith(("tasks/", "conf/")) else name for name in files}
     run(*PIP, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, source)
     (wheel,) = tmp_path.glob("*.whl")
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected

@@ -122,7 +122,7 @@ def test_a_stream_can_change_its_batch_size_at_an_epochs_end(tmp_path):
 def test_a_window_under_way_cannot_change(tmp_path):
     run = Run([GradientMerge(k_steps=3)])
     run.fit(callbacks=[SaveIn("on_train_batch_end", tmp_path)], max_steps=1)
-    with pytest.raises(Refused, match=r"gradient_merge\.k_steps cannot change"):
+    with pytest.raises(Refused, match=r"GradientMerge\(k_steps=\.\.\.\) cannot change"):
         run.but(blocks=[GradientMerge()]).fit(tmp_path / "on_train_batch_end-1.ckpt")
 
 
@@ -271,7 +271,7 @@ def test_a_checkpoint_of_plain_lightning(tmp_path):
         and told(resumed, "ema is new")
         and told(resumed, "from the checkpoint")
     )
-    with pytest.raises(Refused, match="lamb cannot be added"):
+    with pytest.raises(Refused, match="Lamb cannot be added"):
         Run([Lamb()]).fit(path)
 
 

@@ -76,7 +76,7 @@ def test_a_module_is_converted_once_however_often_it_is_used():
 @pytest.mark.parametrize(("before", "after", "word"), [([Scale()], [], "removed"), ([], [Scale()], "added")])
 def test_adding_or_removing_a_conversion_on_resume_is_refused(tmp_path, before, after, word):
     Run(before).fit(max_steps=1).trainer.save_checkpoint(tmp_path / "stopped.ckpt")
-    with pytest.raises(Refused, match=f"strategy.scale cannot be {word}"):
+    with pytest.raises(Refused, match=f"Scale cannot be {word}"):
         Run(after).fit(tmp_path / "stopped.ckpt")
 
 

@@ -84,7 +84,7 @@ def test_the_adapter_is_merged_into_the_averaged_or_the_live_weights(tmp_path, l
 
 def test_a_checkpoint_of_a_converted_model_is_refused_without_its_block(tmp_path):
     Run([Adapt()]).fit(max_steps=1).trainer.save_checkpoint(tmp_path / "last.ckpt")
-    with pytest.raises(trainer.Refused, match=r"strategy\.adapt cannot be removed"):
+    with pytest.raises(trainer.Refused, match="Adapt cannot be removed"):
         trainer.export(Net(), [], tmp_path / "last.ckpt")
 
 

@@ -193,7 +193,7 @@ def test_every_private_name_that_we_use_still_exists():
         ENGINE / "strategy.py",
     ]
     nodes = nodes_of(paths)
-    used = names_in(nodes) - names_defined_in(nodes)
+    used = names_in(nodes) - names_defined_in(nodes) - {"_adapted_from"}
     assert {"_combined_loader", "_train_time_interval", "_consumed"} <= used
 
     lightning = Path(pl.__file__).parent

@@ -185,11 +185,24 @@ def test_what_cannot_be_exact_is_announced(run, longer, notice, tmp_path):
     assert any(notice in line for line in run.fit(path, **longer).said)
 
 
+class WithLoader(Small):
+    batch_size = 4
+
+    def train_dataloader(self):
+        return DataLoader(Points(8), self.batch_size, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(Points(4, augment=False), 4)
+
+
 @pytest.mark.parametrize("finder", ["LearningRateFinder", "BatchSizeFinder"])
 def test_a_finder_is_refused_on_resume(finder, tmp_path):
     case(pl.Callback).fit(max_steps=1).trainer.save_checkpoint(path := tmp_path / "last.ckpt")
     with pytest.raises(Refused, match=f"{finder} cannot run in a resumed fit"):
-        case(getattr(stock, finder)).fit(path)
+        trainer = make_trainer(
+            ChainStrategy(exact_resume=True), callbacks=[getattr(stock, finder)()], max_steps=3
+        )
+        trainer.fit(WithLoader(True), ckpt_path=path)
 
 
 def scheduled(factor):

@@ -130,5 +130,5 @@ def test_a_changed_accumulation_is_refused_under_its_own_key(tmp_path):
                 trainer.save_checkpoint(tmp_path / "first.ckpt")
 
     fit([Accumulate(batches=2)], callbacks=[SaveAfterFirstBatch()])
-    with pytest.raises(Refused, match=r"strategy\.accumulate\.batches cannot change"):
+    with pytest.raises(Refused, match=r"Accumulate\(batches=\.\.\.\) cannot change"):
         fit([Accumulate(batches=3)], tmp_path / "first.ckpt")

@@ -27,10 +27,10 @@ class Layout:
     """The weights that the model may compute with in low precision, each with that dtype."""
     owners: dict[str, int] = field(default_factory=dict)
     """The weights whose optimizer state only one data-parallel rank keeps, each with that rank."""
-    state_on_host: set[str] = field(default_factory=set)
-    """The weights whose optimizer state is kept in host memory between updates."""
     eager: set[nn.Module] = field(default_factory=set)
     """The modules with hooks that a compiler must not trace."""
+    state_on_host: set[str] = field(default_factory=set)
+    """The weights whose optimizer state is kept in host memory between updates."""
     staged: dict[str, int] = field(default_factory=dict)
     """The weights that only one stage of a pipeline holds, each with that stage. Elsewhere they are meta."""
 
