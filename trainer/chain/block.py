@@ -275,3 +275,8 @@ class Block(BaseModel):
         It runs in one process and without autograd. No block is running, and the module holds the whole
         weights that were chosen for export.
         """
+
+    @classmethod
+    def changes_export(cls) -> bool:
+        """Whether the block defines ``export``."""
+        return cls.export is not Block.export

@@ -12,6 +12,7 @@ from pytorch_lightning.trainer.states import RunningStage, TrainerFn
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from trainer.blocks.lora.adapter import save_adapter
 from trainer.chain import Block, Split, conversion, deferred, resolve
 from trainer.chain.checksums import checksums
 from trainer.chain.distributed import dtensor
@@ -31,6 +32,7 @@ def export(
     live: bool = False,
     weights_only: bool = True,
     datamodule: pl.LightningDataModule | None = None,
+    adapter: str | Path | None = None,
 ) -> Module:
     """Turns a newly built ``module`` into the trained model to ship, in one process and on the CPU.
 
@@ -44,6 +46,8 @@ def export(
         live: Take the weights that the optimizer updated, even if a block kept an average.
         weights_only: As for ``torch.load``. False can run code that is in the checkpoint.
         datamodule: For a module whose ``setup`` or ``configure_model`` reads ``self.trainer.datamodule``.
+        adapter: Under ``Lora``, a folder to which the adapter is written, in peft's format, before it is
+            merged.
 
     Returns:
         ``module``, in eval mode, with no block running on it.
@@ -60,7 +64,10 @@ def export(
         enable_checkpointing=False,
         enable_progress_bar=False,
     )
-    strategy.export(trainer, module, datamodule, checkpoint, weights_only)
+    strategy.load_for_export(trainer, module, datamodule, checkpoint, weights_only)
+    if adapter is not None:
+        save_adapter(module, None, adapter, strategy.trained_with)
+    strategy.finish_export(module)
     return module
 
 
@@ -106,16 +113,8 @@ class EvaluationStrategy(ChainStrategy):
             self.averaged = bool(self.world.all_reduce_numbers([changed], "max")[0])
             yield
 
-    def export(
-        self,
-        trainer: pl.Trainer,
-        module: pl.LightningModule,
-        datamodule: pl.LightningDataModule | None,
-        checkpoint: str | Path,
-        weights_only: bool,
-    ) -> None:
-        """Does the work of the function ``export``, with a Trainer that has this strategy."""
-        self.load_for_export(trainer, module, datamodule, checkpoint, weights_only)
+    def finish_export(self, module: pl.LightningModule) -> None:
+        """Calls the blocks' ``export`` hooks, after ``load_for_export``."""
         if self.streams:
             deferred.defer_all(module)
         with torch.no_grad():

@@ -3,17 +3,23 @@
 import logging
 import pickle
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from trainer.app.build.task import model_of
 from trainer.app.run.folder import read_json
 from trainer.app.run.resume import Source
-from trainer.chain import Block, Refused, deferred, resolve
-from trainer.chain.conversion import convert
+from trainer.blocks.lora.adapter import is_adapter, load_adapter
+from trainer.chain import Block, Refused, Trait, base_weights, deferred, resolve
+from trainer.chain.conversion import convert, converted_by
+from trainer.engine.checkpoint.base_reference import BaseReference
+from trainer.engine.checkpoint.contents import check_conversion_settings
 from trainer.engine.checkpoint.deferred_state import defer, open_safetensors
 from trainer.engine.checkpoint.io import find_damage, peek
 from trainer.engine.checkpoint.safetensors_writer import INDEX_FILE, SINGLE_FILE
@@ -28,11 +34,16 @@ class _Weights:
     """What a file holds. A tensor is only read when, and as far as, it is used."""
 
     tensors: dict[str, Tensor]
-    converted_by: tuple[str, ...] = ()
-    """The blocks that had converted the model when it was saved. Only checkpoints record them."""
+    chain: dict[str, Any] = field(default_factory=dict)
+    """What a checkpoint records of its blocks."""
+
+    @property
+    def converted_by(self) -> tuple[str, ...]:
+        """The blocks that had converted the model when it was saved."""
+        return tuple(self.chain.get("converted_by", ()))
 
 
-def load_initial_weights(task: nn.Module, name: str, blocks: Sequence[Block] = (), seed: int = 0) -> None:
+def load_initial_weights(task: Any, name: str, blocks: Sequence[Block] = (), seed: int = 0) -> None:
     """Copies the file's tensors into ``task``, and warns of every tensor that is left out on either side.
 
     Weights with the model's own names load before any block converts the model. Weights that were saved
@@ -40,25 +51,35 @@ def load_initial_weights(task: nn.Module, name: str, blocks: Sequence[Block] = (
 
     Args:
         task: The LightningModule, which no block has converted yet.
-        name: A safetensors file, a checkpoint, or the folder of a run, an export or a Hugging Face model.
+        name: A safetensors file, a checkpoint, or the folder of a run, an export, an adapter or a Hugging
+            Face model.
         blocks: The new run's blocks.
         seed: The run's seed, for the parameters that a conversion adds.
 
     Raises:
         Refused: If the file cannot be read, if no tensor fits, or if its conversions cannot be repeated.
     """
+    if is_adapter(path := Path(name).expanduser()):
+        load_adapter(task, model_of(task), path, blocks, seed)
+        return
     weights = _read(name)
+    note_if_lasting(task, name)
     converters = [block for block in resolve(blocks).blocks if block.converts()]
     repeated = _conversions_to_repeat(converters, weights, name)
+    if repeated:
+        _load_initial_file(task, weights.chain)
     convert(task, [block for block in blocks if block in repeated or not block.converts()], seed)
-    match = _Match(weights.tensors, task)
+    check_conversion_settings(weights.chain.get("settings", {}), task)
+    checkpoint = {"chain": weights.chain, "state_dict": weights.tensors}
+    with BaseReference().loading(checkpoint, task) if repeated else nullcontext():
+        match = _Match(weights.tensors, task)
+        task.load_state_dict(match.usable, strict=False)
     absent = [block for block in weights.converted_by if block not in {each.name for each in repeated}]
     if absent and match.unexpected:
         raise Refused(
             f"init_from: {name} was written after strategy.{absent[0]} had changed the model, and without "
             f"that block there is no place for {_abridged(match.unexpected)}. Add it, or {_USE_AN_EXPORT}."
         )
-    task.load_state_dict(match.usable, strict=False)
     if match.unexpected and not weights.converted_by:
         # A safetensors file can hold a converted model too, and only its names show that.
         convert(task, blocks, seed)
@@ -73,6 +94,32 @@ def load_initial_weights(task: nn.Module, name: str, blocks: Sequence[Block] = (
             "that the file was saved from."
         )
     match.report(name)
+
+
+def note_if_lasting(task: nn.Module, name: str) -> None:
+    """Lets checkpoints refer to ``name`` if it holds safetensors. A run may overwrite its checkpoints."""
+    path = Path(name).expanduser()
+    if path.suffix == ".safetensors" or (path / SINGLE_FILE).is_file() or (path / INDEX_FILE).is_file():
+        base_weights.note_initial_file(task, name)
+
+
+def reload_initial_file(task: nn.Module, blocks: Sequence[Block], checkpoint: Any, weights_only: Any) -> None:
+    """Gives a newly built ``task`` the ``init_from`` weights that the checkpoint at this path refers to."""
+    if not converted_by(task) and any(Trait.FREEZES_MODEL in block.traits() for block in blocks):
+        _load_initial_file(task, peek(Path(checkpoint), weights_only is not False).get("chain", {}))
+
+
+def _load_initial_file(task: nn.Module, chain: dict[str, Any]) -> None:
+    name = chain.get("base", {}).get("initial_file")
+    if name is None:
+        return
+    if not Path(name).expanduser().exists():
+        raise Refused(
+            f"The checkpoint does not hold the frozen weights, but refers to those of init_from={name}, which "
+            "no longer exists. Put it back."
+        )
+    task.load_state_dict(_Match(_read(name).tensors, task).usable, strict=False)
+    base_weights.note_initial_file(task, name)
 
 
 def _conversions_to_repeat(converters: list[Block], weights: _Weights, name: str) -> list[Block]:
@@ -186,5 +233,5 @@ def _read_checkpoint(path: Path) -> _Weights:
     state, chain = defer(contents.get("state_dict", contents)), contents.get("chain")
     return _Weights(
         {str(key): value for key, value in state.items() if torch.is_tensor(value)},
-        tuple(chain.get("converted_by", ())) if isinstance(chain, dict) else (),
+        chain if isinstance(chain, dict) else {},
     )

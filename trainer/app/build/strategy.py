@@ -5,7 +5,7 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
-from trainer.app.build.init_from import load_initial_weights
+from trainer.app.build.init_from import load_initial_weights, reload_initial_file
 from trainer.engine.callbacks.throughput import Throughput
 from trainer.engine.flops import ModelFlops
 from trainer.engine.strategy import ChainStrategy
@@ -25,6 +25,10 @@ class TrainingStrategy(ChainStrategy):
             load_initial_weights(trainer.lightning_module, self.init_from, self.blocks, self.seed)
             self.init_from = None
         super().setup(trainer)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        reload_initial_file(self._module, self.blocks, checkpoint_path, weights_only)
+        return super().load_checkpoint(checkpoint_path, weights_only)
 
     def convert_module(self) -> None:
         super().convert_module()

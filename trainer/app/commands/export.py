@@ -13,6 +13,7 @@ from torch import Tensor
 from trainer.app.build.task import model_of, save_data_facts
 from trainer.app.commands.trained_run import TrainedRun
 from trainer.blocks._common.sizes import parse_bytes
+from trainer.blocks.lora.adapter import save_adapter
 from trainer.chain import Refused, deferred
 from trainer.engine.checkpoint import atomic
 from trainer.engine.checkpoint.safetensors_writer import INDEX_FILE, SINGLE_FILE, write_model
@@ -20,7 +21,8 @@ from trainer.engine.checkpoint.safetensors_writer import INDEX_FILE, SINGLE_FILE
 log = logging.getLogger("trainer")
 
 # A loader would prefer these files of an earlier export to the new ones, or combine them.
-_MODEL_FILES = (SINGLE_FILE, INDEX_FILE, "model-*-of-*.safetensors", "adapter_config.json", "adapter_model.*")
+_WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, "model-*-of-*.safetensors", "adapter_model.*")
+_MODEL_FILES = (*_WEIGHT_FILES, "config.json", "generation_config.json", "adapter_config.json")
 
 
 def export(run: TrainedRun) -> None:
@@ -30,15 +32,19 @@ def export(run: TrainedRun) -> None:
     if not max_bytes:
         raise Refused(f"export.max_file_size={request.max_file_size}: it should be a size, such as 2GB.")
     run.skip_data_setup()
-    run.strategy.export(run.trainer, run.task, run.data, run.checkpoint, run.weights_only)
+    run.strategy.load_for_export(run.trainer, run.task, run.data, run.checkpoint, run.weights_only)
     target = run.folder.path / "export"
     # The files are written elsewhere first, so that a failure leaves an earlier export as it was.
     staging = target.with_name(f".export{atomic.PARTIAL}")
     shutil.rmtree(staging, ignore_errors=True)
     try:
         staging.mkdir()
+        if request.adapter:
+            save_adapter(run.task, model_of(run.task), staging, run.strategy.trained_with)
+        else:
+            run.strategy.finish_export(run.task)
+            _save_model(run, staging, max_bytes)
         _save_task_parameters(run, staging)
-        _save_model(run, staging, max_bytes)
         _save_tokenizer(run, staging)
         save_data_facts(run.data, staging)
         _move_files(staging, target)

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import pytorch_lightning as pl
 
 from trainer.app.build.blocks import build_blocks
 from trainer.app.build.data import setup_of
+from trainer.app.build.init_from import reload_initial_file
 from trainer.app.build.task import build_task, builds_layers_in_hooks, evaluation_arguments
 from trainer.app.build.trainer import build_trainer
 from trainer.app.config.schema import Settings
@@ -91,6 +93,10 @@ class _CommandStrategy(EvaluationStrategy):
             timeout=timedelta(seconds=settings.cluster.timeout),
             cluster_environment=JoinedEnvironment(),
         )
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        reload_initial_file(self._module, self.trained_with, checkpoint_path, weights_only)
+        return super().load_checkpoint(checkpoint_path, weights_only)
 
     @contextmanager
     def weights_to_evaluate(self) -> Iterator[None]:

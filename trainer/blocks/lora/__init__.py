@@ -7,12 +7,13 @@ need not hold. ``adapter`` and ``saved_adapter`` write and read peft's adapter f
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
-from trainer.chain import Block, Phase, Refused, Runtime, Site
+from trainer.chain import Block, Phase, Refused, Runtime, Site, Trait
 from trainer.chain.block import Integer, Patterns, Real
 from trainer.chain.costs import Costs
 
@@ -47,6 +48,9 @@ class Lora(Block):
     """Patterns of modules and parameters that are trained in full. A classifier's head always is."""
     quantize: Literal["nf4"] | None = None
     """``nf4`` stores the frozen linear layers in 4 bits, which is QLoRA."""
+
+    def traits(self) -> Collection[str]:
+        return {Trait.FREEZES_MODEL}
 
     def forecast(self, costs: Costs) -> str:
         # The plan converts the model first, so the costs already count adapters and frozen weights.

@@ -26,7 +26,9 @@ def is_adapter(path: Path) -> bool:
     return (folder / CONFIG).is_file()
 
 
-def save_adapter(task: nn.Module, model: nn.Module | None, folder: str | Path) -> None:
+def save_adapter(
+    task: nn.Module, model: nn.Module | None, folder: str | Path, blocks: Sequence[Block] = ()
+) -> None:
     """Writes all that ``lora`` has trained in ``model``, for ``peft.PeftModel.from_pretrained``.
 
     Args:
@@ -34,13 +36,15 @@ def save_adapter(task: nn.Module, model: nn.Module | None, folder: str | Path) -
         model: The part of it that the adapter will be loaded onto. None is the task's only submodule with
             adapters, or else the task.
         folder: Where the two files go. It is made if need be.
+        blocks: Those that the task was trained with.
 
     Raises:
-        Refused: If the task has no adapters, or another block has converted it too.
+        Refused: If the task has no adapters, or another block changes the model too.
     """
     if not hasattr(task, RECORD):
         raise Refused("export.adapter: the run was trained without lora, so it has no adapter. Leave it out.")
-    if others := [name for name in conversion.converted_by(task) if name != Lora.name]:
+    changers = [*conversion.converted_by(task), *(block.name for block in blocks if block.changes_export())]
+    if others := [name for name in changers if name != Lora.name]:
         raise Refused(
             f"export.adapter: strategy.{others[0]} has changed the model too, which an adapter cannot hold. "
             "Leave it out, to export the merged model."

@@ -260,7 +260,7 @@ def load_blocks(chain: Chain, checkpoint: Mapping[str, Any], fitting: bool) -> N
 def check_conversions(checkpoint: Mapping[str, Any], module: nn.Module) -> None:
     """Refuses a checkpoint whose weights do not fit, because other blocks had converted its model."""
     saved, now = set(checkpoint.get("chain", {}).get("converted_by", ())), set(converted_by(module))
-    _check_conversion_settings(checkpoint.get("chain", {}).get("settings", {}), module)
+    check_conversion_settings(checkpoint.get("chain", {}).get("settings", {}), module)
     if saved == now or checkpoint["state_dict"].keys() == module.state_dict().keys():
         return
     name = min(saved ^ now)
@@ -271,7 +271,7 @@ def check_conversions(checkpoint: Mapping[str, Any], module: nn.Module) -> None:
     )
 
 
-def _check_conversion_settings(saved: State, module: nn.Module) -> None:
+def check_conversion_settings(saved: State, module: nn.Module) -> None:
     """Refuses settings that give the saved weights other shapes or another meaning, also in an export."""
     problems = Problems()
     for name, settings in fixed_settings(module).items():

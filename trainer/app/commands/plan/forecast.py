@@ -19,6 +19,7 @@ from pytorch_lightning.utilities import CombinedLoader
 from torch.optim import Optimizer
 
 from trainer.app.build.data import setup_of
+from trainer.app.build.init_from import note_if_lasting
 from trainer.app.build.optimizer import build_optimizer
 from trainer.app.build.task import build_blocks, build_task, check_targets, refuse_if_caused_by_input
 from trainer.app.commands.plan.gpu_kernels import gpu_kernels
@@ -124,6 +125,8 @@ class Forecaster:
     def _build_task(self, around_model: AbstractContextManager[Any]) -> None:
         self.task, self.data = build_task(self.settings, Ranks(), 0, around_model=around_model)
         setup_of(self.data).now()
+        if self.settings.init_from:
+            note_if_lasting(self.task, self.settings.init_from)
         with around_model, self._mock_trainer():
             self.task.setup("fit")
             self.task.configure_model()
