@@ -8,12 +8,11 @@ is scored on its 10,000 test images, and the text on its last tenth.
 
 import argparse
 import json
-import multiprocessing
-import os
 import statistics
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
+
+from benchmarks.quality.runs import command
 
 STAIRS = "strategy.dgc.sparsity=[0.75,0.9375,0.984,0.996,0.999]"
 IMAGE_STEPS, TEXT_STEPS = 1800, 1500
@@ -69,22 +68,6 @@ VARIANTS = (
 )
 
 
-def command(log: Path, *arguments: str) -> None:
-    """Forks, so that Lightning is imported once for all runs."""
-
-    def run() -> None:
-        descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        os.dup2(descriptor, 1)
-        os.dup2(descriptor, 2)
-        import_module("trainer.app.cli").main(arguments)
-
-    process = multiprocessing.get_context("fork").Process(target=run)
-    process.start()
-    process.join()
-    if process.exitcode:
-        raise SystemExit(f"A run failed: see {log}")
-
-
 def score(variant: Variant, seed: int, folder: Path, text: Path | None) -> float:
     run = folder / f"{variant.name}-seed{seed}".replace("+", "-")
     log, summary = run.with_suffix(".txt"), run / "summary.json"
@@ -103,10 +86,6 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("outputs/exchange_quality"))
     parser.add_argument("--only", nargs="*", choices=[variant.name for variant in VARIANTS])
     options = parser.parse_args()
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-    for module in ("torch._dynamo", "trainer.app.commands.job"):
-        import_module(module)
-    options.folder.mkdir(parents=True, exist_ok=True)
     for variant in VARIANTS:
         if (options.only and variant.name not in options.only) or (
             variant.task == "text" and not options.text

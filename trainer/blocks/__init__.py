@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from trainer.blocks.lars import Lars as Lars
     from trainer.blocks.localsgd import LocalSgd as LocalSgd
     from trainer.blocks.lora import Lora as Lora
+    from trainer.blocks.muon import Muon as Muon
     from trainer.blocks.pipeline import Pipeline as Pipeline
     from trainer.blocks.recompute import Recompute as Recompute
     from trainer.blocks.sharding import Sharding as Sharding

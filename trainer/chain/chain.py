@@ -52,6 +52,8 @@ class Chain:
 
     def __init__(self, plan: Plan, site: Site, problems: Problems) -> None:
         self.plan, self.site, self.pace = plan, site, plan.pace
+        apart = () if self.pace is Pace.TOGETHER else plan.exchange_axes(plan.data_exchanges[-1])
+        site.layout.apart.update(apart)
         self.runtimes: dict[str, Runtime] = {}
         splitting = [block for block in plan.blocks if block.splits() == Split.WEIGHTS]
         for block in plan.blocks:
@@ -88,7 +90,6 @@ class Chain:
         """Whether a rank may go without a backward pass while the others make one."""
         if self.scheduler is not None and site.ranks.size == 1:
             self.lets_ranks_skip = True
-        apart = () if self.pace is Pace.TOGETHER else plan.exchange_axes(plan.data_exchanges[-1])
         self.partners = site.mesh[tuple(axis for axis in DATA_AXES if axis not in apart)]
         """The data-parallel ranks that make each update together with this one."""
         self.window = AccumulationWindow(self.partners, average, reduces_in_backward, self.lets_ranks_skip)

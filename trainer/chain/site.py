@@ -33,6 +33,8 @@ class Layout:
     """The weights whose optimizer state is kept in host memory between updates."""
     staged: dict[str, int] = field(default_factory=dict)
     """The weights that only one stage of a pipeline holds, each with that stage. Elsewhere they are meta."""
+    apart: set[str] = field(default_factory=set)
+    """The mesh axes along which ranks update models of their own. It is known before any block starts."""
 
 
 @dataclass(frozen=True)

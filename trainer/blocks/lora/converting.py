@@ -13,10 +13,11 @@ from peft.tuners.lora import layer as lora
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from trainer.blocks._common.layers import transformers_models
 from trainer.blocks._common.tensors import refuse_lazy
 from trainer.blocks.lora import RECORD, Lora, pretrained, tokens
 from trainer.blocks.lora.layers import ADAPTER, InFullPrecision, LoraAttention, LoraLinear, merged_weight
-from trainer.blocks.lora.selection import LINEAR, Selection, select, transformers_models
+from trainer.blocks.lora.selection import LINEAR, Selection, select
 from trainer.chain import Refused, base_weights
 
 _OWN_CLASSES = {lora.Linear: LoraLinear, lora.MultiheadAttention: LoraAttention}

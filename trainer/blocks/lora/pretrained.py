@@ -19,7 +19,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
-from trainer.blocks.lora.selection import transformers_models
+from trainer.blocks._common.layers import transformers_models
 from trainer.chain import base_weights, deferred
 
 _VALUES_AT_ONCE = 1 << 20

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from trainer.blocks._common.layers import CONVOLUTIONS, output_heads, transformers_models
 from trainer.blocks.lora import Lora
 from trainer.chain import Refused
 from trainer.chain.errors import Problems
@@ -15,7 +14,6 @@ from trainer.chain.patterns import select_modules, select_tensors
 
 # GPT-2's Conv1D is a linear layer whose weight is transposed.
 LINEAR = (nn.Linear, Conv1D)
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ def select(root: nn.Module, settings: Lora) -> Selection:
         Refused: If a pattern matches nothing that can have an adapter, or no layer is left.
     """
     problems = Problems()
-    heads = _output_heads(root)
+    heads = output_heads(root)
     trained = {param for param in _classifier_weights(root, heads) if param.requires_grad}
     with problems.collect():
         trained.update(map(root.get_parameter, select_tensors(root, settings.train, settings.key("train"))))
@@ -101,28 +99,7 @@ def _linear_layers(module: nn.Module) -> Iterator[nn.Module]:
 
 def _convolutions(module: nn.Module) -> Iterator[nn.Module]:
     # peft cannot merge an adapter into a grouped convolution.
-    return (layer for layer in module.modules() if isinstance(layer, _CONVOLUTIONS) and layer.groups == 1)
-
-
-def transformers_models(module: nn.Module, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields the outermost Hugging Face models in ``module``, each with its name."""
-    if isinstance(module, PreTrainedModel):
-        yield name, module
-    else:
-        for child_name, child in module.named_children():
-            yield from transformers_models(child, f"{name}.{child_name}" if name else child_name)
-
-
-def _output_heads(root: nn.Module) -> set[nn.Module]:
-    """Returns the heads that Hugging Face models declare, those tied to an embedding, or the last layer."""
-    linear = [layer for layer in _linear_layers(root) if isinstance(layer, LINEAR)]
-    models = [model for _, model in transformers_models(root)]
-    embeddings = {layer.weight for layer in root.modules() if isinstance(layer, nn.Embedding)}
-    heads = {layer for layer in linear if layer.weight in embeddings}
-    heads.update(model.get_output_embeddings() for model in models)
-    heads.intersection_update(linear)
-    bodies = {layer for model in models for layer in model.base_model.modules()}
-    return heads or set(linear[-1:]) - bodies
+    return (layer for layer in module.modules() if isinstance(layer, CONVOLUTIONS) and layer.groups == 1)
 
 
 def _classifier_weights(root: nn.Module, heads: set[nn.Module]) -> Iterator[Tensor]:

@@ -143,6 +143,15 @@ class Ranks:
         received = torch.empty_like(rows)
         return _awaiting(dist.all_to_all_single(received, rows, group=self.group, async_op=True), received)
 
+    def all_to_all(self, values: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Sends rank r the next ``sent[r]`` of ``values``. Returns ``received[r]`` values from each rank r."""
+        if not self.needs_collective():
+            return values
+        self.bytes_sent += (sum(sent) - sent[self.rank]) * values.element_size()
+        result = values.new_empty(sum(received))
+        dist.all_to_all_single(result, values, received, sent, group=self.group)
+        return result
+
     def average_(self, tensors: Sequence[Tensor]) -> None:
         """Replaces dense tensors with their mean over the ranks, in a few all-reduces."""
         if self.needs_collective():
