@@ -15,7 +15,8 @@ from trainer.blocks.lora import Lora
 from trainer.blocks.lora.adapter import CONFIG, PREFIX, TOKEN_ROWS, WEIGHTS
 from trainer.blocks.lora.converting import adapter_layers, untie_if_apart
 from trainer.blocks.lora.layers import ADAPTER
-from trainer.blocks.lora.selection import Conv1D, select, transformers_models
+from trainer.blocks._common.layers import transformers_models
+from trainer.blocks.lora.selection import Conv1D, select
 from trainer.chain import Refused, deferred
 
 _FACTOR = re.compile(r"(?P<layer>.+)\.lora_(?:embedding_)?(?P<factor>[AB])(?:\.weight)?")
