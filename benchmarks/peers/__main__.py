@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.peers.setting import CPU, CUDA, TOY, Setting
 
 ROWS = {
-    **dict.fromkeys(("lamb", "lars", "ema", "dgc"), "updates"),
+    **dict.fromkeys(("lamb", "lars", "muon", "ema", "dgc"), "updates"),
     **dict.fromkeys(("step", "short_step", "chain", "short_chain", "checkpoint"), "steps"),
     **dict.fromkeys(("start", "sweep", "shakespeare"), "commands"),
     "more_tensors": "updates",
@@ -24,7 +24,7 @@ ROWS = {
     "more_jobs": "commands",
 }
 """Each row, and the module that has a function of its name."""
-DEVICE_ROWS = ("lamb", "lars", "ema", "dgc", "step", "chain", "checkpoint", "more_tensors")
+DEVICE_ROWS = ("lamb", "lars", "muon", "ema", "dgc", "step", "chain", "checkpoint", "more_tensors")
 REUSE = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184"
 
 

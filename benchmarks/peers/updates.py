@@ -11,7 +11,7 @@ from torch.optim import SGD, AdamW, Optimizer
 
 from benchmarks.peers.figures import FLAT, LEVEL, Figure, Missing, in_turn, peer_module, timed
 from benchmarks.peers.setting import Gpt, Setting
-from trainer.blocks import Dgc, Ema, Lamb, Lars
+from trainer.blocks import Dgc, Ema, Lamb, Lars, Muon
 from trainer.chain import Site, Step
 from trainer.chain.distributed.group import Ranks
 
@@ -49,6 +49,14 @@ def our_lamb(model: nn.Module) -> Work:
 
 def our_lars(model: nn.Module) -> Work:
     return Lars().start(_site(model)).replace_optimizer(SGD(model.parameters(), 0.1, 0.9)).step
+
+
+def our_muon(model: nn.Module) -> Work:
+    return Muon(lr_scale=1).start(_site(model)).replace_optimizer(AdamW(model.parameters())).step
+
+
+def _torch_muon(model: nn.Module) -> Work:
+    return torch.optim.Muon(model.parameters(), weight_decay=0.01, adjust_lr_fn="match_rms_adamw").step
 
 
 def our_ema(model: nn.Module) -> Work:
@@ -177,6 +185,14 @@ def lars(setting: Setting) -> Iterator[Figure]:
     ):
         peers = {name: (builds, at_most) for name, builds in _LARSES.items()}
         yield from _compare(f"LARS, {size} tensors", shapes, our_lars, peers, setting)
+
+
+def muon(setting: Setting) -> Iterator[Figure]:
+    """On the layers' matrices alone, which is all that torch's takes."""
+    for gpt in {gpt.width: gpt for gpt in (setting.sizes.short_step, setting.sizes.saved)}.values():
+        shapes = [shape for shape in large_shapes(gpt)[2:] if len(shape) == 2]
+        peers = {"torch.optim.Muon": ({"": _torch_muon}, 1 / 1.5)}
+        yield from _compare(f"Muon, {gpt.layers} layers of {gpt.width}", shapes, our_muon, peers, setting)
 
 
 def ema(setting: Setting) -> Iterator[Figure]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.quality.runs import Result, length, parser_for, train
 
-MODELS = {"2x64": (2, 64, 1000), "3x96": (3, 96, 500), "4x128": (4, 128, 400)}
+MODELS = {"2x64": (2, 64, 1000), "1x32": (1, 32, 400), "4x128": (4, 128, 150)}
 """Layers, width and steps. The first is the recipe shakespeare_quick as it is."""
 LEARNING_RATES = (1.25e-3, 2.5e-3, 5e-3, 1e-2, 2e-2, 4e-2)
 SCALES = (1, 2, 4)
@@ -30,7 +30,7 @@ def run(folder: Path, text: Path, model: str, lr: float, steps: int, seed: int =
 
 def best_learning_rate(folder: Path, text: Path, model: str) -> float:
     """Walks along ``LEARNING_RATES`` until both neighbours are worse."""
-    index = len(LEARNING_RATES) // 2
+    index = LEARNING_RATES.index(5e-3)
     while True:
         near = range(max(0, index - 1), min(len(LEARNING_RATES), index + 2))
         losses = {i: run(folder, text, model, LEARNING_RATES[i], MODELS[model][2]).loss for i in near}
@@ -58,7 +58,9 @@ def speedup(folder: Path, text: Path) -> None:
         runs = [run(folder, text, model, lr, count, seed, **muon) for seed in SEEDS]
         loss, seconds = (statistics.mean(getattr(each, key) for each in runs) for key in ("loss", "seconds"))
         each = ", ".join(f"{result.loss:.3f}" for result in runs)
-        print(f"{'muon' if muon else 'AdamW'}, {count} steps: {loss:.3f} ({each}), {seconds:.1f} s", flush=True)
+        print(
+            f"{'muon' if muon else 'AdamW'}, {count} steps: {loss:.3f} ({each}), {seconds:.1f} s", flush=True
+        )
         return loss, seconds
 
     target, plain_seconds = mean(steps)

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.long
 
 STEPS = ["trainer.max_steps=4", "trainer.val_check_interval=2", "checkpoint.every_n_steps=2"]
 STEPS += ["checkpoint.keep=null", "optimizer.lr=1e-2"]
-CHAT = [*chat_runs.DATA, "data.template=chatml", "data.val_path=chats.jsonl", "data.batch_size=2", *STEPS]
+CHAT = [*chat_runs.DATA, "data.template=chatml", "data.val_fraction=0.3", "data.batch_size=2", *STEPS]
 ON_BASE = [*CHAT, "model=hf_causal_lm", "model.name_or_path=base"]
 # Nothing moves, so the run's validation measures the weights that it started from.
 STILL = ["optimizer.lr=0", "optimizer.weight_decay=0", "trainer.max_steps=1"]

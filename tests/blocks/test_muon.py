@@ -70,7 +70,9 @@ def test_convolutions_experts_groups_schedules_and_accumulation(optimizer):
     def build(model):
         groups = [{"params": [model.filters], "lr": 0.03}, {"params": [model.experts], "weight_decay": 0}]
         built = optimizer(groups, lr=0.01, weight_decay=0.2)
-        return [built], [{"scheduler": torch.optim.lr_scheduler.ExponentialLR(built, 0.5), "interval": "step"}]
+        return [built], [
+            {"scheduler": torch.optim.lr_scheduler.ExponentialLR(built, 0.5), "interval": "step"}
+        ]
 
     task = Scripted(start, build)
     fit(task, grads, [Muon(lr_scale=3, momentum=0.5, ns_steps=4, dtype="fp32"), GradientMerge()])
@@ -105,7 +107,11 @@ def test_embeddings_heads_and_vectors_stay_with_adamw():
             "head": nn.Linear(8, 9),
         }
     )
-    want = {"conv.weight": (1, 6, 24), "attention.in_proj_weight": (1, 24, 8), "attention.out_proj.weight": (1, 8, 8)}
+    want = {
+        "conv.weight": (1, 6, 24),
+        "attention.in_proj_weight": (1, 24, 8),
+        "attention.out_proj.weight": (1, 8, 8),
+    }
     assert hidden_matrices(model, Muon(exclude="skipped")) == want
     with pytest.raises(Refused, match="muon would have no effect"):
         fit(Task(nn.Linear(8, 8), adamw()), regression_batches(1), [Muon()])

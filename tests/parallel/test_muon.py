@@ -51,7 +51,9 @@ def test_any_layout_gives_the_unsplit_weights_and_shares_the_work(size, tmp_path
     for name, (split, _) in results[0].items():
         for key, weight in whole["weights"].items():
             if weight.ndim == 2:
-                torch.testing.assert_close(split["weights"][key], weight, atol=2e-5, rtol=0, msg=f"{name} {key}")
+                torch.testing.assert_close(
+                    split["weights"][key], weight, atol=2e-5, rtol=0, msg=f"{name} {key}"
+                )
         counts = [of_rank[name][1] for of_rank in results]
         # The resumed run makes three steps more.
         assert sum(counts) == 8 * (STEPS + 3) and min(counts) > 0, (name, counts)

@@ -73,6 +73,10 @@ class Costs:
     """For what a block has measured. Forecasts of the same module, batch and precision share it."""
     on_recompute: list[Callable[[Collection[nn.Module]], None]] = field(default_factory=list)
     """Functions that add what a split costs more when the given modules run again in backward."""
+    updates_together: bool = True
+    """False if the replicas update models of their own, as in local SGD."""
+    at_end: list[Callable[[], None]] = field(default_factory=list)
+    """Called after all forecasts, for costs that depend on how later blocks split the model."""
 
     def __post_init__(self) -> None:
         self.gradients = sum(numel * size for numel, size in self.trainable)

@@ -22,6 +22,7 @@ from trainer.engine.checkpoint.base_reference import BaseReference
 from trainer.engine.checkpoint.contents import check_conversion_settings
 from trainer.engine.checkpoint.deferred_state import defer, open_safetensors
 from trainer.engine.checkpoint.io import find_damage, peek
+from trainer.engine.checkpoint.remote import location
 from trainer.engine.checkpoint.safetensors_writer import INDEX_FILE, SINGLE_FILE
 
 log = logging.getLogger("trainer")
@@ -106,7 +107,7 @@ def note_if_lasting(task: nn.Module, name: str) -> None:
 def reload_initial_file(task: nn.Module, blocks: Sequence[Block], checkpoint: Any, weights_only: Any) -> None:
     """Gives a newly built ``task`` the ``init_from`` weights that the checkpoint at this path refers to."""
     if not converted_by(task) and any(Trait.FREEZES_MODEL in block.traits() for block in blocks):
-        _load_initial_file(task, peek(Path(checkpoint), weights_only is not False).get("chain", {}))
+        _load_initial_file(task, peek(location(checkpoint), weights_only is not False).get("chain", {}))
 
 
 def _load_initial_file(task: nn.Module, chain: dict[str, Any]) -> None:
@@ -115,8 +116,8 @@ def _load_initial_file(task: nn.Module, chain: dict[str, Any]) -> None:
         return
     if not Path(name).expanduser().exists():
         raise Refused(
-            f"The checkpoint does not hold the frozen weights, but refers to those of init_from={name}, which "
-            "no longer exists. Put it back."
+            f"The checkpoint does not hold the frozen weights, but refers to those of init_from={name}, "
+            "which no longer exists. Put it back."
         )
     task.load_state_dict(_Match(_read(name).tensors, task).usable, strict=False)
     base_weights.note_initial_file(task, name)

@@ -57,7 +57,8 @@ def vocabulary_heads(root: nn.Module) -> set[nn.Module]:
     return {
         layer
         for layer in layers
-        if is_linear(base_layer(layer)) and (layer in declared or not embeddings.isdisjoint(layer.parameters()))
+        if is_linear(base_layer(layer))
+        and (layer in declared or not embeddings.isdisjoint(layer.parameters()))
     }
 
 

@@ -1,6 +1,7 @@
 """Puts Muon's optimizer in place, and tells it which ranks share the work."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import nn
@@ -52,7 +53,8 @@ class MuonRuntime(Runtime):
         per_rank = set(getattr(site.module, "_ddp_params_and_buffers_to_ignore", ()))
         for optimizer in optimizers:
             assert isinstance(optimizer, MuonOptimizer)
-            # Rounding may depend on the batch, and the copies that all stages of a pipeline hold must stay equal.
+            # Rounding may depend on the batch, and the weights that every stage of a pipeline holds must
+            # stay equal. So those have a team of their own.
             optimizer.teams += [Team(ranks, self.settings.ns_steps), Team(ranks, self.settings.ns_steps)]
             optimizer.team_of = {
                 site.weights[name]: 2 if name in layout.staged else 1
@@ -68,9 +70,23 @@ class MuonRuntime(Runtime):
 def forecast(settings: Muon, costs: Costs, module: nn.Module) -> str:
     """A matrix has one state in place of Adam's two, and its update is sent to the other ranks."""
     trained = {name: param for name, param in module.named_parameters() if param.requires_grad}
-    matrices = [trained[name] for name in hidden_matrices(module, settings) if name in trained]
-    saved = sum(param.nbytes for param in matrices)
+    matrices = {name: trained[name] for name in hidden_matrices(module, settings) if name in trained}
+    saved = sum(param.nbytes for param in matrices.values())
     if costs.saved_optimizer_state:
         costs.optimizer_state *= 1 - saved / costs.saved_optimizer_state
         costs.saved_optimizer_state -= saved
+    bf16_on_gpu = costs.on_gpu and settings.dtype == "auto"
+    size = 2 if bf16_on_gpu else _iteration_dtype(settings, torch.device("cpu")).itemsize
+    costs.at_end.append(partial(_add_traffic, costs, {n: size * p.numel() for n, p in matrices.items()}))
     return _summary(len(matrices), settings)
+
+
+def _add_traffic(costs: Costs, sizes: dict[str, int]) -> None:
+    """Adds the mean over the ranks of the shards that go to a matrix's owner, and of those that come back."""
+    shards_state_only = "dp_shard" in costs.sent_by_axis and costs.shards == 1
+    replicas = costs.replicas if costs.updates_together and not shards_state_only else 1
+    for name, size in sizes.items():
+        if share := costs.held.get(name, 1.0):
+            parts = costs.shards / share
+            ranks = parts * replicas
+            costs.sent_per_step += size / parts * (parts - 1 + ranks - 1) / ranks

@@ -81,7 +81,10 @@ class Team:
 
         peers = range(self.ranks.size)
         self._send(
-            [[part for job, part in pairs if job.owner == peer and self._supplies(job, rank)] for peer in peers],
+            [
+                [part for job, part in pairs if job.owner == peer and self._supplies(job, rank)]
+                for peer in peers
+            ],
             [pieces(peer, self._supplies) for peer in peers],
             parts[0],
             is_local=not any(dtensor.is_split(job.param) for job in jobs),
@@ -103,7 +106,7 @@ class Team:
     def _send(
         self, sources: list[list[Tensor]], targets: list[list[Tensor]], like: Tensor, is_local: bool = False
     ) -> None:
-        """Copies ``sources[r]`` into rank r's targets for this rank. ``is_local`` if nothing is to be sent."""
+        """Copies ``sources[r]`` into rank r's targets. With ``is_local``, no rank has anything to send."""
         rank = self.ranks.rank
         if sources[rank]:
             torch._foreach_copy_(targets[rank], sources[rank])

@@ -144,7 +144,7 @@ class Ranks:
         return _awaiting(dist.all_to_all_single(received, rows, group=self.group, async_op=True), received)
 
     def all_to_all(self, values: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Sends rank r the next ``sent[r]`` of ``values``. Returns ``received[r]`` values from each rank r."""
+        """Sends rank r the next ``sent[r]`` of ``values``. Returns ``received[r]`` values from rank r."""
         if not self.needs_collective():
             return values
         self.bytes_sent += (sum(sent) - sent[self.rank]) * values.element_size()

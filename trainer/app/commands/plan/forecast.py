@@ -174,6 +174,7 @@ class Forecaster:
             sum(tensor.numel() * tensor.element_size() for tensor in (*params, *self.task.buffers())),
             max(map(_states_per_weight, self.optimizers), default=_ADAM_STATES),
             on_gpu=self.on_gpu,
+            updates_together=plan.pace is Pace.TOGETHER,
             module=self.task,
             batch=self.batch if batch is None else batch,
             forward=partial(self._forward, plan),
@@ -181,7 +182,10 @@ class Forecaster:
         )
         # Sharding divides what the other blocks have added, so the module phase comes last.
         ordered = sorted(plan.blocks, key=lambda block: Phase.MODULE in block.phases())
-        return costs, {block.name: block.forecast(costs) for block in ordered}
+        summaries = {block.name: block.forecast(costs) for block in ordered}
+        for finish in costs.at_end:
+            finish()
+        return costs, summaries
 
     def forecast(self, blocks: Sequence[Block], batch: Any = None) -> Forecast:
         """Returns the forecast for ``blocks`` on ``batch``, which by default is the largest one.
