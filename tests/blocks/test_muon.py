@@ -56,6 +56,7 @@ def test_the_iteration_is_its_polynomial_for_any_shape(seed):
     rows, more, steps = (int(torch.randint(1, limit, (), generator=generator)) for limit in (40, 300, 8))
     rows += 128 * (seed % 2)
     batch = torch.randn(3, rows, 2 * rows + more, generator=generator)
+    batch = batch.mT.contiguous() if seed > 1 else batch
     for count in (steps, 5):
         want = torch.stack([orthogonalized(matrix, count) for matrix in batch])
         torch.testing.assert_close(newton_schulz(batch, count), want, atol=1e-4, rtol=0)

@@ -1,5 +1,6 @@
 """Orthogonalizes matrices by Muon's quintic Newton-Schulz iteration, in batches of one shape."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -17,46 +18,57 @@ _ACCELERATOR_BATCH_VALUES = 1 << 25
 _FEWEST_ROWS_FOR_GRAM = 128
 
 
-def orthogonalize_(tensors: Sequence[Tensor], shapes: Sequence[Matrices], steps: int) -> None:
-    """Replaces each of the contiguous ``tensors``, seen in its shape, with its orthogonalized matrices."""
-    by_shape: dict[torch.Size, list[Tensor]] = {}
-    for tensor, shape in zip(tensors, shapes, strict=True):
-        stack = tensor.view(shape)
-        wide = stack.mT if shape.rows > shape.columns else stack
-        by_shape.setdefault(wide.shape[1:], []).extend(wide.unbind())
-    for size, matrices in by_shape.items():
-        count = max(1, _BATCH_VALUES.get(matrices[0].device.type, _ACCELERATOR_BATCH_VALUES) // size.numel())
-        for start in range(0, len(matrices), count):
-            batch = matrices[start : start + count]
-            torch._foreach_copy_(batch, newton_schulz(torch.stack(batch), steps).unbind())
+def orthogonalize(tensors: Sequence[Tensor], shapes: Sequence[Matrices], steps: int) -> list[Tensor]:
+    """Returns each of the contiguous ``tensors`` with the matrices that its shape sees orthogonalized."""
+    results = list(tensors)
+    by_shape: dict[Matrices, list[int]] = {}
+    for index, shape in enumerate(shapes):
+        by_shape.setdefault(shape, []).append(index)
+    for shape, indices in by_shape.items():
+        limit = _BATCH_VALUES.get(tensors[0].device.type, _ACCELERATOR_BATCH_VALUES)
+        count = max(1, limit // math.prod(shape))
+        for start in range(0, len(indices), count):
+            batch = indices[start : start + count]
+            stacks = [tensors[index].view(shape) for index in batch]
+            done = newton_schulz(torch.cat(stacks) if len(stacks) > 1 else stacks[0], steps)
+            for index, result in zip(batch, done.split(shape.depth), strict=True):
+                results[index] = result.view(tensors[index].shape)
+    return results
 
 
 def newton_schulz(x: Tensor, steps: int) -> Tensor:
-    """Returns about U·Vᵀ for each matrix U·S·Vᵀ of ``x``, which has no more rows than columns.
+    """Returns about U·Vᵀ for each matrix U·S·Vᵀ of the batch ``x``.
 
-    X starts as x / ‖x‖. With G = X·Xᵀ, each step is X ← (a + b·G + c·G²)·X.
+    X starts as x / ‖x‖. With G = X·Xᵀ, each step is X ← (a + b·G + c·G²)·X. A tall matrix takes the mirrored
+    products, which keeps G small and needs no transposed copy.
     """
-    rows, columns = x.shape[1:]
+    short, long = sorted(x.shape[1:])
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=_EPSILON)
-    on_gram = steps > 4 and rows >= _FEWEST_ROWS_FOR_GRAM and columns >= 2 * rows
+    on_gram = steps > 4 and short >= _FEWEST_ROWS_FOR_GRAM and long >= 2 * short
     for _ in range(steps - 2 if on_gram else steps):
-        x = torch.baddbmm(x, _polynomial(x @ x.mT), x, beta=_A)
-    return _two_steps_on_gram(x) if on_gram else x
+        x = torch.baddbmm(x, *_factors(_polynomial(_gram(x)), x), beta=_A)
+    return torch.bmm(*_factors(_two_steps(_gram(x)), x)) if on_gram else x
+
+
+def _gram(x: Tensor) -> Tensor:
+    return torch.bmm(x.mT, x) if x.size(1) > x.size(2) else torch.bmm(x, x.mT)
+
+
+def _factors(square: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    return (x, square.mT) if x.size(1) > x.size(2) else (square, x)
 
 
 def _polynomial(gram: Tensor) -> Tensor:
     return torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
 
 
-def _two_steps_on_gram(x: Tensor) -> Tensor:
-    """Two steps with two products of the wide matrix in place of four: X ← P·X turns G into P·G·P.
+def _two_steps(gram: Tensor) -> Tensor:
+    """Returns the one factor that makes two steps, which saves two products with X: P·X has G = P·G·P.
 
     In bf16 this is accurate for the last two steps only, when G is well conditioned.
     """
-    gram = x @ x.mT
     first = _polynomial(gram)
     half = torch.baddbmm(gram, first, gram, beta=_A)
     second = _polynomial(torch.baddbmm(half, half, first, beta=_A))
-    first = first + _A * torch.eye(x.size(1), device=x.device)
-    first = first.to(x.dtype)
-    return torch.baddbmm(first, second, first, beta=_A) @ x
+    first = (first + _A * torch.eye(gram.size(1), device=gram.device)).to(gram.dtype)
+    return torch.baddbmm(first, second, first, beta=_A)

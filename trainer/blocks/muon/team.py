@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trainer.blocks.muon.newton_schulz import orthogonalize_
+from trainer.blocks.muon.newton_schulz import orthogonalize
 from trainer.blocks.muon.selection import Matrices
 from trainer.chain.distributed import dtensor
 from trainer.chain.distributed.group import Ranks
@@ -67,8 +67,7 @@ class Team:
     def orthogonalize(self, jobs: Sequence[Job], parts: list[Tensor]) -> list[Tensor]:
         """Returns this rank's shards of the results, given its contiguous ``parts``, which it overwrites."""
         if self.ranks.size == 1:
-            orthogonalize_(parts, [job.shape for job in jobs], self.steps)
-            return parts
+            return orthogonalize(parts, [job.shape for job in jobs], self.steps)
         rank = self.ranks.rank
         wholes = {job.param: parts[0].new_empty(job.param.shape) for job in jobs if job.owner == rank}
         pairs = list(zip(jobs, parts, strict=True))
@@ -89,7 +88,8 @@ class Team:
             parts[0],
             is_local=not any(dtensor.is_split(job.param) for job in jobs),
         )
-        orthogonalize_(list(wholes.values()), [job.shape for job in own], self.steps)
+        results = orthogonalize(list(wholes.values()), [job.shape for job in own], self.steps)
+        wholes = dict(zip(wholes, results, strict=True))
         self._send(
             [pieces(peer, lambda *_: True) for peer in peers],
             [[part for job, part in pairs if job.owner == peer] for peer in peers],
