@@ -11,8 +11,8 @@ from trainer.blocks.muon.selection import Matrices
 # From Jordan et al. They leave the singular values near 1, and raise small ones fast.
 _A, _B, _C = 3.4445, -4.7750, 2.0315
 _EPSILON = 1e-7
-# On a CPU a batch stays in cache between the products; on a GPU it bounds the scratch memory.
-_BATCH_VALUES = {"cpu": 1 << 19}
+# The size of a batch bounds the scratch memory.
+_BATCH_VALUES = {"cpu": 1 << 21}
 _ACCELERATOR_BATCH_VALUES = 1 << 25
 # Below this, a product's cost is its dispatch and not its FLOPs.
 _FEWEST_ROWS_FOR_GRAM = 128
@@ -55,7 +55,7 @@ def _gram(x: Tensor) -> Tensor:
 
 
 def _factors(square: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    return (x, square.mT) if x.size(1) > x.size(2) else (square, x)
+    return (x, square) if x.size(1) > x.size(2) else (square, x)
 
 
 def _polynomial(gram: Tensor) -> Tensor:
