@@ -19,7 +19,7 @@ from pytorch_lightning.utilities import CombinedLoader
 from torch.optim import Optimizer
 
 from trainer.app.build.data import setup_of
-from trainer.app.build.init_from import note_if_lasting
+from trainer.app.build.init_from import load_initial_weights, note_if_lasting
 from trainer.app.build.optimizer import build_optimizer
 from trainer.app.build.task import build_blocks, build_task, check_targets, refuse_if_caused_by_input
 from trainer.app.commands.plan.gpu_kernels import gpu_kernels
@@ -27,6 +27,7 @@ from trainer.app.config.schema import Settings
 from trainer.blocks import Auto
 from trainer.blocks.recompute.estimating import estimate, fake_tensors
 from trainer.chain import Block, Context, Pace, Phase, Plan, Refused, Runtime, Site, resolve
+from trainer.chain.base_weights import initial_file
 from trainer.chain.conversion import convert
 from trainer.chain.costs import Costs, Estimate, TrainingPass
 from trainer.chain.distributed.group import Ranks
@@ -118,6 +119,9 @@ class Forecaster:
         self.is_fake = False
         self._memos.clear()
         self._build_task(nullcontext())
+        if path := initial_file(self.task):
+            # Whether checkpoints can refer to the file depends on the values.
+            load_initial_weights(self.task, path, self.blocks, self.settings.seed)
         convert(self.task, self.blocks, self.settings.seed)
         self.optimizers = self._build_optimizers()
         log.info("The model needs real values, so it was allocated for the plan.")
