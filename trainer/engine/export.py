@@ -18,7 +18,7 @@ from trainer.chain.checksums import checksums
 from trainer.chain.distributed import dtensor
 from trainer.chain.resolve import mesh_problems
 from trainer.engine.checkpoint import deferred_state
-from trainer.engine.lightning.packages import PYTORCH_LIGHTNING, in_either, package_of
+from trainer.engine.lightning.packages import PYTORCH_LIGHTNING, package_of
 from trainer.engine.strategy import ChainStrategy
 
 Module = TypeVar("Module", bound=pl.LightningModule)
@@ -157,7 +157,7 @@ class EvaluationStrategy(ChainStrategy):
         self.connect(module)
         self.setup_environment()
         configured = module.configure_callbacks() or []
-        callbacks = [configured] if isinstance(configured, in_either(pl.Callback)) else list(configured)
+        callbacks = list(configured) if isinstance(configured, Iterable) else [configured]
         try:
             self._build(module, datamodule, callbacks)
             self._load(module, datamodule, callbacks, self.load_checkpoint(checkpoint, weights_only))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import pytorch_lightning as pl
 from pytorch_lightning.plugins.precision import MixedPrecision, Precision
@@ -150,7 +150,7 @@ def requested_blocks(
 def plugin_problems(plugin: Precision, precision: Any) -> Iterator[str]:
     """Why a precision plugin cannot run beside blocks."""
     if type(plugin) is class_like(MixedPrecision, plugin):
-        if precision is None and cast(MixedPrecision, plugin).scaler is not None:
+        if precision is None and plugin.scaler is not None:
             yield (
                 "The MixedPrecision plugin's loss scaler would not be used, because the amp block does the "
                 'scaling. Remove the plugin, and use Amp(dtype="fp16").'

@@ -31,7 +31,7 @@ def build_loggers(config: Any, versions: dict[str, Any], step: int, is_first: bo
         if version is not None:
             section = _resuming_version(key, section, version, step)
         logger = targets.build(key, section)
-        if not isinstance(logger, in_either(Logger)):
+        if not isinstance(logger, in_either(Logger)):  # type: ignore[type-abstract]
             raise Refused(f"{key}._target_ gave a {type(logger).__name__}, which is not a Lightning logger.")
         if isinstance(logger, in_either(CSVLogger)) and version is not None and is_first:
             _keep_rows(logger, step)

@@ -23,11 +23,12 @@ class _Connector(_AcceleratorConnector):
 
     @property
     def is_distributed(self) -> bool:
-        return self.strategy.world_size > 1  # type: ignore[attr-defined]
+        return self.strategy.world_size > 1
 
 
 def _constructor_arguments(cls: type) -> Mapping[str, Any]:
-    codes = [inspect.unwrap(each.__init__).__code__ for each in packages.in_either(cls)]  # type: ignore[misc]
+    classes: tuple[Any, ...] = packages.in_either(cls)
+    codes = [inspect.unwrap(each.__init__).__code__ for each in classes]
     frame = inspect.currentframe()
     while frame is not None and not any(frame.f_code is code for code in codes):
         frame = frame.f_back

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import pytorch_lightning as pl
 from lightning_utilities.core import overrides
@@ -64,14 +64,18 @@ def _new_for_lightning(cls: type) -> Any:
     return object.__new__(_class_for_lightning(cls))
 
 
+def _original_class(value: object) -> type:
+    return getattr(value, "_adapted_from", type(value))
+
+
 def class_like(cls: type[T], other: object) -> type[T]:
     """Returns ``cls``, which is or extends a class of ``pytorch_lightning``, for ``other``'s package."""
-    return _class_for_lightning(cls) if package_of(other) == LIGHTNING else cls
+    return _class_for_lightning(cast(type, cls)) if package_of(other) == LIGHTNING else cls
 
 
 def adapt(value: T, other: object) -> T:
     """Makes ``value``, one of our objects, work with the package of ``other``. Returns ``value``."""
-    value.__class__ = class_like(getattr(value, "_adapted_from", type(value)), other)
+    value.__class__ = class_like(_original_class(value), other)
     return value
 
 
@@ -84,7 +88,7 @@ def for_lightning(value: T) -> T:
     Returns:
         ``value``.
     """
-    value.__class__ = _class_for_lightning(getattr(value, "_adapted_from", type(value)))
+    value.__class__ = _class_for_lightning(_original_class(value))
     return value
 
 
@@ -153,5 +157,5 @@ def adapt_all(values: Iterable[object], package: str) -> None:
     """Makes those of ``values`` that are ours work with ``package``."""
     for value in values:
         if is_ours(value):
-            original = getattr(value, "_adapted_from", type(value))
+            original = _original_class(value)
             value.__class__ = _class_for_lightning(original) if package == LIGHTNING else original

@@ -6,6 +6,7 @@ written again. Lightning records nowhere else which callback it is calling.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import pytorch_lightning as pl
 from pytorch_lightning.callbacks import Checkpoint, EarlyStopping, ProgressBar, Timer
@@ -51,7 +52,7 @@ class RunningHook:
         callbacks = callbacks_of(self.trainer, pl.Callback)
         # At an epoch's end, these run after the module's hook, and all other callbacks before it.
         monitors = in_either(EarlyStopping, Checkpoint) if hook == "on_train_epoch_end" else ()
-        order = [
+        order: list[Any] = [
             *(callback for callback in callbacks if not isinstance(callback, monitors)),
             self.trainer.lightning_module,
             *(callback for callback in callbacks if isinstance(callback, monitors)),
