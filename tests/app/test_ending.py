@@ -1,5 +1,6 @@
 """A run says why it ended, and its advice works as printed."""
 
+import os
 import re
 import shlex
 
@@ -46,3 +47,19 @@ def test_the_reason_is_given_and_the_advice_trains_on(project, reason):
 def test_a_failed_run_records_an_error(project):
     project.toy("run", "+task.fail_on_rank=0", code=1)
     assert project.summary("run")["stop_reason"] == "error"
+
+
+@pytest.mark.long
+def test_files_follow_the_umask_and_messages_name_files_that_exist(project):
+    umask = 0o007
+    pytest.importorskip("peft", reason="needs the lora extra")
+    project.write("tasks/__init__.py", f"import os\nos.umask({umask})\n")
+    text = project.toy("run", "task._target_=tasks.toy.LateTask", "optimizer=own", "trainer.max_steps=2").text
+    text += project.toy("lora", "+strategy=lora", "trainer.max_steps=2").text
+    for arguments in (["run=run", "export.max_file_size=1KB"], ["run=lora", "export.adapter=true"]):
+        text += project.run("command=export", *arguments).text
+    exported = [*project.path.glob("run/**/*.safetensors"), *project.path.glob("lora/**/*.safetensors")]
+    assert len(exported) >= 3
+    assert {os.stat(path).st_mode & 0o777 for path in exported} == {0o666 & ~umask}
+    named = re.findall(r"[\w./-]+\.(?:safetensors|json|ckpt|csv)\b|[\w./-]*(?:run|lora)/[\w/-]+(?!\S)", text)
+    assert named and [name for name in named if not (project.path / name).exists()] == []

@@ -3,6 +3,7 @@
 import logging
 import shutil
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,10 @@ def export(run: TrainedRun) -> None:
 def _move_files(staging: Path, target: Path) -> None:
     target.mkdir(exist_ok=True)
     earlier = {path for pattern in _MODEL_FILES for path in target.glob(pattern)}
+    # safetensors writes files that only their owner can read. The new folder's mode follows the umask.
+    for path in staging.glob("*.safetensors"):
+        with suppress(OSError):
+            path.chmod(staging.stat().st_mode & 0o666)
     written = {path.replace(target / path.name) for path in list(staging.iterdir())}
     for path in earlier - written:
         path.unlink()
@@ -70,7 +75,8 @@ def _save_task_parameters(run: TrainedRun, folder: Path) -> None:
         state = run.task.state_dict()
         tensors = {name: deferred.read(state[name]).contiguous() for name in names}
         save_file(tensors, folder / "task.safetensors")
-        log.warning(f"The task also trains {', '.join(names)}, outside the model. See task.safetensors.")
+        shown = f"{run.folder}/export/task.safetensors"
+        log.warning(f"The task also trains {', '.join(names)}, outside the model. See {shown}.")
 
 
 def _save_model(run: TrainedRun, folder: Path, max_bytes: int) -> None:

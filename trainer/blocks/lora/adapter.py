@@ -2,7 +2,9 @@
 
 import logging
 import re
+import shutil
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -90,6 +92,9 @@ def save_adapter(
         for name, value in tensors.items()
     }
     save_file(copies, Path(folder, WEIGHTS), {"format": "pt"})
+    # safetensors writes a file that only its owner can read.
+    with suppress(OSError):
+        shutil.copymode(Path(folder, "adapter_config.json"), Path(folder, WEIGHTS))
     if not fits_files:
         log.warning(
             "The adapter fits only the frozen weights that it was trained on, and not all of those come from "
