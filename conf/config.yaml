@@ -20,6 +20,7 @@ run: null
 
 strategy: {}
 param_groups: []
+layer_decay: 1.0
 
 # Any other argument of pl.Trainer may be set here too.
 trainer:

@@ -1,14 +1,18 @@
 """Classification with one label for each input, or with any number of them."""
 
 from collections.abc import Sequence
+from functools import wraps
 from typing import Annotated, Any
 
+import pytorch_lightning as pl
 from pydantic import ConfigDict, Field, validate_call
 from torch import Tensor, nn
 from torch.nn import functional
 
 from .base import Task, mean_over_targets
 from .batches import call_options, check_purpose, inputs_and_targets, logits_of, set_problem_type
+from .extras import require
+from .mixing import Mixed, mix
 from .padding import fit_padding
 
 
@@ -24,6 +28,8 @@ class Classification(Task):
         label_smoothing: As in ``cross_entropy``. It applies in training only.
         multi_label: Whether an input has any number of labels. Targets then have the shape (batch, classes),
             the loss is binary cross-entropy, and a label is predicted if its probability is above one half.
+        mixup: For images, the α of mixup, such as 0.8. 0 is off.
+        cutmix: For images, the α of cutmix, such as 1. With mixup too, each takes half the steps.
     """
 
     @validate_call(config=ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True))
@@ -33,13 +39,17 @@ class Classification(Task):
         labels: list[str] | None = None,
         label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0,
         multi_label: bool = False,
+        mixup: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0,
+        cutmix: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0,
     ) -> None:
         super().__init__()
         check_purpose(model, "classification")
         if multi_label:
             set_problem_type(model, "multi_label_classification")
         fit_padding(model)
-        self.multi_label = multi_label
+        if mixup or cutmix:
+            require("kornia", "task.mixup" if mixup else "task.cutmix")
+        self.multi_label, self.mixup, self.cutmix = multi_label, mixup, cutmix
         self.model, self.labels, self.label_smoothing = model, labels, label_smoothing
         self._options = call_options(model)
 
@@ -59,13 +69,26 @@ class Classification(Task):
     def targets_of(self, batch: Any) -> Tensor | None:
         return inputs_and_targets(batch)[1]
 
+    # The whole batch is mixed here, before a pipeline cuts it up. Task explains `wraps`.
+    @wraps(pl.LightningModule.on_after_batch_transfer)
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        if not (self.mixup or self.cutmix) or not self.trainer.training:
+            return batch
+        inputs, targets = inputs_and_targets(batch, needs_targets=True)
+        return mix(inputs, targets, self.mixup, self.cutmix, self.global_step)
+
     def _metrics(self, batch: Any, smoothing: float = 0.0) -> tuple[dict[str, Tensor], int]:
         """The batch's ``loss`` and other metrics, and the number of samples that they are means over."""
         inputs, targets = inputs_and_targets(batch, needs_targets=True)
-        if self.multi_label:
-            return _multi_label_metrics(self(inputs), targets, smoothing), len(targets)
-        if targets.is_floating_point() and targets.dim() == 2:
-            return _soft_target_metrics(self(inputs), targets, smoothing), len(targets)
+        if (
+            self.multi_label
+            or isinstance(batch, Mixed)
+            or (targets.is_floating_point() and targets.dim() == 2)
+        ):
+            logits = self(inputs)
+            rows = batch.soft_targets(logits.shape[1]) if isinstance(batch, Mixed) else targets
+            metrics = _multi_label_metrics if self.multi_label else _soft_target_metrics
+            return metrics(logits, rows, smoothing), len(targets)
         if isinstance(batch, Sequence) and targets.is_floating_point():
             raise ValueError(
                 f"task: the targets are {targets.dtype}. Give each label's index, as an integer, or set "
@@ -79,6 +102,11 @@ class Classification(Task):
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
         """Returns the mean ``loss`` of the batch, and its number of targets as ``weight``."""
+        if (self.mixup or self.cutmix) and not isinstance(batch, Mixed):
+            raise ValueError(
+                "task.mixup and task.cutmix act in on_after_batch_transfer, which the datamodule or a "
+                "subclass has replaced. Call the task's from there, or set both to 0."
+            )
         metrics, count = self._metrics(batch, self.label_smoothing)
         self.log("train_loss", metrics["loss"], batch_size=count)
         return {"loss": metrics["loss"], "weight": count}

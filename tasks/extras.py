@@ -9,6 +9,7 @@ from typing import Any
 _EXTRAS = {
     "transformers": ("huggingface", "transformers"),
     "PIL": ("images", "pillow"),
+    "kornia": ("images", "kornia"),
     "timm": ("timm", "timm"),
     "pyarrow": ("datasets", "pyarrow"),
     "datasets": ("datasets", "datasets"),

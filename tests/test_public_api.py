@@ -46,7 +46,7 @@ RELEASED_NAMES = {
     "trainer.tasks.data.text": "Text",
     "trainer.tasks.models.cnn": "CNN",
     "trainer.tasks.models.gpt": "GPT GPTClassifier",
-    "trainer.tasks.models.huggingface": "causal_lm classifier seq2seq",
+    "trainer.tasks.models.huggingface": "causal_lm classifier image_classifier seq2seq",
     "trainer.tasks.models.resnet": "ResNet",
     "trainer.tasks.models.timm": "classifier",
 }

@@ -9,5 +9,8 @@ split_seed: 0
 labels: null  # names for the classes 0, 1, 2 and so on
 flip: false
 shift: 0  # pixels
+crop: false  # random resized crops. A number is their smallest share of the area, and true is 0.08
+rand_augment: false  # RandAugment. A number is its magnitude out of 30, and true is 9
+processor: ${oc.select:model.processor,null}  # a Hugging Face image processor; null gives pixels from 0 to 1
 drop_last: false
 num_workers: null  # null is 2 on a GPU and 0 on a CPU

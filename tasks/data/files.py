@@ -60,8 +60,14 @@ def walk(key: str, path: Path, above: frozenset[Path] = frozenset()) -> Iterator
             f"{key}: {path} is a pipe or a device, which cannot be read twice. Save it to a file."
         )
     elif (real := path.resolve()) not in above:
+        # The listing knows which entries are files, which saves system calls for each of them.
+        with os.scandir(path) as entries:
+            files = {entry.name for entry in entries if entry.is_file(follow_symlinks=False)}
         for entry in list_folder(path):
-            yield from walk(key, entry, above | {real})
+            if entry.name in files:
+                yield entry
+            else:
+                yield from walk(key, entry, above | {real})
 
 
 def read_blocks(key: str, path: Path, size: int) -> Iterator[bytes]:

@@ -12,9 +12,12 @@ from torch.utils.data import DataLoader
 
 from ..batches import IGNORED
 from .files import PREDICT_KEY, abbreviate, list_folder, locate, read_blocks
+from .images.augmentation import Crop, Magnitude
+from .images.files import images_to_predict
+from .images.preprocessing import Preprocessing
 from .labelled import NUMBERS_AS_TEXT, Labelled
 from .labels import Samples, content_digest
-from .pixels import Images, images_to_predict
+from .pixels import Images, Shape
 from .splits import Fraction
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -89,7 +92,7 @@ def _is_idx_file(key: str, path: Path) -> bool:
 
 
 class Idx(Labelled):
-    """A datamodule of images in IDX files. A batch is ``(images, targets)``, with pixels from 0 to 1.
+    """A datamodule of images in IDX files. A batch is ``(images, targets)``, by default from 0 to 1.
 
     Args:
         path: A folder with ``train-images`` and ``train-labels`` files, and optionally ``t10k`` or ``test``
@@ -98,6 +101,10 @@ class Idx(Labelled):
         flip: Whether to flip half the training images horizontally.
         shift: The most pixels by which a training image is shifted at random.
         drop_last: Whether to drop an epoch's last batch if it is incomplete.
+        crop: Whether to train on random resized crops, and evaluate on a centre crop. A number is the
+            smallest share of an image's area that a crop covers, and True is 0.08.
+        rand_augment: RandAugment's magnitude from 1 to 29, for two operations on each image. True is 9.
+        processor: The name or folder of a Hugging Face image processor, which then gives the model's inputs.
 
     The other arguments are described in ``Splits`` and ``Labelled``.
     """
@@ -117,6 +124,9 @@ class Idx(Labelled):
         shift: NonNegativeInt = 0,
         drop_last: bool = False,
         num_workers: NonNegativeInt | None = None,
+        crop: Crop = False,
+        rand_augment: Magnitude = False,
+        processor: str | None = None,
     ) -> None:
         paths, fractions = (path, val_path, test_path), (val_fraction, test_fraction)
         super().__init__(paths, fractions, batch_size, num_workers, labels, split_seed, case_sensitive=True)
@@ -124,6 +134,9 @@ class Idx(Labelled):
         self.numbers_are_indices = labels is not None
         self.channels: int | None = None
         self.image_size: list[int] | None = None
+        self.input_shape: Shape | None = None
+        self.image_processor: Any = None
+        self._preprocessing_options = crop, rand_augment, processor
 
     def parts_in(self, path: Path) -> dict[str, Path]:
         if not path.is_dir():
@@ -185,10 +198,17 @@ class Idx(Labelled):
                 f"{source} has images of {image_size} with {channels} channel(s), but the others are "
                 f"{self.image_size} with {self.channels}. Use images of one size."
             )
+        if self.channels is None:
+            self.preprocessing = Preprocessing(
+                None, (image_size[0], image_size[1]), *self._preprocessing_options
+            )
+            self.input_shape = self.preprocessing.input_shape(channels)
+            self.image_processor = self.preprocessing.processor
         self.channels, self.image_size = channels, image_size
 
     def dataset(self, inputs: Any, indices: Sequence[int], targets: Sequence[int], training: bool) -> Images:
-        return Images(inputs, indices, targets, self.flip and training, self.shift if training else 0)
+        flip, shift = (self.flip, self.shift) if training else (False, 0)
+        return Images(inputs, indices, targets, flip, shift, self.preprocessing, training)
 
     def predict_files(self, path: Path) -> tuple[list[str], DataLoader]:
         """Returns the names of the images in an IDX file, an image file or a folder, and a loader of them."""
@@ -199,8 +219,8 @@ class Idx(Labelled):
         if path.is_file() and _is_idx_file(PREDICT_KEY, path):
             pixels = self._images(PREDICT_KEY, path)
             names = [f"{path.name}[{index}]" for index in range(len(pixels))]
-            return names, self.loader(Images(pixels, range(len(names)), [IGNORED] * len(names)))
-        names, images = images_to_predict(path, (self.channels, self.image_size[0], self.image_size[1]))
+            return names, self.loader(self.dataset(pixels, range(len(names)), [IGNORED] * len(names), False))
+        names, images = images_to_predict(path, self.channels, self.preprocessing)
         return names, self.loader(images)
 
     def state_dict(self) -> dict[str, Any]:

@@ -29,6 +29,9 @@ class Labelled(Splits):
     The other arguments are described in ``Splits``.
     """
 
+    digests_contents = True
+    """Whether the samples' digests are of their contents, so that equal ones are duplicates."""
+
     def __init__(
         self,
         paths: tuple[Path, Path | None, Path | None],
@@ -103,7 +106,8 @@ class Labelled(Splits):
         for part, (key, path) in sources.items():
             samples = self.read(key, path)
             parts[part] = self._dataset_of_all(samples)
-            if shared := [index for index, each in enumerate(samples.digests) if each in known]:
+            shared = [index for index, each in enumerate(samples.digests) if each in known]
+            if shared and self.digests_contents:
                 log.warning(
                     f"{key}: {len(shared)} of the {len(samples.digests)} {part} samples are in the training "
                     f"data too, which inflates the metrics. The first is {samples.place(shared[0])}."

@@ -1,6 +1,8 @@
 """Models from transformers, by hub name or folder. No code that comes with a model is run."""
 
+import copy
 import difflib
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -101,10 +103,7 @@ def classifier(
     Returns:
         The model, in training mode. It takes batches that are padded on either side.
     """
-    settings = _config(name_or_path, config)
-    settings.id2label = dict(enumerate(labels))
-    settings.label2id = {label: index for index, label in enumerate(labels)}
-    settings.problem_type = "single_label_classification"
+    settings = _with_labels(_config(name_or_path, config), labels)
     if pad_token_id is not None:
         # A decoder classifies by the last token that is not padding.
         settings.get_text_config().pad_token_id = pad_token_id
@@ -112,6 +111,35 @@ def classifier(
     model = _load(kind, name_or_path, pretrained, settings, dtype, loading, ignore_mismatched_sizes=True)
     _check_data_fits(model, name_or_path, vocab_size, context)
     fit_padding(model)
+    model.made_for = "classification"
+    return model.train()
+
+
+@validate_call(config=ConfigDict(coerce_numbers_to_str=True))
+def image_classifier(
+    name_or_path: str,
+    labels: list[str],
+    processor: str | None = None,
+    pretrained: bool = True,
+    config: dict[str, Any] | None = None,
+    input_shape: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None,
+    dtype: DtypeName | None = None,
+    loading: InstanceOf[Loading] | None = None,
+) -> nn.Module:
+    """Loads an image classifier with ``AutoModelForImageClassification``.
+
+    Args:
+        processor: The name or folder of its image processor. The built-in image data apply it, and the model
+            does not. None gives pixels from 0 to 1.
+        input_shape: The channels, height and width of the data's images, which are checked against the model.
+
+    The other arguments are as for ``classifier``.
+    """
+    settings = _with_labels(_config(name_or_path, config), labels)
+    kind = "AutoModelForImageClassification"
+    model = _load(kind, name_or_path, pretrained, settings, dtype, loading, ignore_mismatched_sizes=True)
+    if input_shape is not None:
+        _check_images_fit(model, name_or_path, input_shape)
     model.made_for = "classification"
     return model.train()
 
@@ -131,6 +159,13 @@ def seq2seq(
     _check_data_fits(model, name_or_path, vocab_size, context)
     model.made_for = "seq2seq"
     return model.train()
+
+
+def _with_labels(config: Any, labels: list[str]) -> Any:
+    config.id2label = dict(enumerate(labels))
+    config.label2id = {label: index for index, label in enumerate(labels)}
+    config.problem_type = "single_label_classification"
+    return config
 
 
 def _config(name: str, changes: dict[str, Any] | None) -> Any:
@@ -233,6 +268,19 @@ def _check_data_fits(model: Any, name: str, vocab_size: int | None, context: int
             f"model.context: {name} takes at most {longest} tokens, but the data has up to {context}. "
             f"Set data.context={longest} or less."
         )
+
+
+def _check_images_fit(model: Any, name: str, shape: tuple[int, int, int]) -> None:
+    """Tries the shape on a copy without weights. Some models take any size, and some only their own."""
+    # Any other error means that the model needs real values to run.
+    with suppress(RuntimeError), torch.device("meta"), torch.random.fork_rng(devices=[]):
+        try:
+            type(model)(copy.deepcopy(model.config)).eval()(torch.empty(1, *shape))
+        except ValueError as error:
+            raise ValueError(
+                f"model.input_shape: {name} does not take images of shape {list(shape)}: "
+                f"{str(error).rstrip('.')}. Set data.image_size and data.channels to the model's own."
+            ) from error
 
 
 def _declares_causality(model: Any) -> bool:

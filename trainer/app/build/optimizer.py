@@ -16,6 +16,7 @@ from trainer.app.config.schema import Config, Settings
 from trainer.chain import Refused
 from trainer.chain.optimizers import Group
 from trainer.engine.callbacks.progress import total_steps
+from trainer.engine.layer_decay import layer_depths, split_by_depth
 from trainer.engine.param_groups import apply_lr_scales, build_groups
 from trainer.engine.schedules import Constant
 
@@ -52,17 +53,21 @@ def scheduler_section(settings: Settings) -> Config | None:
 def install_optimizers(task: pl.LightningModule, settings: Settings) -> None:
     """Gives ``task`` a ``configure_optimizers`` that follows the config."""
     own = task.configure_optimizers if settings.own_optimizer else None
-    task.configure_optimizers = functools.partial(_configure, task, settings, own)  # type: ignore[method-assign]
+    # The layers are found before any block wraps them, so that every chain has the same learning rates.
+    depths = layer_depths(task) if settings.layer_decay != 1 else {}
+    task.configure_optimizers = functools.partial(_configure, task, settings, own, depths)  # type: ignore[method-assign]
 
 
-def _configure(task: pl.LightningModule, settings: Settings, own: Callable[[], Any] | None) -> Any:
+def _configure(
+    task: pl.LightningModule, settings: Settings, own: Callable[[], Any] | None, depths: dict[str, int]
+) -> Any:
     """The task's ``configure_optimizers``. ``own`` is its original one, under ``optimizer=own``."""
     section = scheduler_section(settings)
     constant = not section or (
         targets.locate("scheduler", section["_target_"]) is Constant and not section.get("warmup_steps")
     )
     if own is None:
-        optimizer, scales = build_optimizer(task, settings)
+        optimizer, scales = build_optimizer(task, settings, depths)
     elif constant:
         return own()
     else:
@@ -85,10 +90,14 @@ def _configure(task: pl.LightningModule, settings: Settings, own: Callable[[], A
     }
 
 
-def build_optimizer(task: pl.LightningModule, settings: Settings) -> tuple[Optimizer, list[float]]:
+def build_optimizer(
+    task: pl.LightningModule, settings: Settings, depths: dict[str, int] | None = None
+) -> tuple[Optimizer, list[float]]:
     """Returns the optimizer, and the factor on the learning rate of each of its parameter groups."""
     section = optimizer_section(settings)
     groups = build_groups(task, settings.param_groups)
+    if settings.layer_decay != 1:
+        groups = split_by_depth(task, groups, settings.layer_decay, depths or layer_depths(task))
     target = targets.locate("optimizer", section["_target_"])
     has_kernel_choice = section.keys() & {"fused", "foreach", "differentiable"}
     if target in (torch.optim.Adam, torch.optim.AdamW) and not has_kernel_choice and _fusable(groups):

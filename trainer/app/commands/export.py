@@ -27,7 +27,7 @@ _MODEL_FILES = (*_WEIGHT_FILES, "config.json", "generation_config.json", "adapte
 
 
 def export(run: TrainedRun) -> None:
-    """Writes the model as ``trainer.export`` returns it, with the tokenizer and the data's label names."""
+    """Writes the model as ``trainer.export`` returns it, with the data's preprocessing and label names."""
     request = run.settings.export
     max_bytes = parse_bytes(request.max_file_size)
     if not max_bytes:
@@ -47,6 +47,8 @@ def export(run: TrainedRun) -> None:
             _save_model(run, staging, max_bytes)
         _save_task_parameters(run, staging)
         _save_tokenizer(run, staging)
+        if hasattr(processor := getattr(run.data, "image_processor", None), "save_pretrained"):
+            processor.save_pretrained(staging)  # type: ignore[union-attr]
         save_data_facts(run.data, staging)
         _move_files(staging, target)
     finally:

@@ -207,6 +207,7 @@ class Settings(Section):
     optimizer: Config
     scheduler: Config | None = None
     param_groups: list[ParamGroup] = []
+    layer_decay: Annotated[Real, Field(gt=0, le=1)] = 1.0
     strategy: Config = {}
     trainer: TrainerSettings = TrainerSettings()
     checkpoint: CheckpointPolicy = CheckpointPolicy()
@@ -338,6 +339,8 @@ def _optimizer_problems(settings: Settings, blocks: list[Block]) -> Iterable[str
         unused = [f"optimizer.{key}" for key in optimizer if key != "own"]
         if settings.param_groups:
             unused.append("param_groups")
+        if settings.layer_decay != 1:
+            unused.append("layer_decay")
         for key in unused:
             yield f"{key} would have no effect, because optimizer=own leaves that to the task. Remove one."
         return

@@ -24,12 +24,13 @@ _FIXED_ON_RESUME = {
     "task._target_": "the saved weights belong to the old task",
     "optimizer._target_": "the saved state belongs to the old optimizer",
     "optimizer.own": "the saved state belongs to the old optimizer",
+    "layer_decay": "the optimizer's saved state follows the old groups",
     "init_from": "the run has its own weights by now",
     "seed": "the order of the data follows from it",
 }
 _LENGTHS = ("trainer.max_steps", "trainer.max_epochs", "trainer.max_tokens")
 # Keys that the configs of earlier releases lack, with the value that those runs had.
-_ADDED_KEYS = {"trainer.matmul_precision": "highest"}
+_ADDED_KEYS = {"trainer.matmul_precision": "highest", "layer_decay": 1.0}
 
 
 @dataclass(frozen=True)
