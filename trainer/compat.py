@@ -36,7 +36,7 @@ MODULES = {
     "app.recipe": "app.config.saved",
     "app.record": "app.run.recorder",
     "app.report": "app.commands.report",
-    "app.report_page": "app.commands.report_html",
+    "app.report_page": "app.commands.report.page",
     "app.resuming": "app.run.resume",
     "app.run_folder": "app.run.folder",
     "app.run_length": "app.build.run_length",

@@ -39,6 +39,7 @@ from trainer.chain import Block, Refused
 from trainer.engine.callbacks.progress import Progress
 from trainer.engine.callbacks.supervisor import Supervisor, strategy_of
 from trainer.engine.callbacks.throughput import Throughput
+from trainer.engine.callbacks.timeline import Timeline
 from trainer.engine.callbacks.token_counter import TokenCounter
 from trainer.engine.checkpoint.async_writer import AsyncWriter
 from trainer.engine.checkpoint.remote import location
@@ -215,7 +216,8 @@ def _build_trainer(
     throughput = strategy.throughput = recorder.throughput
     progress = Progress(supervisor, settings.trainer.enable_progress_bar and not has_bar, throughput)
     # The counter ends a run before the supervisor looks, and the speed's history starts in an open folder.
-    own_callbacks = [recorder, supervisor, recorder.meter, progress]
+    timeline = Timeline(recorder.meter, recorder.job.folder.path / "timeline.csv")
+    own_callbacks = [recorder, supervisor, recorder.meter, timeline, progress]
     if throughput is not None:
         own_callbacks = [throughput.counter, *own_callbacks, throughput]
     node = topology.node_rank if topology.nodes > 1 else None

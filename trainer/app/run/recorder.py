@@ -29,7 +29,7 @@ from trainer.engine.strategy import ChainStrategy
 
 log = logging.getLogger("trainer")
 
-_HISTORY_FILES = ("metrics.csv", "throughput.csv", "train.log")
+_HISTORY_FILES = ("metrics.csv", "throughput.csv", "timeline.csv", "train.log")
 
 
 @dataclass
