@@ -1,4 +1,4 @@
-# docs/config.md explains every key.
+# docs/reference.md lists every key.
 defaults:
   - _self_
   # A file may choose the groups that are listed before its own.

@@ -57,6 +57,10 @@ class Text(Tokenized, Splits):
         pattern: A glob that chooses among a folder's files.
         encoding: The encoding of files that are not Unicode.
         cache_dir: Where the tokens are cached. None is ``chain-trainer`` in the user's cache folder.
+        val_fraction: The share of the training data to hold out for validation. 0 holds out none.
+        test_fraction: The share to hold out for ``command=eval``.
+        val_path: Validation data, in place of ``val_fraction``.
+        test_path: Test data, in place of ``test_fraction``.
 
     The other arguments are described in ``Splits``.
     """

@@ -198,6 +198,13 @@ class Command:
             raise Refused(f"command={command} works on one folder. Give it run=FOLDER, and no -m.")
         if command == "report":
             return report(self.given("run") or "", self.overrides)
+        if command == "schema":
+            import_engine()
+            from trainer.app.commands.json_schema import write_schema
+
+            # The user's own files name targets in the current folder.
+            sys.path.insert(0, os.getcwd())
+            return write_schema(hydra.config_loader, ROOT_CONFIG, self.root, self.overrides)
         self._choose_primary_config(command)
         if arguments.hydra_help:
             hydra.hydra_help(self.name, get_args_parser(), arguments)

@@ -21,6 +21,7 @@ sharding. Those that you choose run correctly together, or are refused with the 
   python -m trainer +experiment=shakespeare data.path=input.txt
   python -m trainer command=eval run=outputs/RUN       also predict, export and report
   python -m trainer command=plan +strategy=auto        estimate memory and communication
+  python -m trainer command=schema                     completion and checks for YAML files in an editor
   python -m trainer +strategy=dgc --cfg job            print every key with its value
 """
 

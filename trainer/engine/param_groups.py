@@ -22,10 +22,15 @@ class ParamGroup(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     match: Patterns = Field(min_length=1)
+    """Patterns of modules and parameters."""
     lr_scale: Real = Field(default=1.0, ge=0)
+    """A factor on the learning rate."""
     weight_decay: Real | None = Field(default=None, ge=0)
+    """Takes the place of the optimizer's."""
     l1: Real = Field(default=0.0, ge=0)
+    """Adds this times the sign of each weight to its gradient, after clipping."""
     frozen: bool = False
+    """Leave these parameters untrained."""
 
 
 def build_groups(module: nn.Module, rules: Sequence[ParamGroup]) -> list[Group]:
