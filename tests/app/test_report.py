@@ -63,6 +63,14 @@ def test_any_runs_are_compared(tmp_path, monkeypatch, named):
         report("", ["run=[a,d]"])
 
 
+def test_a_diverged_job_does_not_set_the_scale(tmp_path):
+    for job, loss in enumerate([1, 2, 5000]):
+        write_run(tmp_path / str(job), loss, seed=job)
+    report(str(tmp_path), [])
+    page = (tmp_path / "report.html").read_text()
+    assert "val_loss <small>(1 of 3 go above the chart)" in page and ">8</text>" in page
+
+
 def test_a_metric_is_placed_between_the_logged_totals(tmp_path):
     run = write_run(tmp_path / "a", 1, timeline="10,50,1\n20,50,5")
     expected = {"step": [15, 20], "tokens": [200, 300], "seconds": [3, 5], "bytes_sent": [50, 50]}

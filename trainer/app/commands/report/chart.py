@@ -30,12 +30,22 @@ class Line(NamedTuple):
     classes: str
 
 
-def draw(metric: str, axis: str, lines: Sequence[Line]) -> str:
-    """Returns a figure of ``metric`` against ``axis``. Later lines lie on top."""
+def draw(metric: str, axis: str, lines: Sequence[Line], ranked: bool = False) -> str:
+    """Returns a figure of ``metric`` against ``axis``. Later lines lie on top.
+
+    With ``ranked`` the lines go from the worst run to the best. The scale then leaves out those that rise far
+    above the better half, because one diverged job would flatten all the others.
+    """
     most = min(_POINTS_IN_A_LINE, max(20, _POINTS_IN_A_CHART // len(lines)))
     curves = [_thinned(line.curve, most) for line in lines]
-    values = [value for curve in curves for _, value in curve]
-    # One diverged job would flatten all the others.
+    peaks = [max(value for _, value in curve) for curve in curves]
+    usual = max(peaks[len(peaks) // 2 :])
+    ceiling = 3 * usual if ranked and usual > 0 else math.inf
+    values = [
+        value for curve, peak in zip(curves, peaks, strict=True) if peak <= ceiling for _, value in curve
+    ]
+    lowest = min(value for curve in curves for _, value in curve)
+    values.append(lowest)
     logarithmic = min(values) > 0 and max(values) > 20 * min(values)
     scale: Callable[[float], float] = math.log10 if logarithmic else float
     low, high = scale(min(values)), scale(max(values))
@@ -48,7 +58,9 @@ def draw(metric: str, axis: str, lines: Sequence[Line]) -> str:
         return f"{_LEFT + position / last * (_WIDTH - _LEFT - _EDGE):.1f}"
 
     def y(value: float) -> str:
-        return f"{_EDGE + (high - scale(value)) / (high - low) * (_HEIGHT - _EDGE - _BOTTOM):.1f}"
+        # What lies above the scale is drawn outside the picture.
+        share = max(-1, (high - scale(value)) / (high - low))
+        return f"{_EDGE + share * (_HEIGHT - _EDGE - _BOTTOM):.1f}"
 
     parts = []
     for tick in _logarithmic_ticks(low, high) if logarithmic else _ticks(low, high):
@@ -63,7 +75,10 @@ def draw(metric: str, axis: str, lines: Sequence[Line]) -> str:
         shapes = f'<polyline points="{points}"/><circle cx="{x(curve[-1][0])}" cy="{y(curve[-1][1])}" r="1"/>'
         parts.append(f'<g class="{line.classes}"><title>{escape(line.label)}</title>{shapes}</g>')
     opening = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(metric)}">'
-    caption = escape(metric) + (" <small>(log scale)</small>" if logarithmic else "")
+    notes = ["log scale"] if logarithmic else []
+    if above := sum(peak > ceiling for peak in peaks):
+        notes.append(f"{above} of {len(lines)} go above the chart")
+    caption = escape(metric) + (f" <small>({'; '.join(notes)})</small>" if notes else "")
     drawing = f"{opening}{''.join(parts)}</svg>"
     return f'<figure class="by-{axis}"><figcaption>{caption}</figcaption>{drawing}</figure>'
 

@@ -32,7 +32,8 @@ svg text { fill: currentColor; font-size: 12px }
 svg g { fill: none; stroke: var(--line); stroke-width: var(--width); stroke-linejoin: round }
 svg g:hover { stroke: currentColor; stroke-width: 3 }
 i { display: inline-block; width: 1.4rem; margin: 0 .4rem .25em 0; border-top: 3px solid var(--line) }
-.legend { display: flex; flex-wrap: wrap; gap: .1rem 1.5rem }
+.legend { columns: 34rem }
+.legend span { display: block; break-inside: avoid }
 label { margin-left: .6rem; white-space: nowrap }
 pre { white-space: pre-wrap }
 """
@@ -124,7 +125,9 @@ def _charts(comparison: Comparison, metrics: list[str], axes: list[str]) -> str:
                 if (curve := run.curve(metric, axis))
             ]
             if lines:
-                figures.append(draw(metric, axis, lines[::-1]))
+                figures.append(
+                    draw(metric, axis, lines[::-1], comparison.best is not None and "loss" in metric)
+                )
     return "".join(figures)
 
 

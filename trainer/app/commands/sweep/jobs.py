@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import secrets
+import shlex
 import shutil
 import socket
 from collections.abc import Iterator
@@ -88,7 +89,10 @@ class Sweep:
             overrides = f"hydra.sweep.dir={RunFolder(self.root)}"
             if not self.resumes:
                 overrides = f"resume=auto {overrides}"
-            log.info(f"To go on with this sweep, repeat its command with: {overrides}")
+            if self.exit_code or any(row["status"] != "finished" for row in rows):
+                log.info(f"To go on with this sweep, repeat its command with: {overrides}")
+            named = shlex.quote(f"run={RunFolder(self.root)}")
+            log.info(f"To compare its jobs: python -m trainer command=report {named}")
 
     @property
     def exit_code(self) -> int:
