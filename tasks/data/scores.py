@@ -1,6 +1,7 @@
 """Reads labels as numbers, however a spreadsheet or a locale spells them."""
 
 import logging
+import math
 import re
 import unicodedata
 from typing import Literal
@@ -75,7 +76,18 @@ def to_scores(samples: Samples, decimal: DecimalMark | None) -> list[float]:
             raise ValueError(f"{_describe(samples, label)}, which is too large to train on. Correct it.")
     mark = decimal or _decimal_mark(samples, readings)
     scores = {label: own.get(mark, next(iter(own.values()))) for label, own in readings.items()}
-    return [scores[label] for label in samples.labels]
+    found = [scores[label] for label in samples.labels]
+    _warn_of_total(samples, found)
+    return found
+
+
+def _warn_of_total(samples: Samples, scores: list[float]) -> None:
+    *others, last = scores
+    if len(others) > 3 and last > max(others) and math.isclose(last, sum(others), rel_tol=1e-3):
+        log.warning(
+            f"{samples.key}: the score of {samples.place(len(others))} is the sum of the others. If that is "
+            "a row of totals, remove it."
+        )
 
 
 def _decimal_mark(samples: Samples, readings: dict[str, dict[str, float]]) -> str:

@@ -70,6 +70,13 @@ def test_a_column_in_one_locale_is_read_back(tmp_path, group, mark):
     assert read(tmp_path, cells, regression=True)[1].tolist() == pytest.approx(expected, rel=1e-6)
 
 
+def test_a_row_of_totals_is_reported(tmp_path, caplog):
+    read(tmp_path, ["1,5", "2", "3", "4", "9"], regression=True)
+    assert not caplog.text
+    read(tmp_path, ["1,5", "2", "3", "4", "10,5"], regression=True)
+    assert "line 6 is the sum of the others" in caplog.text
+
+
 def test_an_ambiguous_number_is_not_guessed_silently(tmp_path, caplog):
     with pytest.raises(ValueError, match=r"line 3 .*'1,234'.* 1234 .* 1.234 .*data\.decimal"):
         read(tmp_path, ["2", "1,234"], regression=True)
