@@ -59,8 +59,10 @@ class Splits(pl.LightningDataModule):
         paths: A subclass's ``path``, ``val_path`` and ``test_path``.
         fractions: Its ``val_fraction`` and ``test_fraction``: the fraction of the training data to hold out
             for a split that has no path.
-        batch_size: The batch size of each rank. None means that each item of a dataset is a batch.
+        batch_size: The batch size of each rank.
         num_workers: Each loader's worker processes. None is up to 2 on a CUDA device, and 0 elsewhere.
+
+    A subclass whose datasets hold whole batches passes None as ``batch_size``.
     """
 
     collate: Callable[[list[Any]], Any] | None = None

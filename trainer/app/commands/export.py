@@ -47,8 +47,9 @@ def export(run: TrainedRun) -> None:
             _save_model(run, staging, max_bytes)
         _save_task_parameters(run, staging)
         _save_tokenizer(run, staging)
-        if hasattr(processor := getattr(run.data, "image_processor", None), "save_pretrained"):
-            processor.save_pretrained(staging)  # type: ignore[union-attr]
+        processor: Any = getattr(run.data, "image_processor", None)
+        if hasattr(processor, "save_pretrained"):
+            processor.save_pretrained(staging)
         save_data_facts(run.data, staging)
         _move_files(staging, target)
     finally:

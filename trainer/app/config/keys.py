@@ -135,7 +135,7 @@ def _inlined(schema: Any, definitions: Config, inside: Iterable[str] = ()) -> An
 
 def _descriptions(documented: Any) -> dict[str, str]:
     """What the docstrings of a function, or of a class and its bases, say of each argument or attribute."""
-    found = {}
+    found: dict[str, str] = {}
     for each in reversed(getattr(documented, "__mro__", [documented])):
         # Lightning's and pydantic's base classes document no key of a config.
         if each is not documented and not each.__module__.startswith(("trainer.", documented.__module__)):

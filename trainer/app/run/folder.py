@@ -197,7 +197,7 @@ class RunFolder:
         return summary
 
 
-_BLANK_SUMMARY = {
+_BLANK_SUMMARY: dict[str, Any] = {
     "status": "running",
     "stop_reason": None,
     "step": 0,

@@ -12,7 +12,7 @@ _WIDTH, _HEIGHT = 520, 300
 _LEFT, _BOTTOM, _EDGE = 56, 36, 18
 _POINTS_IN_A_CHART, _POINTS_IN_A_LINE = 8000, 400
 # The length of each unit of a horizontal axis, and its name.
-_UNITS = {
+_UNITS: dict[str, list[tuple[float, str]]] = {
     "step": [(1, "step")],
     "tokens": [(1, "tokens"), (1e3, "thousand tokens"), (1e6, "million tokens"), (1e9, "billion tokens")],
     "seconds": [(1, "seconds of training"), (60, "minutes of training"), (3600, "hours of training")],

@@ -37,10 +37,10 @@ class Run:
         config = {**saved_config.config, "resume": None} if saved_config else {}
         blocks = "+".join(sorted(config.get("strategy") or ())) or "none"
         choices = saved_config.choices if saved_config else {}
-        groups = {
+        groups: dict[str, Any] = {
             key: choices[key] for key in ("task", "model", "data", "optimizer", "scheduler") if key in choices
         }
-        settings = {**groups, "blocks": blocks, **dict(leaves(config))}
+        settings: dict[str, Any] = {**groups, "blocks": blocks, **dict(leaves(config))}
         settings.pop("strategy", None)
         summary = read_json(folder.summary)
         curves = _curves(folder, "metrics.csv") | _curves(folder, "throughput.csv")
