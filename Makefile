@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: install train test test-long lint gpu wheels slurm
+.PHONY: install docs train test test-long lint gpu wheels slurm
 
 install: $(VENV)/.installed
 
@@ -35,6 +35,12 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Builds the manual as a searchable site, in site/.
+docs: install
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[docs]'
+	$(BIN)/python -m docs.make_reference
+	$(BIN)/mkdocs build
 
 # Needs no network, and changes no environment. Without a GPU it runs at toy size. See docs/gpu.md.
 gpu:

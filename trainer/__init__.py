@@ -11,17 +11,15 @@ from trainer.registration import register_with_lightning
 if TYPE_CHECKING:
     from trainer.chain import Refused
     from trainer.engine.export import export
-    from trainer.engine.lightning.packages import for_lightning
     from trainer.engine.strategy import ChainStrategy
 
-__all__ = ["ChainStrategy", "Refused", "export", "for_lightning"]
+__all__ = ["ChainStrategy", "Refused", "export"]
 
 # The module that defines each public name. It is imported when the name is first used.
 _MODULES = {
     "ChainStrategy": "engine.strategy",
     "Refused": "chain",
     "export": "engine.export",
-    "for_lightning": "engine.lightning.packages",
 }
 
 # A wheel holds conf/ and tasks/ inside this package; a checkout holds them beside it.

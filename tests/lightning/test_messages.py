@@ -6,6 +6,8 @@ from importlib import import_module
 
 import pytest
 import torch
+from trainer.tasks.data.text import Text
+from trainer.tasks.language_model import LanguageModel
 
 from tests.engine.kit import Net, assert_same, make_trainer, notices, shuffled
 from tests.lightning.package import NAME, pl
@@ -68,12 +70,37 @@ def test_a_weight_that_changes_nothing_is_not_announced():
     assert said == []
 
 
+@pytest.mark.parametrize("value", [torch.ones(2), "heavy", -1.0])
+def test_with_no_blocks_an_output_that_cannot_be_a_batchs_weight_is_ignored(value):
+    class Other(Net):
+        def training_step(self, batch, batch_idx):
+            return {"loss": self.loss(batch), "weight": value}
+
+    assert_same(fit(ChainStrategy(), Other), fit("auto", Other))
+    with pytest.raises(Refused, match="one number"):
+        fit(ChainStrategy([Ema()]), Other)
+
+
 def test_a_mix_of_the_packages_is_refused_by_name():
     other = import_module("pytorch_lightning" if NAME == "lightning.pytorch" else "lightning.pytorch")
     with pytest.raises(Refused, match=r"mixes Lightning's two packages.*callbacks\[0\] \(Timer\)"):
         fit(ChainStrategy(), callbacks=[other.callbacks.Timer()])
     with pytest.raises(Refused, match=r"mixes Lightning's two packages.*the data"):
         make_trainer(ChainStrategy()).fit(Net(), other.LightningDataModule())
+    with pytest.raises(Refused, match=r"mixes Lightning's two packages.*the module \(Own\)"):
+        make_trainer(ChainStrategy()).fit(type("Own", (other.LightningModule,), {})(), shuffled())
+
+
+def test_a_built_in_task_and_data_module_follow_the_trainers_package(tmp_path):
+    (path := tmp_path / "text.txt").write_text("abcdefgh " * 100)
+
+    class Task(LanguageModel):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    trainer = make_trainer(ChainStrategy([Ema()]), max_steps=2)
+    trainer.fit(Task(torch.nn.Embedding(256, 256)), datamodule=Text(path=str(path), context=8, batch_size=2))
+    assert trainer.global_step == 2 and isinstance(trainer.datamodule, pl.LightningDataModule)
 
 
 def test_lightning_logs_under_the_name_of_the_package_in_use(caplog, monkeypatch):

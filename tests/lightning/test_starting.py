@@ -130,13 +130,14 @@ def test_a_copy_of_a_trainer_evaluates_alike_and_trains_on(ranks):
 @pytest.mark.parametrize("strategy", [ChainStrategy, lambda: ChainStrategy([Sharding()], exact_resume=True)])
 def test_a_config_comes_back_as_it_went_in(strategy, tmp_path):
     config = OmegaConf.create({"size": 3, "model": {"width": "${size}"}, "names": ["a", "b"]})
+    OmegaConf.set_struct(config, True)
     trainer = make_trainer(strategy(), max_steps=1)
     trainer.fit(Configured(config))
     trainer.save_checkpoint(path := tmp_path / "last.ckpt")
     make_trainer(strategy(), max_steps=2).fit(Configured(config), ckpt_path=path)
     if path.is_file():
         loaded = Configured.load_from_checkpoint(path).hparams.config
-        assert isinstance(loaded, DictConfig)
+        assert isinstance(loaded, DictConfig) and OmegaConf.is_struct(loaded.model)
         assert OmegaConf.to_container(loaded) == OmegaConf.to_container(config)
 
 

@@ -93,17 +93,24 @@ class AccumulationWindow:
         self.unit, self._weighted = state["unit"], state["weighted"]
 
 
-def weight_of(output: Any) -> float | None:
-    """Returns the ``weight`` in what ``training_step`` returned, if there is one."""
+def weight_of(output: Any, strict: bool = True) -> float | None:
+    """Returns the ``weight`` in what ``training_step`` returned, if there is one.
+
+    Raises:
+        Refused: If ``strict`` and it is not one number, zero or more. Otherwise it counts as absent.
+    """
     if not isinstance(output, Mapping) or output.get("weight") is None:
         return None
+    given = output["weight"]
     try:
-        weight = float(output["weight"])
+        weight = float(given.detach() if hasattr(given, "detach") else given)
     except (TypeError, ValueError, RuntimeError):
         weight = -1.0
     if not 0 <= weight < float("inf"):
+        if not strict:
+            return None
         raise Refused(
-            f"training_step returned weight={output['weight']!r}, but a batch's weight is one number, zero "
+            f"training_step returned weight={given!r}, but a batch's weight is one number, zero "
             "or more, such as its token count. Fix it, use another key, or pass batch_weights=False to "
             "ChainStrategy."
         )

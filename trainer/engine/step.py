@@ -125,7 +125,7 @@ class Stepper:
         return output
 
     def _weight_of(self, output: Any) -> float | None:
-        return None if self.batch_weights is False else weight_of(output)
+        return None if self.batch_weights is False else weight_of(output, strict=bool(self.batch_weights))
 
     def _announce_weight(self, output: Any) -> None:
         """Warns once if a run that asked for nothing is changed by an output that is called ``weight``."""

@@ -1,5 +1,6 @@
 """Saves a module's hyper-parameters so that ``torch.load`` can read them with ``weights_only=True``."""
 
+import inspect
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -38,7 +39,7 @@ def allow_configs_of(*owners: Any) -> None:
     """Lets this process load configs with ``weights_only=True``, if one of ``owners`` will save any."""
     values = flatten([getattr(owner, "hparams", None) for owner in owners]).values()
     if any(map(OmegaConf.is_config, values)) and not on_command_line():
-        torch.serialization.add_safe_globals([DictConfig, ListConfig])
+        torch.serialization.add_safe_globals([DictConfig, ListConfig, Any])  # type: ignore[list-item]
 
 
 def _saved(value: Any, keep_objects: bool) -> Any:
@@ -54,13 +55,14 @@ def _saved(value: Any, keep_objects: bool) -> Any:
 
 def _saved_config(config: DictConfig | ListConfig, keep_objects: bool) -> Any:
     values, written = serialize.plain(config, keep_objects), OmegaConf.to_container(config)
-    if not _is_basic(values):
+    if not _is_basic(values) or (keep_objects and OmegaConf.get_type(config) not in (dict, list)):
         # Such a file needs weights_only=False in any case.
         return config if keep_objects else values
     # An interpolation stays one, unless it refers to something outside this config.
     if not (_is_basic(written) and serialize.plain(OmegaConf.create(written)) == values):
         written = map_leaves(values, lambda _, value: _escaped(value))
-    return _PickledAsCall(type(config), written)
+    flags = {"struct": OmegaConf.is_struct(config), "readonly": OmegaConf.is_readonly(config)}
+    return _PickledAsCall(type(config), written, {name: on for name, on in flags.items() if on is not None})
 
 
 def _is_basic(values: Any) -> bool:
@@ -75,10 +77,13 @@ def _escaped(value: Any) -> Any:
 
 
 class _PickledAsCall:
-    """Is pickled as ``cls(values)``. A config's own pickle needs many more classes, and holds its parents."""
+    """Is pickled as ``cls(...)``. A config's own pickle needs many more classes, and holds its parents."""
 
-    def __init__(self, cls: type, values: Any) -> None:
-        self.cls, self.values = cls, values
+    def __init__(self, cls: type, values: Any, flags: dict[str, bool]) -> None:
+        self.cls, self.values, self.flags = cls, values, flags
 
     def __reduce__(self) -> Any:
-        return self.cls, (self.values,)
+        # A pickle can only pass arguments by position.
+        call = inspect.signature(self.cls).bind(self.values, flags=self.flags)
+        call.apply_defaults()
+        return self.cls, call.args

@@ -7,6 +7,7 @@ these. So they are read from the constructors' stack frames.
 import inspect
 import logging
 from collections.abc import Mapping
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -60,6 +61,16 @@ def join_trainer(strategy: object) -> None:
     rank_zero.log = logging.getLogger(f"{package}.utilities.rank_zero")
     if connector := _constructor_arguments(_AcceleratorConnector).get("self"):
         packages.extend(connector, _Connector)
+    # Lightning rejects a module of the other package before the strategy sees it, and does not say why.
+    for name in ("fit", "validate", "test", "predict"):
+        setattr(trainer, name, partial(_call_in_one_package, trainer, name))
+
+
+def _call_in_one_package(trainer: pl.Trainer, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    module = args[0] if args else kwargs.get("model")
+    package = packages.common_package({"the Trainer": trainer, "the module": module})
+    packages.adapt_all([*args, *kwargs.values()], package)
+    return getattr(type(trainer), name)(trainer, *args, **kwargs)
 
 
 def requested_precision() -> str | int | None:

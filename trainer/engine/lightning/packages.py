@@ -79,19 +79,6 @@ def adapt(value: T, other: object) -> T:
     return value
 
 
-def for_lightning(value: T) -> T:
-    """Makes a built-in task or data module work with the Trainer of ``import lightning``.
-
-    Args:
-        value: An instance of a class in ``trainer.tasks``, or of a subclass. It is changed in place.
-
-    Returns:
-        ``value``.
-    """
-    value.__class__ = _class_for_lightning(_original_class(value))
-    return value
-
-
 def extend(value: Any, cls: type[T]) -> T:
     """Gives ``value``, an object that Lightning has built, our subclass ``cls``. Returns ``value``."""
     name, value.__class__ = type(value).__name__, class_like(cls, value)
