@@ -58,7 +58,8 @@ def test_a_lightning_cli_file_names_blocks_and_so_does_the_file_that_it_writes(t
         {"class_path": "trainer.blocks.Ema", "init_args": {"decay": 0.9}},
         {"class_path": "trainer.blocks.Lamb"},
     ]
-    strategy = {"class_path": "trainer.ChainStrategy", "init_args": {"blocks": blocks}}
+    arguments = {"blocks": blocks, "timeout": "0:10:00", "broadcast_buffers": None}
+    strategy = {"class_path": "trainer.ChainStrategy", "init_args": arguments}
     settings = {"strategy": strategy, "accelerator": "cpu", "max_steps": 2, "enable_progress_bar": False}
     Path("run.yaml").write_text(yaml.safe_dump({"seed_everything": 0, "trainer": settings}))
     make_trainer(ChainStrategy([Ema(decay=0.9), Lamb()]), max_steps=2).fit(expected := Configured())
@@ -66,6 +67,7 @@ def test_a_lightning_cli_file_names_blocks_and_so_does_the_file_that_it_writes(t
         cli = import_module(f"{NAME}.cli").LightningCLI(Configured, args=["fit", "--config", file])
         assert list(cli.trainer.strategy.blocks) == [Ema(decay=0.9), Lamb()]
         assert cli.trainer.strategy._ddp_kwargs.get("broadcast_buffers", True) is True
+        assert cli.trainer.strategy._timeout.total_seconds() == 600
         assert_same(cli.model.state_dict(), expected.state_dict())
 
 

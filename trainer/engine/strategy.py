@@ -42,6 +42,9 @@ from trainer.engine.step import Stepper, StockStepper
 
 log = logging.getLogger("trainer")
 
+# A program that only calls load_from_checkpoint never builds a strategy.
+hyperparameters.allow_configs()
+
 
 class ChainStrategy(ProcessStrategy):
     """Runs ``blocks`` together, in one process or many, or refuses them with the reason.
@@ -139,7 +142,7 @@ class ChainStrategy(ProcessStrategy):
         super().connect(model)
         data = internals.data_of(model)
         packages.common_package({"the module": model, "the data": data})
-        hyperparameters.allow_configs_of(model, data)
+        hyperparameters.allow_configs()
 
     def setup_distributed(self) -> None:
         super().setup_distributed()
@@ -240,7 +243,6 @@ class ChainStrategy(ProcessStrategy):
         # The ranks send their weights back to this process, whose module needs the same parameters.
         self.seed = _global_seed()
         self.convert_module()
-        hyperparameters.allow_configs_of(self._module)
 
     def state_for_main_process(self) -> bytes:
         return self.checkpoints.retained.to_bytes()

@@ -35,10 +35,9 @@ def make_loadable(checkpoint: State, keep_objects: bool) -> None:
             checkpoint[key] = _saved(checkpoint[key], keep_objects)
 
 
-def allow_configs_of(*owners: Any) -> None:
-    """Lets this process load configs with ``weights_only=True``, if one of ``owners`` will save any."""
-    values = flatten([getattr(owner, "hparams", None) for owner in owners]).values()
-    if any(map(OmegaConf.is_config, values)) and not on_command_line():
+def allow_configs() -> None:
+    """Lets a user's own program load the configs that we save with ``weights_only=True``."""
+    if not on_command_line():
         torch.serialization.add_safe_globals([DictConfig, ListConfig, Any])  # type: ignore[list-item]
 
 

@@ -54,14 +54,12 @@ class ProcessStrategy(DDPStrategy):
         find_unused_parameters: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        # LightningCLI passes every argument that it finds, so None must mean the default. The two that are
-        # named here have other defaults in the base classes.
-        kwargs |= {"start_method": start_method, "find_unused_parameters": find_unused_parameters}
+        # LightningCLI finds the base class's arguments only if this call passes kwargs on unchanged.
+        super().__init__(start_method=start_method or "popen", **kwargs)
         known = inspect.signature(DistributedDataParallel).parameters
-        defaults = {*known, "start_method"}
-        super().__init__(
-            **{k: value for k, value in kwargs.items() if value is not None or k not in defaults}
-        )
+        # It then passes every argument that it has found, so None must mean the default.
+        given = self._ddp_kwargs | {"find_unused_parameters": find_unused_parameters}
+        self._ddp_kwargs = {k: value for k, value in given.items() if value is not None or k not in known}
         self._was_given_start_method = start_method is not None
         # One process never builds DDP, and so would never notice a misspelt argument.
         if unknown := self._ddp_kwargs.keys() - known.keys():
