@@ -64,7 +64,9 @@ def causal_lm(
         add_chat_tokens(model, chat_tokens)
     _check_data_fits(model, name, vocab_size, context)
     # The trial would make every rank read all of a model of which it needs only a part.
-    is_trusted = loading is not None and loading.open_file is not None and _declares_causality(model)
+    is_trusted = loading is not None and (
+        loading.shapes_only or (loading.open_file is not None and _declares_causality(model))
+    )
     if not is_trusted and _attends_to_later_tokens(model):
         raise ValueError(
             f"{_KEY}: {name} lets each token see the later ones, so it would copy the next token and "

@@ -26,10 +26,12 @@ class Loading:
         open_file: Returns the tensors of a safetensors file by name, for example as tensors that are only
             read when they are used. By default transformers reads the files.
         kept_dtypes: Unless a type is asked for, a model whose file has one of these types keeps it.
+        shapes_only: Builds the architecture in the type that its config names, and reads no weights.
     """
 
     open_file: Callable[[Path], dict[str, Tensor]] | None = None
     kept_dtypes: Collection[torch.dtype] = ()
+    shapes_only: bool = False
 
 
 def named_dtype(name: DtypeName | None) -> torch.dtype:
@@ -41,11 +43,14 @@ def from_pretrained(
     auto: Any, source: str, config: Any, dtype: DtypeName | None, loading: Loading, **options: Any
 ) -> tuple[Any, dict[str, Any]]:
     """Calls ``auto.from_pretrained``, and returns the model and transformers' report of its keys."""
-    files = _weight_files(source, config) if loading != Loading() else []
+    files = _weight_files(source, config) if loading != Loading() and not loading.shapes_only else []
     chosen = named_dtype(dtype)
     if dtype is None and loading.kept_dtypes:
         saved = _main_dtype(files) if files else config.dtype
         chosen = saved if saved in loading.kept_dtypes else chosen
+    if loading.shapes_only:
+        model = auto.from_config(config, dtype=chosen, trust_remote_code=False)
+        return model, {"missing_keys": [], "mismatched_keys": []}
     options.update(config=config, dtype=chosen, output_loading_info=True, trust_remote_code=False)
     if loading.open_file is None or not files:
         return auto.from_pretrained(source, **options)

@@ -55,6 +55,12 @@ class Costs:
     """How many data-parallel ranks divide one replica's gradients among themselves."""
     passes_per_batch: int = 1
     """The number of forward and backward passes that a batch is cut into, as by a pipeline."""
+    pass_starts_per_batch: int = 1
+    """A batch's forward passes, and those of its backward passes that do not directly follow one."""
+    unused: set[str] = field(default_factory=set)
+    """The parameters that the rank holds but only other stages of a pipeline use, by name."""
+    narrow_weights: bool = False
+    """Whether passes use 16-bit copies of the trained weights."""
     bubble: float = 0.0
     """The share of a batch's time in which a rank waits for the other stages of a pipeline."""
     sent_for_shared_gradients: float = 0.0

@@ -27,7 +27,12 @@ _WHOLE = "Every rank builds the whole model, {size}, in host memory before it is
 
 
 def build_model(
-    settings: Settings, section: Config, from_data: Config, blocks: Sequence[Block], defer: bool
+    settings: Settings,
+    section: Config,
+    from_data: Config,
+    blocks: Sequence[Block],
+    defer: bool,
+    shapes_only: bool = False,
 ) -> Any:
     """Calls the model's ``_target_``.
 
@@ -37,6 +42,7 @@ def build_model(
         from_data: The values of those keys.
         blocks: The run's blocks.
         defer: Give the model deferred weights, if it is a built-in one.
+        shapes_only: The weights' values will not be used, so a Hugging Face model's files need not be read.
     """
     target = targets.locate("model", section["_target_"])
     module = getattr(target, "__module__", None)
@@ -45,7 +51,8 @@ def build_model(
         arguments = dict(from_data)
         if module == _HUGGING_FACE:
             opener = open_safetensors if deferring else None
-            arguments["loading"] = import_module(module).Loading(opener, _dtypes_to_keep(settings, blocks))
+            kept = _dtypes_to_keep(settings, blocks)
+            arguments["loading"] = import_module(module).Loading(opener, kept, shapes_only)
         with deferred.building() if deferring else nullcontext():
             return targets.build("model", section, **arguments)
 
@@ -70,9 +77,12 @@ def _dtypes_to_keep(settings: Settings, blocks: Sequence[Block]) -> tuple[torch.
     # An export merges in fp32, so that it is the same on any hardware and rounds no update away.
     if settings.command == "export" or not any(Trait.FREEZES_MODEL in block.traits() for block in blocks):
         return ()
-    on_gpu = settings.trainer.accelerator != "cpu" and torch.cuda.is_available()
-    device = torch.device("cuda" if on_gpu else "cpu")
     formats = {"bf16": torch.bfloat16, "fp16": torch.float16}
+    on_gpu = settings.trainer.accelerator != "cpu" and torch.cuda.is_available()
+    if settings.command == "plan" and settings.trainer.accelerator in ("cuda", "gpu") and not on_gpu:
+        # A GPU that is not here is planned as an Ampere or later one.
+        return tuple(formats.values())
+    device = torch.device("cuda" if on_gpu else "cpu")
     return tuple(dtype for name, dtype in formats.items() if is_native(name, device))
 
 

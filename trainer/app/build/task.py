@@ -53,6 +53,7 @@ def build_task(
     checkpoint: dict[str, Any] | None = None,
     around_model: AbstractContextManager[Any] | None = None,
     defer: bool | None = None,
+    shapes_only: bool = False,
 ) -> tuple[pl.LightningModule, Any]:
     """Seeds this process, and returns the task and the data module, whose optional methods are duck-typed.
 
@@ -65,6 +66,7 @@ def build_task(
         around_model: A context in which the model and the task are built, such as the meta device.
         defer: Whether to build the model without memory, if it can be. By default, if a block splits its
             weights over several ranks.
+        shapes_only: Whether ``around_model`` makes tensors without values, so that none need be read.
     """
     set_matmul_precision(settings)
     pl.seed_everything(settings.seed, verbose=False)
@@ -97,7 +99,8 @@ def build_task(
             model_parameters = targets.parameters(targets.locate("model", settings.model["_target_"]))
             if tokens and "chat_tokens" in model_parameters:
                 model_sizes["chat_tokens"] = tokens
-            model = build_model(settings, _without(settings.model, model_sizes), model_sizes, blocks, defer)
+            section = _without(settings.model, model_sizes)
+            model = build_model(settings, section, model_sizes, blocks, defer, shapes_only)
             extra["model"] = _expect("model", model, nn.Module)
             if tokens:
                 model.trained_token_ids = list(tokens.trained)

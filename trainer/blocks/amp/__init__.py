@@ -52,6 +52,7 @@ class Amp(Block):
     def forecast(self, costs: Costs) -> None:
         if self.master_weights:
             costs.block_state += (costs.weights - costs.frozen) / 2
+            costs.narrow_weights = True
             costs.buffers /= 2
             costs.sent_per_step /= 2
 

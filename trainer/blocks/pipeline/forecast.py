@@ -44,6 +44,9 @@ def forecast(settings: Pipeline, costs: Costs) -> str:
     written = [0, *[1] * len(split.layers), 0] if survey is None else survey.written
     costs.activation_share *= _activation_share(settings, split, written, count)
     costs.passes_per_batch, costs.bubble = count, settings.bubble(count)
+    runs = settings.parts // settings.stages
+    costs.pass_starts_per_batch = count * runs + min(_warm_up(settings, 0, count), count * runs - 1)
+    costs.unused = _unused_at_one_end(costs, module, owners)
     text = (
         f"{settings.schedule} over {settings.stages} stages with {count} micro-batches, bubble "
         f"{costs.bubble:.0%}, layers {' | '.join(str(len(run)) for run in split.runs)}"
@@ -92,6 +95,26 @@ def _keep_largest_stage(costs: Costs, module: nn.Module, owners: Mapping[str, in
     return sum(sizes[name] for name in trained if name not in owners)
 
 
+def _unused_at_one_end(costs: Costs, module: nn.Module, owners: Mapping[str, int]) -> set[str]:
+    """Returns the smaller of two sets: the weights defined only before the layers, or only after them."""
+    names = {param: name for name, param in module.named_parameters()}
+    order = [names[param] for _, param in module.named_parameters(remove_duplicate=False)]
+    first = next((at for at, name in enumerate(order) if name in owners), 0)
+    before, after = set(order[:first]), set(order[first:]) - owners.keys()
+    sizes = {name: param.numel() * costs.held.get(name, 1.0) for param, name in names.items()}
+    return min(before - after, after - before, key=lambda unused: sum(sizes[name] for name in unused))
+
+
+def _warm_up(settings: Pipeline, stage: int, count: int) -> int:
+    """Returns how many forward passes a stage is ahead of its backward passes, given enough micro-batches."""
+    later_stages, runs = settings.stages - 1 - stage, settings.parts // settings.stages
+    return {
+        "gpipe": count - 1,
+        "1f1b": later_stages,
+        "interleaved": (runs - 1) * settings.stages + 2 * later_stages,
+    }[settings.schedule]
+
+
 def _most_sent(survey: Survey, split: cuts.Cuts, stages: int) -> float:
     """The activations and gradients of one micro-batch that the busiest stage sends."""
     sent = [0] * stages
@@ -109,11 +132,7 @@ def _activation_share(settings: Pipeline, split: cuts.Cuts, written: list[int], 
     shares = []
     for stage in range(stages):
         own = runs[stage::stages]
-        in_flight = {
-            "gpipe": count,
-            "1f1b": stages - stage,
-            # The forward passes of its warm-up and one more, each through one of its runs.
-            "interleaved": ((len(own) - 1) * stages + 2 * (stages - 1 - stage) + 1) / len(own),
-        }[settings.schedule]
+        # Each forward pass goes through one of the stage's runs.
+        in_flight = (_warm_up(settings, stage, count) + 1) / len(own)
         shares.append(min(in_flight, count) / count * sum(own) / max(1, sum(written)))
     return max(shares)

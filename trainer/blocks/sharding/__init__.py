@@ -97,16 +97,9 @@ class Sharding(Block):
         if self.stage == 1:
             costs.send_along("dp_shard", costs.gradients * (size - 1) / size)
         else:
-            per_pass = costs.weights * (self.stage - 1) + costs.gradients
-            passes = costs.batches_per_step * costs.passes_per_batch
-            costs.send_along("dp_shard", passes * per_pass * (size - 1) / size)
-            # Stage 2 holds the unsharded weights from a batch's forward pass into its backward pass.
-            costs.buffers = costs.weights if self.stage == 2 and size > 1 else 0
-            costs.weights /= size
-            costs.gradients /= size
-            costs.block_state /= size
-            costs.shards = size
-            costs.sent_between_replicas = costs.all_reduce(costs.gradients)
+            from trainer.blocks.sharding.forecast import forecast
+
+            forecast(self, costs, size)
         if self.offload and costs.on_gpu:
             largest = max((numel * nbytes for numel, nbytes in costs.trainable), default=0)
             bucket = costs.states_per_weight * max(OFFLOAD_BUCKET_BYTES, largest) / costs.shards

@@ -27,6 +27,13 @@ def named_axes(*names: str) -> tuple[str, ...]:
     return tuple(axis for name in names for axis in (DATA_AXES if name == DATA_PARALLEL else (name,)))
 
 
+def mesh_shape(world_size: int, axes: Mapping[str, int]) -> dict[str, int]:
+    """Returns the size of every axis, outermost first, given those that blocks have declared."""
+    sizes = {"dp_shard": 1, **axes}
+    declared = {axis: sizes[axis] for axis in sorted(sizes, key=lambda axis: axis == TENSOR_PARALLEL)}
+    return {"dp_replicate": world_size // math.prod(declared.values()), **declared}
+
+
 class Mesh:
     """Arranges the ranks as a grid. All ranks must create it, and first ask for a group, at the same point.
 
@@ -40,9 +47,7 @@ class Mesh:
 
     def __init__(self, world: Ranks, axes: Mapping[str, int] | None = None) -> None:
         self.world = world
-        sizes = {"dp_shard": 1, **(axes or {})}
-        declared = {axis: sizes[axis] for axis in sorted(sizes, key=lambda axis: axis == TENSOR_PARALLEL)}
-        self.shape = {"dp_replicate": world.size // math.prod(declared.values()), **declared}
+        self.shape = mesh_shape(world.size, axes or {})
         """The size of each axis, outermost first."""
         self._groups: dict[tuple[str, ...], Ranks] = {}
         self._device_meshes: dict[tuple[str, ...], DeviceMesh] = {}

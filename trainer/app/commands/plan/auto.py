@@ -11,11 +11,13 @@ from lightning_utilities import apply_to_collection
 from torch import nn
 
 from trainer.app.commands.plan.forecast import Forecast, Forecaster, data_parallel_size
+from trainer.app.commands.plan.layouts import Layout, model_layouts, shardings
 from trainer.app.commands.plan.machine import Machine
-from trainer.blocks import BLOCKS, Auto, GradientMerge, Recompute
+from trainer.blocks import BLOCKS, Auto, GradientMerge, Pipeline, Recompute, Sharding, TensorParallel
 from trainer.blocks._common.sizes import show_bytes
 from trainer.blocks.amp.runtime import is_native
 from trainer.chain import Block, Refused, resolve
+from trainer.chain.errors import Problems
 
 # With more micro-batches than this, they get so small that activation checkpointing is faster.
 _MAX_MICRO_BATCHES = 8
@@ -73,6 +75,8 @@ class Chooser:
         self.allow = auto.allow
         self.memory = min(size for size in (auto.memory_bytes, machine.memory) if size is not None)
         """The bytes that one rank may use."""
+        self.per_node = machine.per_node or forecaster.world_size
+        self._batches: dict[int, Any] = {}
 
     def choose(self) -> Choice:
         """Returns the chosen chain.
@@ -90,21 +94,27 @@ class Chooser:
 
     def _choose_blocks(self) -> Choice:
         choice = self._with_compression(self._with_amp(Choice(self.forecaster.blocks)))
-        plain = self._forecast(choice)
-        needs = (
-            f"the run needs {show_bytes(plain.total_bytes)} of the {show_bytes(self.memory)} that a rank has"
-        )
-        if plain.total_bytes <= self.memory:
+        Problems(self.forecaster.problems(choice.blocks)).refuse()
+        # Tracing a large model takes seconds, so it is skipped where the weights and state rule a chain out.
+        least = needed = self._state_bytes(choice)
+        if needed <= self.memory:
+            needed = self._forecast(choice).total_bytes
+            needs = f"the run needs {show_bytes(needed)}"
+        else:
+            needs = f"weights, gradients and state alone need {show_bytes(needed)}"
+        needs += f" of the {show_bytes(self.memory)} that a rank has"
+        if needed <= self.memory:
             choice.reasons.append(f"memory: {needs}, so nothing is added for it")
             return choice
         choice.reasons.append(f"memory: as given, {needs}")
-        least = plain.total_bytes
-        for sharded in self._shardings(choice):
-            costs = self.forecaster.costs(sharded.blocks)[0]
-            least = min(least, round(costs.resident + costs.gradients))
-            if costs.resident + costs.gradients >= self.memory:
+        for split in self._splits(choice):
+            try:
+                needed = self._state_bytes(split)
+            except Refused:
+                # This model cannot be split so.
                 continue
-            if found := self._fit(sharded):
+            least = min(least, needed)
+            if needed < self.memory and (found := self._fit(split)):
                 total = self._forecast(found).total_bytes
                 found.reasons.append(f"memory: with these it needs {show_bytes(total)}")
                 return found
@@ -116,6 +126,11 @@ class Chooser:
 
     def _forecast(self, choice: Choice) -> Forecast:
         return self.forecaster.forecast(choice.blocks, choice.batch)
+
+    def _state_bytes(self, choice: Choice) -> int:
+        """Returns what a rank holds apart from activations."""
+        costs = self.forecaster.costs(choice.blocks, choice.batch)[0]
+        return round(costs.resident + costs.gradients)
 
     def _fits(self, choice: Choice) -> bool:
         with suppress(Refused):
@@ -164,15 +179,53 @@ class Chooser:
         choice.reasons.append(f"{', '.join(allowed)}: left out: {reason}")
         return choice
 
+    def _splits(self, choice: Choice) -> Iterator[Choice]:
+        """Yields ``choice`` itself, with sharding, with a split of the model, and with optimizer offload."""
+        yield from self._shardings(choice)
+        if self._may_split_model(choice):
+            for layout in model_layouts(self.forecaster.world_size, self.per_node):
+                split = self._with_layout(choice, layout)
+                if not self.forecaster.problems(split.blocks):
+                    yield from self._shardings(split)
+        if self.machine.device.type == "cuda" and not choice.has(Sharding.name):
+            yield choice.adding(Sharding(offload=True), "the optimizer's state fits only in host memory")
+
+    def _may_split_model(self, choice: Choice) -> bool:
+        """Whether the user has left the layout open, and some layout may fit."""
+        if any(map(choice.has, (TensorParallel.name, Pipeline.name))) or not self._can_resize_batches():
+            return False
+        costs = self.forecaster.costs(choice.blocks)[0]
+        whole = costs.shards * (costs.weights + costs.gradients + costs.optimizer_state)
+        return whole / self.forecaster.world_size < self.memory
+
     def _shardings(self, choice: Choice) -> Iterator[Choice]:
-        """Yields ``choice`` itself, and then with each stage of sharding that can run, lowest first."""
+        """Yields ``choice`` itself, and then with each kind of sharding that can run."""
         yield choice
-        if self._replicas(choice) > 1 and not choice.has("sharding"):
-            for stage in (1, 2, 3):
-                reason = f"stage {stage} is the lowest at which the weights and their state leave room"
-                candidate = choice.adding(BLOCKS["sharding"](stage=stage), reason)
+        replicas = self._replicas(choice)
+        if replicas > 1 and not choice.has(Sharding.name):
+            ranks = self.forecaster.world_size // replicas
+            per_node = self.per_node // ranks if self.per_node % ranks == 0 else 1
+            for block, reason in shardings(replicas, per_node):
+                candidate = choice.adding(block, reason)
                 if not self.forecaster.problems(candidate.blocks):
                     yield candidate
+
+    def _with_layout(self, choice: Choice, layout: Layout) -> Choice:
+        """Returns ``choice`` with the model split, and with as many samples in an update as before.
+
+        It takes the smallest micro-batches, because even those did not fit on fewer ranks.
+        """
+        # Fewer ranks now see different batches, so each of them takes more samples.
+        size = self._batch_size(choice) * layout.ranks
+        result = self._with_batch_size(choice, size)
+        result.reasons.append(f"batches: {size} samples for each replica, so that an update sees as many")
+        if layout.tensor > 1:
+            reason = f"groups of {layout.tensor} inside a node, as nothing fits with fewer ranks to a replica"
+            result = result.adding(TensorParallel(degree=layout.tensor), reason)
+        if layout.stages == 1:
+            return self._with_micro_batches(result, self._micro_batch_counts(result)[-1])
+        reason = f"{layout.stages} stages, as nothing fits with fewer ranks to a replica"
+        return result.adding(Pipeline(stages=layout.stages, micro_batches=size), reason)
 
     def _fit(self, choice: Choice) -> Choice | None:
         """Returns ``choice`` with what makes its activations fit, or None if nothing does.
@@ -180,7 +233,7 @@ class Chooser:
         Gradient accumulation adds no compute, so it comes first. Then comes activation checkpointing of whole
         layers, and last a memory budget.
         """
-        counts = self._micro_batch_counts()
+        counts = self._micro_batch_counts(choice)
         if found := self._fewest_micro_batches(
             choice, [count for count in counts if count <= _MAX_MICRO_BATCHES]
         ):
@@ -192,7 +245,7 @@ class Chooser:
             if found := self._fewest_micro_batches(candidate, counts):
                 return found
         smallest = self._with_micro_batches(choice, counts[-1])
-        budget = int(self.memory - self.forecaster.costs(smallest.blocks)[0].resident) // 1024
+        budget = int(self.memory - self.forecaster.costs(smallest.blocks, smallest.batch)[0].resident) // 1024
         candidate = smallest.adding(Recompute(budget=f"{max(budget, 1)}KiB"), reason)
         return candidate if self._fits(candidate) else None
 
@@ -205,44 +258,61 @@ class Chooser:
         )
         return self._with_micro_batches(choice, counts[position]) if position < len(counts) else None
 
-    def _micro_batch_counts(self) -> list[int]:
-        """Returns the numbers of equal micro-batches that give the same update as one batch."""
+    def _has_batch_norm(self) -> bool:
+        return any(
+            isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training
+            for module in self.forecaster.task.modules()
+        )
+
+    def _can_resize_batches(self) -> bool:
+        """Whether another ``data.batch_size`` can give the same update, or the user allows the difference."""
         forecaster, trainer = self.forecaster, self.forecaster.settings.trainer
         size = forecaster.settings.data.get("batch_size")
         lengths: list[torch.Size] = []
         apply_to_collection(
             forecaster.batch, torch.Tensor, lambda t: lengths.append(t.shape[:1]), allow_frozen=True
         )
-        has_batch_norm = any(
-            isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training
-            for module in forecaster.task.modules()
-        )
         counts_batches = trainer.accumulate_grad_batches or type(trainer.limit_train_batches) is int
         if type(size) is not int or (size,) not in lengths or counts_batches:
+            return False
+        return GradientMerge.name in self.allow or not self._has_batch_norm()
+
+    def _batch_size(self, choice: Choice) -> int:
+        return choice.values.get("data.batch_size", self.forecaster.settings.data["batch_size"])
+
+    def _micro_batch_counts(self, choice: Choice) -> list[int]:
+        """Returns the numbers of equal micro-batches that give the same update as one batch."""
+        # A pipeline cuts the batch itself, and a smaller one would only widen its bubble.
+        if not self._can_resize_batches() or f"strategy.{Pipeline.name}" in choice.values:
             return [1]
-        if has_batch_norm and GradientMerge.name not in self.allow:
-            return [1]
+        size = self._batch_size(choice)
         # Batch normalization needs at least two samples.
-        most = size // 2 if has_batch_norm else size
+        most = size // 2 if self._has_batch_norm() else size
         return [count for count in range(1, most + 1) if size % count == 0] or [1]
 
     def _with_micro_batches(self, choice: Choice, count: int) -> Choice:
         """Returns ``choice`` with each batch divided into ``count``, whose gradients are accumulated."""
         if count == 1 or not choice.accumulation.avg:
             return choice
-        size = self.forecaster.settings.data["batch_size"]
+        size = self._batch_size(choice)
         reason = (
             f"batches of {size // count} in place of {size}, merged so that each update sees as many samples"
         )
-        result = choice.adding(GradientMerge(k_steps=count * choice.accumulation.k_steps), reason)
-        result.values["data.batch_size"] = size // count
-        result.batch = apply_to_collection(
-            self.forecaster.batch,
-            torch.Tensor,
-            lambda tensor: tensor[: size // count].clone() if tensor.shape[:1] == (size,) else tensor,
-            allow_frozen=True,
-        )
-        return result
+        merged = choice.adding(GradientMerge(k_steps=count * choice.accumulation.k_steps), reason)
+        return self._with_batch_size(merged, size // count)
+
+    def _with_batch_size(self, choice: Choice, size: int) -> Choice:
+        """Returns a copy of ``choice`` whose batch has ``size`` rows, which repeat if there are too few."""
+        if size not in self._batches:
+            given = self.forecaster.settings.data["batch_size"]
+            self._batches[size] = apply_to_collection(
+                self.forecaster.batch,
+                torch.Tensor,
+                lambda tensor: tensor[torch.arange(size) % given] if tensor.shape[:1] == (given,) else tensor,
+                allow_frozen=True,
+            )
+        values = {**choice.values, "data.batch_size": size}
+        return Choice(choice.blocks, values, list(choice.reasons), self._batches[size])
 
 
 def _has_fast_bf16(device: torch.device) -> bool:

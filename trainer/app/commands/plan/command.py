@@ -22,6 +22,7 @@ from trainer.app.run.folder import RunFolder, unwritable, write_json
 from trainer.blocks import Auto
 from trainer.blocks._common.sizes import show_bytes
 from trainer.chain import Phase, Refused
+from trainer.chain.distributed.mesh import TENSOR_PARALLEL
 
 log = logging.getLogger("trainer")
 
@@ -43,13 +44,18 @@ def plan(config: SavedConfig, folder: RunFolder) -> Outcome:
         if auto.memory is None and on_gpu and not gpus:
             raise Refused("strategy.auto.memory: this machine has no GPU to measure. Give one GPU's memory.")
         memory = free_memory(device, per_node) if auto.memory is None else None
-        choice = Chooser(forecaster, Machine(device, memory), auto).choose()
+        choice = Chooser(forecaster, Machine(device, memory, per_node=per_node), auto).choose()
         _announce(choice)
     forecast = forecaster.forecast(choice.blocks, choice.batch)
     figures = _figures(forecast)
     if auto is not None:
         figures["auto"] = choice.values
-    log.info(_table(forecast))
+    log.info(_table(forecast, per_node))
+    if TENSOR_PARALLEL in forecast.axes_between_nodes(per_node):
+        log.warning(
+            "A tensor-parallel group spans several nodes, so every layer will wait for the network. Choose a "
+            f"degree that divides trainer.devices={per_node}."
+        )
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
         write_json(folder.path / "plan.json", figures)
@@ -67,6 +73,7 @@ def _figures(forecast: Forecast) -> dict[str, Any]:
         "actions": forecast.actions,
         "world_size": forecast.world_size,
         "data_parallel_size": costs.world_size,
+        "mesh": forecast.mesh,
         "weight_bytes": round(costs.weights),
         "gradient_bytes": round(costs.gradients),
         "optimizer_state_bytes": round(costs.optimizer_state),
@@ -76,11 +83,13 @@ def _figures(forecast: Forecast) -> dict[str, Any]:
         "total_bytes": forecast.total_bytes,
         "extra_flops": training_pass.extra_flops,
         "bytes_sent_per_step": round(costs.sent_per_step),
+        "bytes_sent_by_axis": forecast.sent_by_axis,
+        "bubble": costs.bubble,
         "checkpoint_bytes": forecast.checkpoint_bytes,
     }
 
 
-def _table(forecast: Forecast) -> str:
+def _table(forecast: Forecast, per_node: int) -> str:
     costs, training_pass = forecast.costs, forecast.training_pass
     plain = f"peak, with new gradients; {show_bytes(training_pass.plain_peak_bytes)} without recompute"
     rows = [
@@ -93,6 +102,12 @@ def _table(forecast: Forecast) -> str:
         ["  extra compute", f"{training_pass.extra_flops:.1%}", "of a plain pass's FLOPs"],
         ["  sent", show_bytes(costs.sent_per_step), "a step"],
     ]
+    between_nodes = forecast.axes_between_nodes(per_node)
+    for axis, sent in forecast.sent_by_axis.items():
+        where = "between nodes" if axis in between_nodes else "inside a node"
+        rows.append([f"    along {axis}", show_bytes(sent), f"{forecast.mesh[axis]} ranks, {where}"])
+    if costs.bubble:
+        rows.append(["  bubble", f"{costs.bubble:.1%}", "of a batch's time, in which a stage waits"])
     chain = (
         format_table([[f"  {name}", action] for name, action in forecast.actions.items()]) or "  no blocks"
     )
@@ -132,7 +147,8 @@ def resolve_auto(config: SavedConfig, settings: Settings, context: RankContext) 
     result: dict[str, Any] | Refused = {}
     if forecaster is not None:
         try:
-            choice = Chooser(forecaster, Machine(device, memory, *speeds), auto).choose()
+            machine = Machine(device, memory, *speeds, per_node=context.topology.per_node)
+            choice = Chooser(forecaster, machine, auto).choose()
             _announce(choice)
             result = choice.values
         except Refused as refusal:
@@ -152,7 +168,8 @@ def explain_out_of_memory(error: BaseException, settings: Settings, context: Ran
     with suppress(Exception):
         device = _device(context)
         forecaster = Forecaster(settings, context.ranks.size, device.type == "cuda")
-        machine = Machine(device, free_memory(device, context.topology.per_node))
+        per_node = context.topology.per_node
+        machine = Machine(device, free_memory(device, per_node), per_node=per_node)
         choice = Chooser(forecaster, machine, Auto()).choose()
         if choice.values:
             advice = f"These settings would fit: {choice.overrides()} Or let +strategy=auto choose them."

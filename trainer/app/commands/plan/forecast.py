@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -31,7 +32,7 @@ from trainer.chain.base_weights import initial_file
 from trainer.chain.conversion import convert
 from trainer.chain.costs import Costs, Estimate, TrainingPass
 from trainer.chain.distributed.group import Ranks
-from trainer.chain.distributed.mesh import Mesh
+from trainer.chain.distributed.mesh import Mesh, mesh_shape
 from trainer.chain.errors import Problems
 from trainer.chain.optimizers import facts_of, rule_of
 from trainer.engine.dry_run import quiet_forward
@@ -57,6 +58,22 @@ class Forecast:
     """The tensors in one checkpoint, from all ranks."""
     world_size: int
     """All ranks of the run. ``costs.world_size`` is the data-parallel size."""
+    mesh: dict[str, int]
+    """The size of each axis of more than one rank, outermost first."""
+
+    @property
+    def sent_by_axis(self) -> dict[str, int]:
+        """The bytes that a rank sends for one update along each axis of ``mesh``."""
+        sent = {"dp_replicate": self.costs.sent_between_replicas, **self.costs.sent_by_axis}
+        if "dp_replicate" not in self.mesh:
+            # At stage 1, the ranks that divide the optimizer's state also average their gradients.
+            sent["dp_shard"] = sent.get("dp_shard", 0.0) + sent["dp_replicate"]
+        return {axis: round(sent.get(axis, 0.0)) for axis in self.mesh}
+
+    def axes_between_nodes(self, per_node: int) -> list[str]:
+        """Returns the axes along which some group of ranks spans several nodes."""
+        sizes = list(self.mesh.values())
+        return [axis for at, axis in enumerate(self.mesh) if per_node % math.prod(sizes[at:])]
 
     @property
     def total_bytes(self) -> int:
@@ -127,7 +144,9 @@ class Forecaster:
         log.info("The model needs real values, so it was allocated for the plan.")
 
     def _build_task(self, around_model: AbstractContextManager[Any]) -> None:
-        self.task, self.data = build_task(self.settings, Ranks(), 0, around_model=around_model)
+        self.task, self.data = build_task(
+            self.settings, Ranks(), 0, around_model=around_model, shapes_only=self.is_fake
+        )
         setup_of(self.data).now()
         if self.settings.init_from:
             note_if_lasting(self.task, self.settings.init_from)
@@ -222,7 +241,15 @@ class Forecaster:
         if estimator := _estimator(plan):
             actions[estimator.name] = training_pass.description
         checkpoint_bytes = self._checkpoint_bytes(costs, plan.pace)
-        return Forecast(actions, costs, training_pass, checkpoint_bytes, self.world_size)
+        return Forecast(
+            actions, costs, training_pass, checkpoint_bytes, self.world_size, self._mesh(plan, costs)
+        )
+
+    def _mesh(self, plan: Plan, costs: Costs) -> dict[str, int]:
+        axes = dict(plan.axes)
+        if "dp_shard" in costs.sent_by_axis:
+            axes.setdefault("dp_shard", costs.world_size)
+        return {axis: size for axis, size in mesh_shape(self.world_size, axes).items() if size > 1}
 
     def _checkpoint_bytes(self, costs: Costs, pace: Pace) -> int:
         # Tied weights are saved once, and buffers that are not persistent not at all.

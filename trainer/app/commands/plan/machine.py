@@ -32,6 +32,8 @@ class Machine:
     """The usable bytes, or None when planning for devices that are not here."""
     link_bytes_per_second: float | None = None
     flops_per_second: float | None = None
+    per_node: int | None = None
+    """The ranks on each node. None if they all share one."""
 
 
 def free_memory(device: torch.device, local_ranks: int) -> int:
