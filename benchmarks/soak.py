@@ -1,6 +1,6 @@
 """Kills runs at random moments, and checks that each ends as if it had never been disturbed.
 
-python -m benchmarks.soak [--kills 100] [--seed 0]
+python -m benchmarks.soak [--kills 100] [--seed 0] [--steps 60] [--only PATTERN]
 """
 
 import argparse
@@ -8,6 +8,7 @@ import itertools
 import multiprocessing
 import os
 import random
+import re
 import signal
 import sys
 import tempfile
@@ -29,9 +30,25 @@ CHAINS = [
     ["+strategy=[localsgd,lars]", "optimizer=momentum"],
     ["+strategy=[sharding,lamb,ema]"],
 ]
+# Each with its number of ranks.
+LAYOUTS = [
+    (["+strategy=[tensor_parallel,lamb,ema]", "strategy.tensor_parallel.sequence=true"], 2),
+    (["+strategy=[pipeline,recompute,clip]", "strategy.pipeline.micro_batches=2"], 2),
+    (
+        [
+            "+strategy=[sharding,fp16_allreduce]",
+            "strategy.sharding.degree=2",
+            "strategy.sharding.offload=true",
+        ],
+        4,
+    ),
+    (["+strategy=[tensor_parallel,sharding,ema]"], 4),
+    (["+strategy=[pipeline,sharding,gradient_merge]", "strategy.pipeline.micro_batches=2"], 4),
+    (["+strategy=[tensor_parallel,pipeline,ema]", "strategy.pipeline.micro_batches=2"], 4),
+]
 RUN = [
     "model.layers=2", "model.width=32", "model.dropout=0.1", "data.context=16", "data.batch_size=4",
-    "data.val_fraction=0.05", "trainer.max_steps=60", "trainer.val_check_interval=7",
+    "data.val_fraction=0.05", "trainer.val_check_interval=7",
     "trainer.log_every_n_steps=1", "checkpoint.every_n_steps=2", "resume=auto",
 ]  # fmt: skip
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -108,10 +125,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--only", default="", help="a regular expression for the cases' overrides")
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     dice, kills, tally = random.Random(options.seed), Counter[str](), Counter[str]()
-    cases = [(chain, ranks) for ranks in (2, 3) for chain in CHAINS]
+    cases = [(chain, ranks) for ranks in (2, 3) for chain in CHAINS] + LAYOUTS
+    cases = [(chain, ranks) for chain, ranks in cases if re.search(options.only, " ".join(chain))]
+    if not cases:
+        parser.error(f"--only {options.only} matches no case")
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         # A short text, so that runs cross several epochs.
@@ -120,6 +142,7 @@ def main() -> None:
             if kills.total() >= options.kills and number >= len(cases):
                 break
             arguments = [*RUN, *chain, f"trainer.devices={ranks}", f"data.path={root / 'text.txt'}"]
+            arguments.append(f"trainer.max_steps={options.steps}")
             whole, folder = root / f"whole-{number % len(cases)}", root / f"killed-{number}"
             if not whole.exists():
                 start(arguments, whole).join()

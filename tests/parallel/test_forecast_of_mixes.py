@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from tests.parallel.harness import BATCH, train
-from tests.parallel.models import build, rows
+from tests.parallel.models import build, gpt, rows
 from tests.parallel.passes import loss_of
 from tests.processes import on_ranks
 from trainer.blocks import Amp, Pipeline, Recompute, Sharding, TensorParallel
@@ -22,7 +22,7 @@ CASES = [
     ("gpt", [Pipeline()]),
     ("llama", [Pipeline(), Sharding()]),
     ("own", [Pipeline(schedule="gpipe"), Sharding(stage=2)]),
-    ("gpt", [Pipeline(schedule="interleaved"), Sharding()]),
+    (partial(gpt, layers=4), [Pipeline(schedule="interleaved"), Sharding()]),
     ("llama", [TensorParallel(), Pipeline()]),
 ]
 
