@@ -89,7 +89,7 @@ def _loss_and_gradients(
     """The summed loss, and its gradients for those of ``hidden``, ``weight`` and ``bias`` that are wanted."""
     wide = torch.promote_types(options.dtype, torch.float32)
     gradients = [
-        torch.zeros(tensor.shape, dtype=wide, device=tensor.device) if tensor is not None and want else None
+        tensor.new_zeros(tensor.shape, dtype=wide) if tensor is not None and want else None
         for tensor, want in zip((hidden, weight, bias), wanted, strict=True)
     ]
     of_hidden, of_weight, of_bias = gradients

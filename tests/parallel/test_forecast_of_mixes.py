@@ -39,13 +39,14 @@ def forecast(model, blocks):
     return costs.sent_per_step
 
 
-def second_steps():
-    return [train(model, blocks, steps=2)["sent_by_step"][1] for model, blocks in CASES]
+def second_steps(cases):
+    return [train(model, blocks, steps=2)["sent_by_step"][1] for model, blocks in cases]
 
 
 @pytest.mark.long
-def test_the_forecast_is_within_a_tenth_of_what_the_busiest_rank_sends():
-    counted = map(max, zip(*on_ranks(RANKS, second_steps), strict=True))
-    ratios = [forecast(*case) / sent for case, sent in zip(CASES, counted, strict=True)]
+@pytest.mark.parametrize("cases", [CASES[:-2], CASES[-2:]], ids=["data axes", "several runs or splits"])
+def test_the_forecast_is_within_a_tenth_of_what_the_busiest_rank_sends(cases):
+    counted = map(max, zip(*on_ranks(RANKS, second_steps, cases), strict=True))
+    ratios = [forecast(*case) / sent for case, sent in zip(cases, counted, strict=True)]
     print("Forecast over counted:", [round(ratio, 3) for ratio in ratios])
-    assert ratios == pytest.approx([1] * len(CASES), abs=0.1)
+    assert ratios == pytest.approx([1] * len(cases), abs=0.1)

@@ -57,6 +57,8 @@ class Costs:
     """The number of forward and backward passes that a batch is cut into, as by a pipeline."""
     pass_starts_per_batch: int = 1
     """A batch's forward passes, and those of its backward passes that do not directly follow one."""
+    sent_outside_layers: dict[str, float] = field(default_factory=dict)
+    """The parts of ``sent_by_axis`` that come from outside the repeated layers, which no pipeline divides."""
     unused: set[str] = field(default_factory=set)
     """The parameters that the rank holds but only other stages of a pipeline use, by name."""
     narrow_weights: bool = False

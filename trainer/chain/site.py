@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from trainer.chain.distributed.group import Ranks
 
 
-@dataclass(frozen=True)
+@dataclass
 class Layout:
     """How the model is held. Blocks fill it in as they start, for later blocks and the engine to read."""
 
@@ -35,6 +35,8 @@ class Layout:
     """The weights that only one stage of a pipeline holds, each with that stage. Elsewhere they are meta."""
     apart: set[str] = field(default_factory=set)
     """The mesh axes along which ranks update models of their own. It is known before any block starts."""
+    run: int = 0
+    """Which of its runs of layers an interleaved stage of a pipeline is passing through."""
 
 
 @dataclass(frozen=True)

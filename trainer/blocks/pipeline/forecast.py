@@ -35,7 +35,7 @@ def forecast(settings: Pipeline, costs: Costs) -> str:
     # Another block's collectives in the layers are now made by one stage each.
     layer_share = max(map(list(stage_of.values()).count, range(settings.stages))) / len(stage_of)
     for axis, size in list(costs.sent_by_axis.items()):
-        costs.send_along(axis, size * (layer_share - 1))
+        costs.send_along(axis, (size - costs.sent_outside_layers.get(axis, 0.0)) * (layer_share - 1))
     costs.sent_for_shared_gradients = ring_all_reduce_bytes(shared_gradients, settings.stages)
     costs.send_along(PIPELINE, costs.sent_for_shared_gradients)
     if survey is not None:

@@ -43,8 +43,13 @@ class BatchPasses:
         """What each pass has received and computed, until its backward pass."""
         self._nothing = torch.zeros(1, length, dtype=torch.float64)
 
+    def _announce(self, part: int) -> None:
+        """Tells sharding which layers come next, so that it keeps an order of collectives for each run."""
+        self.layers.site.layout.run = part // self.layers.ranks.size
+
     def forward(self, part: int, micro_batch: int, header: Tensor) -> Tensor:
         layers, runs = self.layers, self.layers.cuts.runs
+        self._announce(part)
         received: Any = self.links.of[-1].receive(header) if part else []
         current = StagePass(runs[part], received)
         if part:
@@ -68,6 +73,7 @@ class BatchPasses:
         return self.links.to[1].send(current.outgoing or [], self.length)
 
     def backward(self, part: int, micro_batch: int, header: Tensor) -> Tensor:
+        self._announce(part)
         received, computed = self._in_flight.pop((part, micro_batch))
         if part == len(self.layers.cuts.runs) - 1:
             grads = [None if loss is None else torch.ones_like(loss) for loss in computed]

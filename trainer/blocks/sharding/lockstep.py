@@ -44,7 +44,7 @@ Key = tuple[int, ...]
 # The columns of what a rank sends. The gradient flags follow.
 _ACTION, _UNIT, _PASS, _SEGMENT, _DEVIATED, _FLAGS = range(6)
 # The kind of pass. A forward pass is 1 with autograd, and 0 without.
-_BACKWARD = 2
+_BACKWARD, _KINDS = 2, 3
 
 
 class Lockstep:
@@ -83,10 +83,10 @@ class Lockstep:
         self._same_on_all_ranks = True
         self._deviated = False
 
-    def begin_pass(self, backward: bool) -> None:
-        """Starts counting the segments of a new forward or backward pass."""
+    def begin_pass(self, backward: bool, run: int) -> None:
+        """Starts counting the segments of a new pass. Each ``run`` of layers has its own cached orders."""
         # Evaluation has its own cached orders, so that it cannot change those of training.
-        self._pass = _BACKWARD if backward else int(torch.is_grad_enabled())
+        self._pass = run * _KINDS + (_BACKWARD if backward else int(torch.is_grad_enabled()))
         self._segment = 0
 
     def request(self, action: Action, unit: int = 0, present: Sequence[bool] = ()) -> Request:
@@ -137,7 +137,7 @@ class Lockstep:
     def _begin_segment(self, row: list[int]) -> None:
         self._key = (row[_PASS], row[_SEGMENT], row[_ACTION], row[_UNIT])
         if self._key not in self.orders and self._same_on_all_ranks and not row[_SEGMENT]:
-            expected = self.expect(row[_PASS] == _BACKWARD)
+            expected = self.expect(row[_PASS] % _KINDS == _BACKWARD)
             if expected and expected[0][:2] == self._key[2:]:
                 self.orders[self._key] = expected[1:], True
         order, repeated = self.orders.get(self._key, ([], False))
@@ -163,7 +163,7 @@ class Lockstep:
         return [
             [list(key), [[r.action, r.unit, list(r.present)] for r in order], repeated]
             for key, (order, repeated) in sorted(self.orders.items())
-            if key[0] == _BACKWARD
+            if key[0] % _KINDS == _BACKWARD
         ]
 
     def load_backward_orders(self, saved: list[Any]) -> None:

@@ -18,6 +18,7 @@ from trainer.blocks.sharding.slots import Slots
 from trainer.blocks.sharding.units import Unit, UnitContext
 from trainer.chain.distributed import dtensor
 from trainer.chain.distributed.group import Ranks
+from trainer.chain.site import Layout
 
 
 class _Call(NamedTuple):
@@ -40,6 +41,7 @@ class Passes:
         slots: Where the modules hold their parameters.
         most_params: The largest number of weights in a unit.
         regathers: Whether a layer is freed after its forward pass, and all-gathered again for backward.
+        layout: Says which of a pipeline's runs of layers a pass goes through.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class Passes:
         slots: Slots,
         most_params: int,
         regathers: bool,
+        layout: Layout,
     ) -> None:
         self.ranks = ranks
         self.root = root
@@ -58,6 +61,7 @@ class Passes:
         slots.sharded_of.update(replicated.dtensors)
         self.lockstep = Lockstep(ranks, self._join_collective, self._expected_order, most_params)
         self.regathers = regathers
+        self.layout = layout
         self.reducer = Reducer(ranks)
         self.context = UnitContext(ranks, slots, self.lockstep, self.reducer)
         self.units: list[Unit] = []
@@ -110,7 +114,7 @@ class Passes:
 
     def _begin_forward(self) -> None:
         self.release()
-        self.lockstep.begin_pass(backward=False)
+        self.lockstep.begin_pass(backward=False, run=self.layout.run)
         self.context.in_forward = True
         self.has_run = True
         self._install_replicated(plain=True)
@@ -180,7 +184,7 @@ class Passes:
             return
         self.in_backward = True
         self._needs_release = True
-        self.lockstep.begin_pass(backward=True)
+        self.lockstep.begin_pass(backward=True, run=self.layout.run)
         self.root.begin_backward(self._end_backward)
         self._install_replicated(plain=True)
         for unit in self.units:

@@ -98,7 +98,9 @@ class ShardedWeights(ShardingRuntime):
             (len(torch_internals.Group(part).shards) for part, _, _ in sharded_parts), default=0
         )
         regathers = self.settings.stage == 3
-        self.passes = passes = Passes(self.group, root, replicated, Slots(module), most_params, regathers)
+        self.passes = passes = Passes(
+            self.group, root, replicated, Slots(module), most_params, regathers, site.layout
+        )
         passes.units += [Unit(passes.context, number, *part) for number, part in enumerate(sharded_parts)]
         units = {unit.module: unit for unit in passes.units}
         passes.root_unit = units.get(root_module)

@@ -24,6 +24,8 @@ def forecast(block: TensorParallel, costs: Costs) -> str:
         return f"{text}; its traffic is not counted, because the model needs real values"
     whole, split = passes
     costs.send_along(TENSOR_PARALLEL, split.sent * costs.batches_per_step)
+    outside = split.sent - sum(call.sent for _, call in split.layers)
+    costs.sent_outside_layers[TENSOR_PARALLEL] = outside * costs.batches_per_step
     costs.activation_share *= _activation_share(whole, split, set())
     costs.on_recompute.append(partial(_recompute, costs, whole, split))
     return text
