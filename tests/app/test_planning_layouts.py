@@ -80,12 +80,13 @@ def test_auto_shards_inside_each_node_if_that_is_enough(plan):
 
 
 @pytest.mark.long
-def test_auto_splits_a_layer_that_is_too_large_for_sharding_and_keeps_the_update(project, plan):
+@pytest.mark.parametrize(("copies", "block"), [(2.3, "tensor_parallel"), (2, "pipeline")])
+def test_auto_splits_what_is_too_large_for_sharding_and_keeps_the_update(project, plan, copies, block):
     config = ["model.layers=2", "model.width=256", "data.context=8", "data.batch_size=2", "trainer.devices=2"]
     config += ["optimizer=momentum", "scheduler=constant", "trainer.max_steps=2"]
-    memory = int(0.7 * plan(*config)[0]["weight_bytes"] * 3)
+    memory = int(copies * plan(*config)[0]["weight_bytes"])
     project.run(*TEXT, *config, "hydra.run.dir=plain")
     project.run(*TEXT, *config, "+strategy=auto", f"strategy.auto.memory={memory}", "hydra.run.dir=auto")
-    assert "tensor_parallel" in project.summary("auto")["chain"]
+    assert block in project.summary("auto")["chain"]
     split = SafeCheckpointIO().load_checkpoint(project.path / "auto/checkpoints/last.ckpt")["state_dict"]
     torch.testing.assert_close(split, project.checkpoint("plain")["state_dict"], rtol=0, atol=1e-5)
