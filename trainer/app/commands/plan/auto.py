@@ -251,12 +251,17 @@ class Chooser:
 
     def _fewest_micro_batches(self, choice: Choice, counts: list[int]) -> Choice | None:
         """Returns ``choice`` with the first of ``counts`` that fits, or None. ``counts`` rises from 1."""
-        if self._fits(choice):
-            return choice
-        position = bisect.bisect_left(
-            counts, True, lo=1, key=lambda count: self._fits(self._with_micro_batches(choice, count))
-        )
-        return self._with_micro_batches(choice, counts[position]) if position < len(counts) else None
+
+        def fits(count: int) -> bool:
+            return self._fits(self._with_micro_batches(choice, count))
+
+        # A large model is slow to trace and has room for few samples, so the smallest batches come first.
+        if not fits(counts[-1]):
+            return None
+        position = len(counts) - 1
+        if position and fits(counts[-2]):
+            position = bisect.bisect_left(counts, True, hi=position - 1, key=fits)
+        return self._with_micro_batches(choice, counts[position])
 
     def _has_batch_norm(self) -> bool:
         return any(
