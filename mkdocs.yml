@@ -33,6 +33,7 @@ nav:
       - commands.md
       - sweeps.md
   - Fit a larger model:
+      - large-models.md
       - planning.md
       - memory.md
       - sharding.md

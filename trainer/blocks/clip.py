@@ -13,9 +13,9 @@ from trainer.blocks._common.tensors import as_real
 from trainer.chain import Block, Phase, Runtime, Site, Step
 from trainer.chain.block import Real
 from trainer.chain.distributed.dtensor import whole_norms
-from trainer.chain.distributed.stages import all_norms
 from trainer.chain.lazy import torch
 from trainer.chain.optimizers import dense_values
+from trainer.chain.site import all_norms
 
 if TYPE_CHECKING:
     from torch import Tensor

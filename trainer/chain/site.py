@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -125,5 +125,31 @@ class Step:
         whole = dtensor.whole_norms(torch.stack(norms), grads) if grads else torch.zeros(0)
         if self.site is not None:
             params = [param for param in self.params.values() if param.grad is not None]
-            whole = stages.all_norms(self.site, params, whole)
+            whole = all_norms(self.site, params, whole)
         return torch.linalg.vector_norm(whole)
+
+
+def all_norms(site: Site, params: Sequence[Tensor], norms: Tensor) -> Tensor:
+    """Adds the other pipeline stages' norms to this one's. All stages call this, even with no ``params``.
+
+    Args:
+        site: Where the block runs.
+        params: Weights of this stage.
+        norms: One for each of them.
+
+    Returns:
+        The same vector on every stage, in which each weight counts once, and one that has no norm is zero.
+    """
+    if not site.layout.staged:
+        return norms
+    ranks = stages.ranks_of(site.mesh)
+    places = {weight: (place, name) for place, (name, weight) in enumerate(site.weights.items())}
+    # The last place takes what must not count: the later stages' copies of a weight that all of them hold.
+    unused = len(places)
+    indices = [
+        places[param][0] if ranks.rank == 0 or places[param][1] in site.layout.staged else unused
+        for param in params
+    ]
+    table = torch.zeros(unused + 1, device=site.device)
+    table[torch.tensor(indices, dtype=torch.long).to(site.device, non_blocking=True)] = norms.to(table)
+    return ranks.all_reduce_(table[:unused])

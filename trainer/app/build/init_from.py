@@ -22,7 +22,7 @@ from trainer.engine.checkpoint.base_reference import BaseReference
 from trainer.engine.checkpoint.contents import check_conversion_settings
 from trainer.engine.checkpoint.deferred_state import defer, open_safetensors
 from trainer.engine.checkpoint.io import find_damage, peek
-from trainer.engine.checkpoint.remote import location
+from trainer.engine.checkpoint.remote import Location, location
 from trainer.engine.checkpoint.safetensors_writer import INDEX_FILE, SINGLE_FILE
 
 log = logging.getLogger("trainer")
@@ -216,7 +216,7 @@ def _read_shards(index: Path) -> _Weights:
     return _Weights(tensors)
 
 
-def _read_checkpoint(path: Path) -> _Weights:
+def _read_checkpoint(path: Location) -> _Weights:
     """Reads a Lightning checkpoint, sharded or not, or a state dict that ``torch.save`` wrote."""
     if damage := find_damage(path):
         raise Refused(f"init_from: {path} cannot be used: {damage}. Name a checkpoint or a safetensors file.")

@@ -17,7 +17,7 @@ def evaluate(run: TrainedRun) -> None:
     requested = run.settings.eval.split
     splits = {"val": ("validation_step", run.trainer.validate), "test": ("test_step", run.trainer.test)}
     metrics: dict[str, float] = {}
-    checkpoint: Path | None = run.checkpoint
+    checkpoint: Path | str | None = run.checkpoint
     for split, (step_hook, run_split) in splits.items():
         available = is_overridden(step_hook, run.task) and is_overridden(f"{split}_dataloader", run.data)
         if available and requested in ("all", split):

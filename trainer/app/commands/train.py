@@ -42,7 +42,7 @@ from trainer.engine.callbacks.throughput import Throughput
 from trainer.engine.callbacks.timeline import Timeline
 from trainer.engine.callbacks.token_counter import TokenCounter
 from trainer.engine.checkpoint.async_writer import AsyncWriter
-from trainer.engine.checkpoint.remote import location
+from trainer.engine.checkpoint.remote import for_lightning, location
 from trainer.engine.lightning.packages import in_either
 from trainer.engine.lightning.supervision import leave_signals_alone
 
@@ -91,7 +91,12 @@ def _fit(job: Job, settings: Settings, context: RankContext, callbacks: Sequence
     recorder.throughput = _build_throughput(settings, task, data, recorder)
     try:
         trainer = _build_trainer(settings, context.topology, blocks, recorder, callbacks, task, data)
-        trainer.fit(task, datamodule=data, ckpt_path=checkpoint, weights_only=not settings.checkpoint.trust)
+        trainer.fit(
+            task,
+            datamodule=data,
+            ckpt_path=checkpoint and for_lightning(checkpoint),
+            weights_only=not settings.checkpoint.trust,
+        )
     except Exception as error:
         if not supervisor.started:
             refuse_if_caused_by_input(error, data)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
@@ -19,6 +18,7 @@ from trainer.app.launch.topology import JoinedEnvironment
 from trainer.app.run.folder import RunFolder
 from trainer.chain import Block, Refused, Split, Trait, deferred
 from trainer.engine.checkpoint.io import peek
+from trainer.engine.checkpoint.remote import Location, for_lightning
 from trainer.engine.export import EvaluationStrategy
 from trainer.engine.lightning.supervision import leave_signals_alone
 
@@ -33,8 +33,10 @@ class TrainedRun:
         context: This rank.
     """
 
-    def __init__(self, settings: Settings, checkpoint: Path, folder: RunFolder, context: RankContext) -> None:
-        self.settings, self.checkpoint, self.folder = settings, checkpoint, folder
+    def __init__(
+        self, settings: Settings, checkpoint: Location, folder: RunFolder, context: RankContext
+    ) -> None:
+        self.settings, self.checkpoint, self.folder = settings, for_lightning(checkpoint), folder
         self.weights_only = not settings.checkpoint.trust
         contents = peek(checkpoint, self.weights_only)
         self.step = contents.get("global_step")

@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 from trainer.blocks._common.stacks import Stacks, is_stacked
 from trainer.chain import Runtime, Site
 from trainer.chain.distributed.dtensor import local_parts, whole_norms
-from trainer.chain.distributed.stages import all_norms
 from trainer.chain.optimizers import OWN_DECAY, Group
 from trainer.chain.patterns import select_tensors
+from trainer.chain.site import all_norms
 
 # On a CPU a chunk stays in cache between passes; on a GPU it bounds the scratch memory.
 _CHUNK_VALUES = {"cpu": 1 << 18}

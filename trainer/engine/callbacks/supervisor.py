@@ -24,7 +24,7 @@ from trainer.engine.checkpoint.async_writer import AsyncWriter
 from trainer.engine.checkpoint.io import CheckpointNotWritten
 from trainer.engine.checkpoint.manager import Best, CheckpointManager, best_of
 from trainer.engine.checkpoint.policy import DEFAULT_MONITOR, CheckpointPolicy, monitored
-from trainer.engine.checkpoint.remote import Location, location
+from trainer.engine.checkpoint.remote import Location, for_lightning, location
 from trainer.engine.data.fingerprint import digest
 from trainer.engine.lightning.supervision import agree, validation_metrics
 from trainer.engine.strategy import ChainStrategy
@@ -305,7 +305,7 @@ class Supervisor(BoundaryCallback):
         with writer.deferring() if in_background else nullcontext():
             if trainer.is_global_zero:
                 writer.run(partial(self._report_disk_errors, self.logger.history.sync))
-            trainer.save_checkpoint(self.manager.last, weights_only=False)
+            trainer.save_checkpoint(for_lightning(self.manager.last), weights_only=False)
             if trainer.is_global_zero:
                 record = partial(self.manager.record, step, best is not None, self.policy.keep)
                 writer.run(partial(self._report_disk_errors, record))

@@ -14,6 +14,7 @@ from trainer.chain.distributed.group import Ranks
 from trainer.chain.runtime import State
 from trainer.chain.trees import Keys, map_leaves
 from trainer.engine.checkpoint import torch_file
+from trainer.engine.checkpoint.remote import Location
 from trainer.engine.checkpoint.sharded.lazy_tensor import LazyTensor
 
 
@@ -40,7 +41,7 @@ def _read_safetensor(path: Path, version: tuple[int, int], name: str, start: int
         return file.get_tensor(name).view(-1)[start:stop].clone()
 
 
-def open_file(path: Path, ranks: Ranks, weights_only: bool) -> State:
+def open_file(path: Location, ranks: Ranks, weights_only: bool) -> State:
     """Verifies a checkpoint file, and returns it with the weights and their state still memory-mapped.
 
     All ranks call this. A rank then touches only the part that it copies into its own shards.

@@ -47,7 +47,7 @@ class CheckpointManager:
 
     def __init__(self, folder: Location, history: Path | None = None) -> None:
         self.folder = folder
-        self.history = history or folder.parent / "metrics.csv"
+        self.history: Location = history or folder.parent / "metrics.csv"
         self.last = folder / "last.ckpt"
         self.best = folder / "best.ckpt"
 

@@ -196,6 +196,11 @@ def location(path: Any) -> Location:
     return RemotePath(text.rstrip("/")) if "://" in text else Path(text)
 
 
+def for_lightning(path: Location) -> Path | str:
+    """Returns ``path`` as the Trainer's methods take it."""
+    return path if isinstance(path, Path) else path.url
+
+
 def copy_file(source: Location, target: Location) -> None:
     """Copies one file to or from a store. Within one store, the data does not pass through this process."""
     if isinstance(source, Path):

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from trainer.engine.checkpoint import atomic
+from trainer.engine.checkpoint.manifest import VERSION, BadManifest, Manifest, new_version
 from trainer.engine.checkpoint.remote import MANIFEST, Location, RemotePath, Stream, copy_file
-from trainer.engine.checkpoint.sharded.manifest import VERSION, BadManifest, Manifest, new_version
 
 
 def holds_checkpoint(folder: Location) -> bool:

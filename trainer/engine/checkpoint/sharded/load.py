@@ -13,6 +13,7 @@ from trainer.chain.distributed.group import Ranks
 from trainer.chain.runtime import State
 from trainer.chain.trees import Keys, map_leaves
 from trainer.engine.checkpoint import torch_file
+from trainer.engine.checkpoint.manifest import META_FILE, BadManifest, Manifest
 from trainer.engine.checkpoint.parameter_names import members, names_by_index
 from trainer.engine.checkpoint.remote import Location, RemotePath
 from trainer.engine.checkpoint.sharded.lazy_tensor import (
@@ -22,7 +23,6 @@ from trainer.engine.checkpoint.sharded.lazy_tensor import (
     read_unsharded,
     resolve_references,
 )
-from trainer.engine.checkpoint.sharded.manifest import META_FILE, BadManifest, Manifest
 
 
 @contextmanager
