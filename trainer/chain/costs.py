@@ -59,6 +59,8 @@ class Costs:
     """A batch's forward passes, and those of its backward passes that do not directly follow one."""
     sent_outside_layers: dict[str, float] = field(default_factory=dict)
     """The parts of ``sent_by_axis`` that come from outside the repeated layers, which no pipeline divides."""
+    skipped_layers: float = 0.0
+    """The share of its layers that an interleaved stage calls again, without running them, in a later run."""
     unused: set[str] = field(default_factory=set)
     """The parameters that the rank holds but only other stages of a pipeline use, by name."""
     narrow_weights: bool = False

@@ -46,6 +46,7 @@ def forecast(settings: Pipeline, costs: Costs) -> str:
     costs.passes_per_batch, costs.bubble = count, settings.bubble(count)
     runs = settings.parts // settings.stages
     costs.pass_starts_per_batch = count * runs + min(_warm_up(settings, 0, count), count * runs - 1)
+    costs.skipped_layers = (runs - 1) / 2
     costs.unused = _unused_at_one_end(costs, module, owners)
     text = (
         f"{settings.schedule} over {settings.stages} stages with {count} micro-batches, bubble "

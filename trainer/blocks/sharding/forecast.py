@@ -30,6 +30,10 @@ def forecast(settings: Sharding, costs: Costs, size: int) -> None:
     gathers = 2 * passes if settings.stage == 3 else min(starts, 2 * passes)
     reduced = passes * sum(unit.gradients for unit in (root, *layers))
     per_batch = gathers * weights + starts * root.weights + reduced
+    if costs.skipped_layers:
+        # Calling a layer gathers it, and at stage 3 the backward pass prefetches the last one so called.
+        prefetched = max((layer.weights for layer in layers), default=0) if settings.stage == 3 else 0
+        per_batch += passes * (costs.skipped_layers * weights + prefetched)
     costs.send_along("dp_shard", costs.batches_per_step * per_batch * (size - 1) / size)
     if costs.sent_for_shared_gradients:
         costs.send_along(PIPELINE, costs.sent_for_shared_gradients * (1 / size - 1))
