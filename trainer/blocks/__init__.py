@@ -10,6 +10,7 @@ from trainer.chain import Block
 if TYPE_CHECKING:
     from trainer.blocks.a_sync import ASync as ASync
     from trainer.blocks.amp import Amp as Amp
+    from trainer.blocks.asp import Asp as Asp
     from trainer.blocks.clip import Clip as Clip
     from trainer.blocks.compile import Compile as Compile
     from trainer.blocks.dgc import Dgc as Dgc
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from trainer.blocks.lora import Lora as Lora
     from trainer.blocks.muon import Muon as Muon
     from trainer.blocks.pipeline import Pipeline as Pipeline
+    from trainer.blocks.qat import Qat as Qat
     from trainer.blocks.recompute import Recompute as Recompute
     from trainer.blocks.sharding import Sharding as Sharding
     from trainer.blocks.tensor_parallel import TensorParallel as TensorParallel

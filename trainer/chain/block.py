@@ -269,6 +269,9 @@ class Block(BaseModel):
             return Runtime()
         raise NotImplementedError(f"{type(self).__name__} must define start(site) and return a Runtime.")
 
+    def before_export(self, module: nn.Module) -> None:
+        """Runs before any block's ``export``, for a block that must see the model as it was trained."""
+
     def export(self, module: nn.Module) -> None:
         """Turns ``module`` into the model to ship, in place, for example by merging adapters into weights.
 

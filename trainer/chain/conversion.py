@@ -52,5 +52,8 @@ def convert(module: nn.Module, blocks: Iterable[Block], seed: int = 0) -> None:
 
 def export(module: nn.Module, blocks: Iterable[Block]) -> None:
     """Calls each block's ``Block.export`` on ``module``, in the reverse order of conversion."""
-    for block in reversed(resolve(blocks).blocks):
+    ordered = resolve(blocks).blocks
+    for block in ordered:
+        block.before_export(module)
+    for block in reversed(ordered):
         block.export(module)

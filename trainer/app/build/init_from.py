@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from trainer.app.build.task import model_of
 from trainer.app.run.folder import read_json
 from trainer.app.run.resume import Source
 from trainer.blocks.lora.adapter import is_adapter, load_adapter
+from trainer.blocks.qat.files import dequantized
 from trainer.chain import Block, Refused, Trait, base_weights, deferred, resolve
 from trainer.chain.conversion import convert, converted_by
 from trainer.engine.checkpoint.base_reference import BaseReference
@@ -195,7 +196,7 @@ def _read(name: str) -> _Weights:
     elif not path.is_file():
         return _read_checkpoint(Source.named(name, "init_from").checkpoint())
     try:
-        return _Weights(open_safetensors(path))
+        return _Weights(_read_files([path]))
     except (SafetensorError, OSError):
         return _read_checkpoint(path)
 
@@ -205,15 +206,25 @@ def _read_shards(index: Path) -> _Weights:
     files = read_json(index).get("weight_map")
     if not isinstance(files, dict):
         raise Refused(f"init_from: {index} is damaged: it has no weight_map. Copy the folder again.")
-    tensors = {}
-    for name in sorted(set(map(str, files.values()))):
+    names = sorted(set(map(str, files.values())))
+    for name in names:
         try:
-            tensors.update(open_safetensors(index.parent / name))
+            open_safetensors(index.parent / name)
         except (SafetensorError, OSError) as error:
             raise Refused(
                 f"init_from: {index} lists {name}, which cannot be read: {error}. Copy the folder again."
             ) from error
-    return _Weights(tensors)
+    return _Weights(_read_files([index.parent / name for name in names]))
+
+
+def _read_files(paths: list[Path]) -> dict[str, Tensor]:
+    """Reads the safetensors files of one model. Quantized weights come back in floating point."""
+    tensors, metadata = {}, {}
+    for path in paths:
+        tensors.update(open_safetensors(path))
+        with safe_open(path, "pt") as file:
+            metadata.update(file.metadata() or {})
+    return dequantized(tensors, metadata, "init_from")
 
 
 def _read_checkpoint(path: Location) -> _Weights:

@@ -15,6 +15,7 @@ from trainer.app.build.task import model_of, save_data_facts
 from trainer.app.commands.trained_run import TrainedRun
 from trainer.blocks._common.sizes import parse_bytes
 from trainer.blocks.lora.adapter import save_adapter
+from trainer.blocks.qat import files as quantized
 from trainer.chain import Refused, deferred
 from trainer.engine.checkpoint import atomic
 from trainer.engine.checkpoint.safetensors_writer import INDEX_FILE, SINGLE_FILE, write_model
@@ -85,10 +86,18 @@ def _save_task_parameters(run: TrainedRun, folder: Path) -> None:
 def _save_model(run: TrainedRun, folder: Path, max_bytes: int) -> None:
     model: Any = model_of(run.task)
     state = {name: value for name, value in model.state_dict().items() if torch.is_tensor(value)}
+    metadata = {"format": "pt", "weights": run.weights, "step": str(run.step)}
+    if is_quantized := quantized.holds_quantized(state):
+        # torchao takes apart only tensors that have memory.
+        deferred.load([*model.parameters(), *model.buffers()])
+        state = {name: value for name, value in model.state_dict().items() if torch.is_tensor(value)}
     if not hasattr(model, "save_pretrained"):
+        if is_quantized:
+            state, layout = quantized.flatten(state)
+            metadata |= layout
         # safetensors cannot share memory, so a tied weight is written under each of its names.
-        write_model(state, folder, max_bytes, {"format": "pt", "weights": run.weights, "step": str(run.step)})
-    elif deferred.applies_to(run.task):
+        write_model(state, folder, max_bytes, metadata)
+    elif deferred.applies_to(run.task) and not is_quantized:
         # save_pretrained needs tensors that have memory, so it only writes the configs.
         model.save_pretrained(folder, state_dict={})
         (folder / SINGLE_FILE).unlink(missing_ok=True)

@@ -14,6 +14,10 @@ class ForwardWrapper:
     """Whether it calls the module a second time, during the backward pass."""
     hides_from_compiler: bool = False
     """Whether it breaks a compiler's graph by itself, so that the modules around it can still be compiled."""
+    is_discontinuous: ClassVar[bool] = False
+    """Whether it rounds or selects values, so that a rounding error in its input can change its result."""
+    bypassed = False
+    """Set on such a wrapper while two computations are compared. It must then only call ``inner``."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module

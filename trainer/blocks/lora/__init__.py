@@ -8,12 +8,12 @@ need not hold. ``adapter`` and ``saved_adapter`` write and read peft's adapter f
 from __future__ import annotations
 
 from collections.abc import Collection
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
-from trainer.chain import Block, Phase, Refused, Runtime, Site, Trait
+from trainer.blocks._common.extras import require
+from trainer.chain import Block, Phase, Runtime, Site, Trait
 from trainer.chain.block import Integer, Patterns, Real
 from trainer.chain.costs import Costs
 
@@ -86,12 +86,3 @@ def describe_base(module: nn.Module) -> str:
     if base is None or not base.pretrained:
         return "; checkpoints hold the frozen weights, which are not those of a pretrained model's files"
     return f"; checkpoints refer to {base.name}, and need it unchanged"
-
-
-def require(package: str, extra: str, key: str) -> None:
-    """Refuses the config key ``key`` with the install command, unless ``package`` is installed."""
-    if find_spec(package) is None:
-        raise Refused(
-            f'{key}: this needs {package}, which is not installed. Run pip install ".[{extra}]" in the clone '
-            f"of chain-trainer, or pip install {package}."
-        )

@@ -10,7 +10,8 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from trainer.blocks.lora import RECORD, Lora, require
+from trainer.blocks._common.extras import require
+from trainer.blocks.lora import RECORD, Lora
 from trainer.blocks.lora.tokens import layers_with_trained_rows
 from trainer.chain import Block, Refused, conversion, deferred
 from trainer.chain.base_weights import base_of

@@ -93,6 +93,9 @@ class Nf4Linear(nn.Linear):
         return unpack(self.packed, self.in_features, self.weight_dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        if "weight" in self._parameters:
+            # Another block has put a pruned or quantized matrix in place for this call.
+            return functional.linear(x, self._parameters["weight"], self.bias)  # type: ignore[arg-type]
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         result = _Product.apply(x, self.packed, self.in_features)

@@ -263,12 +263,15 @@ def _sandbox(root: nn.Module, device: torch.device) -> Iterator[Callable[[], dic
             for wrapper in wrappers_of(module):
                 if wrapper.runs_in_backward and module is not root:
                     own["forward"] = wrapper.inner
+                wrapper.bypassed = wrapper.is_discontinuous
         randomness.reseed(0, device=device)
         yield lambda: {keys: t for keys, t in attributes().items() if id(t) not in before and t.requires_grad}
     finally:
         for module, original in saved.items():
             vars(module).clear()
             vars(module).update(original)
+            for wrapper in wrappers_of(module):
+                wrapper.bypassed = False
 
 
 def _fp32_copy(buffer: Tensor | None, device: torch.device) -> Tensor | None:

@@ -88,8 +88,10 @@ def check_changes(chain: Chain, saved: State) -> None:
 
 def warn_of_missing_state(chain: Chain, saved_blocks: State) -> None:
     """Names each block that would change the weights for evaluation, as ``ema`` does, but has no state."""
+    # What a block does in its export, it also does to weights that were trained without it.
+    exporting = {block.name for block in chain.plan.blocks if block.changes_export()}
     for name, runtime in chain.runtimes.items():
-        if overrides(runtime, "evaluating") and name not in saved_blocks:
+        if overrides(runtime, "evaluating") and name not in {*saved_blocks, *exporting}:
             chain.site.say(f"{name} has no state for these weights, so they are evaluated as they are.")
 
 
