@@ -49,6 +49,26 @@ def two_hosts() -> Iterator[list[Host]]:
         yield hosts
 
 
+def run_on_two(command: list[str]) -> None:
+    """Runs ``command`` with ``--rank=N`` on two hosts that are set up for gloo. Exits if one fails."""
+    with two_hosts() as pair:
+        shared = {"MASTER_ADDR": pair[0].address, "MASTER_PORT": "29611", "LOCAL_RANK": "0"}
+        shared |= {"GLOO_SOCKET_IFNAME": INTERFACE, "OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+        ranks = [
+            subprocess.Popen(
+                host.command(*command, f"--rank={rank}"), env=os.environ | shared | {"NODE_RANK": str(rank)}
+            )
+            for rank, host in enumerate(pair)
+        ]
+        try:
+            codes = [process.wait() for process in ranks]
+        finally:
+            for process in ranks:
+                process.kill()
+    if any(codes):
+        raise SystemExit(1)
+
+
 def limit_rate(rate: str | None) -> None:
     """Limits what the calling process's host sends, to a rate such as 100mbit."""
     queue = f"tbf rate {rate} burst 128kb latency 100ms" if rate else "pfifo"

@@ -10,7 +10,6 @@ import argparse
 import logging
 import os
 import statistics
-import subprocess
 import sys
 import time
 import warnings
@@ -161,29 +160,8 @@ def main() -> None:
     print(
         f"{LAYERS * WIDTH**2:,} parameters, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}", flush=True
     )
-    with hosts.two_hosts() as pair:
-        shared = {"MASTER_ADDR": pair[0].address, "MASTER_PORT": "29611", "LOCAL_RANK": "0"}
-        shared |= {
-            "GLOO_SOCKET_IFNAME": hosts.INTERFACE,
-            "OMP_NUM_THREADS": "1",
-            "TORCH_CPP_LOG_LEVEL": "ERROR",
-        }
-        ranks = [
-            subprocess.Popen(
-                host.command(
-                    sys.executable, "-m", __spec__.name, f"--rounds={options.rounds}", f"--rank={rank}"
-                ),
-                env=os.environ | shared | {"NODE_RANK": str(rank)},
-            )
-            for rank, host in enumerate(pair)
-        ]
-        try:
-            codes = [process.wait() for process in ranks]
-        finally:
-            for process in ranks:
-                process.kill()
+    hosts.run_on_two([sys.executable, "-m", __spec__.name, f"--rounds={options.rounds}"])
     print(f"Load at the end: {os.getloadavg()[0]:.1f}")
-    sys.exit(any(codes))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ QUICK_SETTINGS = {
     "a_sync": {"max_staleness": 0},
     # The fourth update is then an averaging, and the eighth is not.
     "localsgd": {"k_steps": 3},
+    "diloco": {"k_steps": 3},
     # In bf16, devices round differently.
     "muon": {"dtype": "fp32"},
 }

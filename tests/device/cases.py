@@ -40,6 +40,7 @@ CASES = [
     *_on_one_and_two(early_optimizer=True),
     *_on_one_and_two("amp", settings={"amp": {"master_weights": True}}),
     Case(("amp", "clip"), 2, {"amp": {"dtype": "fp16"}}),
+    Case(("diloco", "ema"), 2, {"diloco": {"fragments": 2, "bits": 8}}),
     *(Case(("a_sync", name), 2) for name in ("lamb", "lars", "ema")),
     Case(("a_sync", "ema"), 2, {"a_sync": {"k_steps": 2}}),
     *(Case(("sharding", "ema"), 2, {"sharding": {"stage": stage}}) for stage in (1, 2)),

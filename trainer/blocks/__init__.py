@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from trainer.blocks.clip import Clip as Clip
     from trainer.blocks.compile import Compile as Compile
     from trainer.blocks.dgc import Dgc as Dgc
+    from trainer.blocks.diloco import DiLoCo as DiLoCo
     from trainer.blocks.ema import Ema as Ema
     from trainer.blocks.fp16_allreduce import Fp16Allreduce as Fp16Allreduce
     from trainer.blocks.gradient_merge import GradientMerge as GradientMerge

@@ -210,6 +210,13 @@ class Block(BaseModel):
         """
         return {}
 
+    def on_mesh(self, axes: Mapping[str, int]) -> Block:
+        """Returns the block as it runs in a chain whose blocks declare ``axes``.
+
+        Override it to fill in a setting that was left open from an axis that another block has declared.
+        """
+        return self
+
     def exchange_axis(self) -> str:
         """Returns the mesh axis along which a holder of the exchange phase synchronizes gradients.
 

@@ -83,12 +83,13 @@ class Costs:
     """For what a block has measured. Forecasts of the same module, batch and precision share it."""
     on_recompute: list[Callable[[Collection[nn.Module]], None]] = field(default_factory=list)
     """Functions that add what a split costs more when the given modules run again in backward."""
-    updates_together: bool = True
-    """False if the replicas update models of their own, as in local SGD."""
+    partners: int = 0
+    """The data-parallel ranks that make each update together. All of them, unless replicas train apart."""
     at_end: list[Callable[[], None]] = field(default_factory=list)
     """Called after all forecasts, for costs that depend on how later blocks split the model."""
 
     def __post_init__(self) -> None:
+        self.partners = self.partners or self.world_size
         self.gradients = sum(numel * size for numel, size in self.trainable)
         self.optimizer_state = self.saved_optimizer_state = self.states_per_weight * self.gradients
         self.buffers = self.gradients if self.world_size > 1 else 0

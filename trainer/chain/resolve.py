@@ -82,7 +82,8 @@ class Plan:
 def resolve(blocks: Iterable[Block], context: Context | None = None) -> Plan:
     """Orders ``blocks`` and finds every reason why they cannot run together in ``context``."""
     context = context or Context()
-    plan = Plan(tuple(sorted(blocks, key=_place)), ())
+    given = Plan(tuple(blocks), ())
+    plan = Plan(tuple(sorted((block.on_mesh(given.axes) for block in given.blocks), key=_place)), ())
     problems = [
         problem for first, second in combinations(plan.blocks, 2) for problem in _clashes(first, second)
     ]

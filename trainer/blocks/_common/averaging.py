@@ -1,12 +1,20 @@
-"""Finds the tensors that need averaging, for blocks that let the replicas diverge."""
+"""Averages the replicas, for blocks that let them diverge."""
 
-from collections.abc import Sequence
+from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import torch
 from torch import Tensor
 
 from trainer.chain.checksums import checksums
 from trainer.chain.distributed.dtensor import local
 from trainer.chain.distributed.group import Ranks
+
+if TYPE_CHECKING:
+    from trainer.blocks._common.derived import Derived
 
 _LARGEST_EXACT_PRIME = 2**53 - 111
 
@@ -33,3 +41,22 @@ def differing(tensors: Sequence[Tensor], ranks: Ranks) -> list[Tensor]:
         for tensor, same_values, same_size in zip(tensors, same[::2], same[1::2], strict=True)
         if same_size and not same_values
     ]
+
+
+@contextmanager
+def averaged(candidates: Sequence[Tensor], derived: Derived, ranks: Ranks) -> Iterator[None]:
+    """Inside, ``candidates`` hold their mean over the ranks. Afterwards each has its own values again."""
+    survey = derived.survey()
+    with torch.no_grad():
+        tensors = differing(candidates, ranks)
+        local_values = [local(tensor).clone() for tensor in tensors]
+    with survey.restoring():
+        derived.average_(tensors)
+        survey.refit()
+        try:
+            yield
+        finally:
+            with torch.no_grad():
+                for tensor, value in zip(map(local, tensors), local_values, strict=True):
+                    if tensor.shape == value.shape:
+                        tensor.copy_(value)

@@ -1,21 +1,20 @@
 """Local SGD's runtime: decides when the ranks average their weights, and averages them."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
+from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.blocks._common.averaging import differing
+from trainer.blocks._common.averaging import averaged, differing
 from trainer.blocks._common.derived import Derived
 from trainer.blocks._common.sparse import make_usable
 from trainer.blocks._common.tensors import Statistics, is_inexact, refuse_lazy
 from trainer.blocks.localsgd import LocalSgd
 from trainer.chain import Runtime, Site, Step
-from trainer.chain.distributed.dtensor import local
 from trainer.chain.runtime import State
 
 
@@ -102,22 +101,8 @@ class LocalSgdRuntime(Runtime):
         tensors = [t for t in held if is_inexact(t)]
         return [t for t in tensors if optimizer is None or owners.get(t, self.optimizers[0]) is optimizer]
 
-    @contextmanager
-    def averaged_model(self) -> Iterator[None]:
-        survey = self.derived.survey()
-        with torch.no_grad():
-            tensors = differing(self._tensors_of(None), self.site.ranks)
-            local_values = [local(tensor).clone() for tensor in tensors]
-        with survey.restoring():
-            self.derived.average_(tensors)
-            survey.refit()
-            try:
-                yield
-            finally:
-                with torch.no_grad():
-                    for tensor, value in zip(map(local, tensors), local_values, strict=True):
-                        if tensor.shape == value.shape:
-                            tensor.copy_(value)
+    def averaged_model(self) -> AbstractContextManager[Any]:
+        return averaged(self._tensors_of(None), self.derived, self.site.ranks)
 
     def describe(self) -> str:
         return self.settings.summary

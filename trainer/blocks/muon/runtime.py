@@ -84,7 +84,7 @@ def forecast(settings: Muon, costs: Costs, module: nn.Module) -> str:
 def _add_traffic(costs: Costs, sizes: dict[str, int]) -> None:
     """Adds the mean over the ranks of the shards that go to a matrix's owner, and of those that come back."""
     shards_state_only = "dp_shard" in costs.sent_by_axis and costs.shards == 1
-    replicas = costs.replicas if costs.updates_together and not shards_state_only else 1
+    replicas = 1 if shards_state_only else costs.partners // costs.shards
     for name, size in sizes.items():
         if share := costs.held.get(name, 1.0):
             parts = costs.shards / share

@@ -36,7 +36,8 @@ class Sharding(Block):
     """Patterns of modules whose weights are all-gathered as a unit. By default the repeated layers."""
     degree: Integer | None = Field(default=None, ge=1)
     """Hybrid sharding (HSDP): shard within groups of this many neighbouring data-parallel ranks, and
-    replicate across the groups. By default all of them form one group."""
+    replicate across the groups. By default all of them form one group, unless another block divides
+    them, as into islands."""
     offload: bool = False
     """Keep the optimizer's state in host memory between updates."""
 
@@ -51,6 +52,11 @@ class Sharding(Block):
 
     def mesh_axes(self) -> Mapping[str, int]:
         return {} if self.degree is None else {"dp_shard": self.degree}
+
+    def on_mesh(self, axes: Mapping[str, int]) -> Block:
+        if self.degree is None and "dp_shard" in axes:
+            return self.model_copy(update={"degree": axes["dp_shard"]})
+        return self
 
     def exchange_axis(self) -> str:
         return DATA_PARALLEL if self.degree is None else "dp_shard"

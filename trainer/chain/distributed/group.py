@@ -95,6 +95,12 @@ class Ranks:
         ]
         return groups[self._partition.index(self.members)]
 
+    def with_own_group(self) -> "Ranks":
+        """Returns these ranks with a new group for device tensors. All global ranks call it."""
+        twin = Ranks()
+        vars(twin).update(vars(self), group=self.new_group() if self.size > 1 else self.group)
+        return twin
+
     @contextmanager
     def without_collectives(self) -> Iterator[None]:
         """Inside, a collective is refused, where it would otherwise hang."""
@@ -122,6 +128,13 @@ class Ranks:
             self.count_all_reduce(tensor.nbytes)
             dist.all_reduce(tensor, group=self.group)
         return tensor
+
+    def start_all_reduce(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Starts ``all_reduce_`` in the background. Returns a function that waits for the result."""
+        if not self.needs_collective():
+            return lambda: tensor
+        self.count_all_reduce(tensor.nbytes)
+        return _awaiting(dist.all_reduce(tensor, group=self.group, async_op=True), tensor)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Returns every rank's ``tensor``, stacked."""

@@ -197,7 +197,7 @@ class Forecaster:
             sum(tensor.numel() * tensor.element_size() for tensor in (*params, *self.task.buffers())),
             max(map(_states_per_weight, self.optimizers), default=_ADAM_STATES),
             on_gpu=self.on_gpu,
-            updates_together=plan.pace is Pace.TOGETHER,
+            partners=0 if plan.pace is Pace.TOGETHER else plan.axes.get("dp_shard", 1),
             module=self.task,
             batch=self.batch if batch is None else batch,
             forward=partial(self._forward, plan),

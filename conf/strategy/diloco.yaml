@@ -1,0 +1,2 @@
+# Show its keys and defaults with: python -m trainer +strategy=diloco --cfg job
+diloco: {}
