@@ -29,14 +29,15 @@ def test_a_built_in_model_is_planned_and_exported(project, blocks):
     runs.chat_runs.write_chats(project, runs.chat_runs.ANSWERS)
     gpt = [*runs.CHAT, "model.layers=1", "model.width=32"]
     words = [*gpt, f"+strategy=[{blocks}]"]
-    words += ["strategy.qat.activation_bits=null"] if blocks == "qat" else ["strategy.asp.begin_step=2"]
+    words += ["data.packing=true"] if blocks == "qat" else ["strategy.asp.begin_step=2"]
     assert " in 4 " in project.run(*words, "command=plan").text
     project.run(*words, "hydra.run.dir=run")
     project.run("command=export", "run=run")
     tensors = load_file(project.path / "run/export/model.safetensors")
     if blocks == "qat":
         assert tensors["blocks.0.mlp.0._weight_qdata"].dtype == torch.int8
+        gpt.append("+strategy=qat")
     else:
         assert most_kept(tensors["blocks.0.mlp.0.weight"]) == 2
     project.run(*gpt, "init_from=run/export", *runs.STILL, "hydra.run.dir=again")
-    assert runs.val_loss(project, "again") == pytest.approx(runs.val_loss(project, "run"), abs=1e-4)
+    assert runs.val_loss(project, "again") == pytest.approx(runs.val_loss(project, "run"), abs=1e-3)

@@ -91,8 +91,10 @@ def test_frozen_tied_and_idle_parameters(results, case):
     assert_same(results[-1][case][0][2:], (end, evaluated))
     for name in start:
         still = "frozen" in name or "never" in name or (case[0] == "lora" and ".lora_" not in name)
-        assert torch.equal(end[name], start[name]) == still, name
-        assert torch.equal(evaluated[name], start[name]) == still, name
+        # asp prunes a trainable weight once, whether it has a gradient or not.
+        untouched = still and (case[0], name) != ("asp", "layers.never.0.weight")
+        assert torch.equal(end[name], start[name]) == untouched, name
+        assert torch.equal(evaluated[name], start[name]) == untouched, name
         assert torch.equal(end[name], halfway[name]) == (still or "early" in name), name
     assert_same(evaluated["head.weight"], evaluated["words.weight"])
 

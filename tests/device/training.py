@@ -15,6 +15,7 @@ from tests.blocks.harness import QUICK_SETTINGS, Task, adamw, assert_same, sgd
 from tests.device import stand_in
 from trainer import ChainStrategy
 from trainer.chain import Pace
+from trainer.chain.conversion import convert
 
 CPU = torch.device("cpu")
 # A square layer of this width is large enough to be compressed by default.
@@ -98,6 +99,7 @@ def flat(tensors):
 def train(case, devices, dropout=0.0, ckpt_path=None, **options):
     """How far a run moved the weights, the buffers, and the weights that its last validation saw."""
     task = task_for(case, dropout)
+    convert(task, case.blocks())
     weights = [name for name, _ in task.model.named_parameters()]
     buffers = [name for name, buffer in task.model.named_buffers() if buffer.is_floating_point()]
     start = {name: value.clone() for name, value in task.model.state_dict().items()}
