@@ -107,7 +107,8 @@ def test_a_built_in_model_refers_to_the_export_that_it_started_from(project):
     project.run("command=export", "run=first")
     assert "without lora" in project.run("command=export", "run=first", "export.adapter=true", code=2).text
     tuning = [*gpt, "init_from=first/export", "+strategy=lora", "strategy.lora.rank=2"]
-    assert "checkpoints refer to" in project.run(*tuning, "command=plan").text
+    plan = project.run(*tuning, "command=plan").text
+    assert "checkpoints refer to" in plan and "needs real values" not in plan
     project.run(*tuning, "hydra.run.dir=run")
     assert all(".lora_" in name for name in project.checkpoint("run")["state_dict"])
     project.run("resume=run/checkpoints/step-2.ckpt", "hydra.run.dir=again")

@@ -9,6 +9,7 @@ from tests.processes import on_ranks
 from trainer import Refused
 from trainer.blocks import BLOCKS, Amp, Clip, Dgc, GradientMerge, Lamb, Recompute
 from trainer.chain import Context, Pace, resolve
+from trainer.chain.audience import for_reader
 from trainer.chain.conversion import convert
 from trainer.chain.resolve import OptimizerFacts
 
@@ -79,7 +80,7 @@ def results(request):
 
 def lacks_ranks(results, case):
     problems = resolve(CHAINS[case[0]], Context(world_size=len(results))).problems
-    assert not problems or results[0][case] == ((problems[0], 0),) * 2
+    assert not problems or results[0][case] == ((for_reader(problems[0]), 0),) * 2
     return bool(problems)
 
 

@@ -43,7 +43,7 @@ def test_a_split_run_equals_the_whole_one_and_resumes(tmp_path):
         # An input that lies between two integers may be rounded the other way.
         tolerance = 2e-4 if name == "inputs_tensor" else 1e-5
         assert_matches(results[name], whole := train(model, blocks), tolerance)
-        assert not any("all-gathered" in notice for notice in results[name]["said"]), name
+        assert not [notice for notice in results[name]["said"] if "all-gathered" in notice], name
         if name == "asp_shards":
             elsewhere = train(model, blocks, ckpt_path=tmp_path / name)
             torch.testing.assert_close(elsewhere["weights"], whole["weights"])

@@ -12,15 +12,13 @@ from torch import Tensor, nn
 
 from trainer.blocks._common.extras import require
 from trainer.blocks.lora import RECORD, Lora
+from trainer.blocks.lora.files import CONFIG, PREFIX, TOKEN_ROWS, WEIGHTS
 from trainer.blocks.lora.tokens import layers_with_trained_rows
 from trainer.chain import Block, Refused, conversion, deferred
 from trainer.chain.base_weights import base_of
 
 log = logging.getLogger("trainer")
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-PREFIX = "base_model.model."
-TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
 
 
 def is_adapter(path: Path) -> bool:

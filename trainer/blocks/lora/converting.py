@@ -11,6 +11,7 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import layer as lora
 from torch import nn
+from torch._subclasses import FakeTensor
 from torch.utils.hooks import RemovableHandle
 
 from trainer.blocks._common.layers import transformers_models
@@ -105,7 +106,9 @@ def _inject(root: nn.Module, layers: Mapping[str, nn.Module], settings: Lora) ->
     slots = _slots(root)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")
-        inject_adapter_in_model(config, root, ADAPTER)
+        # peft would move its adapters with Module.to, which fails on the fake tensors of a plan.
+        is_plan = any(isinstance(param, FakeTensor) for param in root.parameters())
+        inject_adapter_in_model(config, root, ADAPTER, low_cpu_mem_usage=is_plan)
     # peft replaces a layer that has several names under the first one only.
     _replace(slots, {layer: root.get_submodule(name) for name, layer in layers.items()})
     for layer in adapter_layers(root).values():
