@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import hosts
-from benchmarks.quality.runs import parser_for, read
+from benchmarks.quality.runs import parser_for, read, validation_loss
 
 STEPS, BATCH, CONTEXT, LAYERS, WIDTH, LEARNING_RATE = 1000, 16, 32, 2, 96, 5e-3
 VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -63,13 +63,7 @@ def measure(text: Path, block: str, settings: dict[str, Any]) -> dict[str, float
     )
     trainer.fit(task, datamodule=data)
     sent = hosts.bytes_transmitted() - task.sent_before
-    total = count = 0
-    with torch.no_grad():
-        for inputs, targets in data.val_dataloader():
-            logits = task.model.eval()(inputs)
-            total += torch.nn.functional.cross_entropy(logits.mT, targets, reduction="sum").item()
-            count += targets.numel()
-    return {"loss": total / count, "bytes": sent}
+    return {"loss": validation_loss(task.model, data), "bytes": sent}
 
 
 def path_of(folder: Path, block: str, settings: dict[str, Any]) -> Path:

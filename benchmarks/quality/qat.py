@@ -6,34 +6,27 @@ Both are scored on the exported integer model. The plain run is the recipe shake
 import statistics
 from pathlib import Path
 
-from benchmarks.quality.runs import Result, length, parser_for, train
+from benchmarks.quality.runs import Result, length, parser_for, train, validation_loss
 
-STEPS, SEEDS, LEARNING_RATE = 1000, (0, 1), 5e-3
+STEPS, SEEDS, LEARNING_RATE = 1000, (0,), 5e-3
 BITS = 4
 
 
 def exported_loss(result: Result, text: Path, quantize: bool) -> float:
     """Returns the loss of the run's export on the text's last tenth."""
-    import torch
-
     from tasks.data.text import Text
     from tasks.language_model import LanguageModel
     from tasks.models.gpt import GPT
     from trainer import export
     from trainer.blocks import Qat
 
-    data = Text(text, context=32, batch_size=256, val_fraction=0.1)
+    data = Text(text, context=32, val_fraction=0.1)
     data.prepare_data()
     data.setup("fit")
     task = LanguageModel(GPT(data.vocab_size, 32, layers=2, width=64))
     blocks = [Qat(weight_bits=BITS)] if quantize else []
     model = export(task, blocks, result.folder / "checkpoints/last.ckpt").model
-    total = count = 0
-    with torch.no_grad():
-        for inputs, targets in data.val_dataloader():
-            total += torch.nn.functional.cross_entropy(model(inputs).mT, targets, reduction="sum").item()
-            count += targets.numel()
-    return total / count
+    return validation_loss(model, data)
 
 
 def main() -> None:

@@ -67,3 +67,17 @@ def train(folder: Path, *overrides: str) -> Result:
 def length(steps: int) -> list[str]:
     """The overrides for a run of that many steps, which validates once."""
     return [f"trainer.max_steps={steps}", f"trainer.val_check_interval={steps}"]
+
+
+def validation_loss(model: Any, data: Any) -> float:
+    """Returns a language model's mean loss on the held-out part of ``data``, a ``Text`` that is set up."""
+    import torch
+
+    total = count = 0.0
+    with torch.no_grad():
+        for inputs, targets in torch.utils.data.DataLoader(data.parts["val"], 128):
+            total += torch.nn.functional.cross_entropy(
+                model.eval()(inputs).mT, targets, reduction="sum"
+            ).item()
+            count += (targets >= 0).sum().item()
+    return total / count
