@@ -44,7 +44,9 @@ class DeviceGroup(dist.ProcessGroup):
             assert tensor.dtype != torch.int16, f"{name}: NCCL has no int16"
         copies = {id(tensor): tensor.detach().to("cpu", non_blocking=True) for tensor in tensors}
         on_host = tree_map_only(torch.Tensor, lambda tensor: copies[id(tensor)], args)
-        getattr(self.gloo, "alltoall_base" if name == "all_to_all_single" else name)(*on_host, *kwargs.values()).wait()
+        getattr(self.gloo, "alltoall_base" if name == "all_to_all_single" else name)(
+            *on_host, *kwargs.values()
+        ).wait()
         for tensor in tensors:
             tensor.data.copy_(copies[id(tensor)], non_blocking=True)
         done = torch.futures.Future()

@@ -20,7 +20,6 @@ from trainer.chain.base_weights import base_of
 log = logging.getLogger("trainer")
 
 
-
 def is_adapter(path: Path) -> bool:
     """Whether ``path`` is peft's adapter folder, or the weights file in one."""
     folder = path.parent if path.name == WEIGHTS else path

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from trainer.blocks._common.layers import transformers_models
 from trainer.blocks.lora import Lora
-from trainer.blocks.lora.files import CONFIG, PREFIX, TOKEN_ROWS, WEIGHTS
 from trainer.blocks.lora.converting import adapter_layers, untie_if_apart
+from trainer.blocks.lora.files import CONFIG, PREFIX, TOKEN_ROWS, WEIGHTS
 from trainer.blocks.lora.layers import ADAPTER
 from trainer.blocks.lora.selection import Conv1D, select
 from trainer.chain import Refused, deferred
