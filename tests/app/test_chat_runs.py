@@ -96,3 +96,23 @@ def test_a_resume_is_exact_without_the_cache_and_refuses_changed_rows(project, o
     write_chats(project, answers | {"q5": "changed"})
     refused = project.run("resume=whole/checkpoints/step-2.ckpt", "hydra.run.dir=changed", code=2)
     assert "data" in refused.text and "Traceback" not in refused.text
+
+
+@pytest.mark.long
+def test_a_split_run_logs_evaluates_and_predicts_as_one_process(project):
+    write_chats(project, {f"q{number}": "a" * (1 + number % 9) for number in range(20)})
+    save_base_model(project.path / "base", tied=True)
+    model = ["model=hf_causal_lm", "model.name_or_path=base", "data.template=chatml", "data.batch_size=4"]
+    steps = ["trainer.max_steps=4", "trainer.log_every_n_steps=1", "optimizer=sgd", "data.val_fraction=0.2"]
+    split = ["+strategy=[lora,recompute,tensor_parallel,pipeline]", "trainer.devices=4"]
+    answers = {}
+    for name, blocks in {"whole": ["+strategy=lora"], "split": split}.items():
+        project.run(*DATA, *model, *steps, *blocks, f"hydra.run.dir={name}")
+        project.run("command=predict", f"run={name}", "predict.temperature=0", "predict.input=chats.jsonl")
+        answers[name] = (project.path / name / "predictions.csv").read_text()
+    assert answers["split"] == answers["whole"]
+    whole = project.summary("whole")
+    assert project.summary("split")["tokens"] == whole["tokens"]
+    for key in ("train_loss", "val_loss"):
+        assert project.summary("split")["metrics"][key] == pytest.approx(whole["metrics"][key], abs=1e-5)
+    assert f"{whole['metrics']['val_loss']:.3f}"[:-1] in project.run("command=eval", "run=split").text

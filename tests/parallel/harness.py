@@ -29,6 +29,7 @@ RULES = {
     "adam": (_ADAMW, []),
     "lamb": (_ADAMW, [Lamb()]),
 }
+_ALL_RULES = RULES | {"sgd without momentum": (partial(_SGD, momentum=0), [])}
 
 
 class Watch(pl.Callback):
@@ -56,7 +57,7 @@ class Watch(pl.Callback):
 
 def train(model, blocks=(), rule="sgd", steps=STEPS, ckpt_path=None, callbacks=(), **settings):
     """Fits ``build(model, **settings)``. The replicas divide each batch of ``BATCH`` rows between them."""
-    task, (optimizer, rule_blocks) = build(model, **settings), RULES[rule]
+    task, (optimizer, rule_blocks) = build(model, **settings), _ALL_RULES[rule]
     task.configure_optimizers = lambda: optimizer([p for p in task.parameters() if p.requires_grad])
     pl.seed_everything(0, verbose=False)
     strategy, watch = ChainStrategy([*blocks, *rule_blocks], exact_resume=True), Watch()

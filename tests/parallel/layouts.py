@@ -9,11 +9,11 @@ SAVED_STEP = 2
 
 
 class SaveOnce(BoundaryCallback):
-    def __init__(self, path):
-        self.path = path
+    def __init__(self, path, step=SAVED_STEP):
+        self.path, self.step = path, step
 
     def on_boundary(self, trainer):
-        if trainer.global_step == SAVED_STEP:
+        if trainer.global_step == self.step:
             trainer.save_checkpoint(self.path)
 
 

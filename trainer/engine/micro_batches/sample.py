@@ -12,6 +12,7 @@ from trainer.chain.seeds import derive
 from trainer.chain.site import SampleStep
 from trainer.engine.data.trial import in_forked_process
 from trainer.engine.lightning import internals
+from trainer.engine.lightning.packages import in_either
 from trainer.engine.micro_batches.attributes import leaving_no_trace
 
 _SECONDS_FOR_A_BATCH = 300
@@ -45,7 +46,8 @@ def sample_step(trainer: pl.Trainer, site: Site) -> SampleStep | None:
 
 
 def _first_batch(data: Any) -> Any:
-    loaders = data if isinstance(data, CombinedLoader) else CombinedLoader(data, "max_size_cycle")
+    is_combined = isinstance(data, in_either(CombinedLoader))
+    loaders = data if is_combined else CombinedLoader(data, "max_size_cycle")
 
     def read() -> Any:
         return next(iter(loaders), [None])[0]
