@@ -88,6 +88,28 @@ def test_replicas_that_are_split_both_ways_synchronize_as_whole_ones_do(name):
         assert_matches(run, WHOLE_REPLICAS[name][0], EXCHANGES[name][1])
 
 
+THREE_REPLICAS = [
+    [TENSOR],
+    [TENSOR, Sharding()],
+    [TENSOR, LocalSgd(k_steps=2)],
+    [PIPELINE],
+    [PIPELINE, Sharding(stage=1)],
+    [PIPELINE, DENSE_DGC],
+    [PIPELINE, LocalSgd(k_steps=2)],
+]
+
+
+def three_replicas():
+    """The stages have two layers and one, and the shards of the vocabulary differ in size."""
+    return [train("gpt", blocks, steps=2, layers=3)["weights"] for blocks in THREE_REPLICAS]
+
+
+def test_copies_of_a_weight_keep_the_same_bits_when_the_order_of_a_sum_matters():
+    first, *others = on_ranks(6, three_replicas)
+    for other in others:
+        torch.testing.assert_close(other, first, rtol=0, atol=0)
+
+
 LAYOUTS = [
     [TENSOR, PIPELINE],
     [TensorParallel(degree=4, sequence=True)],

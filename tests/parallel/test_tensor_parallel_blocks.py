@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from pytorch_lightning.utilities import grad_norm
 from torch.utils.data import DataLoader
 
 from tests.engine.kit import make_trainer
@@ -50,9 +51,23 @@ class Noisy(OwnTask):
         self.embed.weight.grad += 1e-3 * dist.get_rank()
 
 
+class Writing(OwnTask):
+    """Its hooks do what plain DTensors drop or fail at."""
+
+    def on_before_optimizer_step(self, optimizer):
+        norm = grad_norm(self, 2)["grad_2.0_norm_total"]
+        self.layers[1].wq.weight.grad = self.layers[1].wq.weight.grad / norm
+
+    def on_train_batch_end(self, *_):
+        layer = self.layers[0]
+        layer.wo.weight.data = layer.wo.weight.data.clamp(-0.1, 0.1)
+        layer.wq.weight.data[20] = 0
+
+
 def on_two(folder):
     train_and_resume("gpt", [SEQUENCE, *EXACT], "adam", folder / "saved.ckpt", dropout=0.2, steps=3)
     found = {"chain": train("gpt", [AUTO, *EXACT], "lars", steps=3), "seeded": differently_seeded()}
+    found["writing"] = train(Writing, [AUTO], steps=2)
     with mock.patch("trainer.blocks.tensor_parallel.runtime._is_deterministic", return_value=False):
         found["noisy"] = train(Noisy, [AUTO], steps=2)["weights"]
     return found
@@ -61,6 +76,7 @@ def on_two(folder):
 def test_a_chain_equals_one_process_resumes_with_dropout_and_keeps_the_ranks_equal(tmp_path):
     first, second = on_ranks(2, on_two, tmp_path)
     assert_matches(first["chain"], unsplit("gpt", "lars", EXACT, steps=3))
+    assert_matches(first["writing"], unsplit(Writing, steps=2))
     for name in ("seeded", "noisy"):
         torch.testing.assert_close(first[name], second[name], rtol=0, atol=0)
 

@@ -23,7 +23,7 @@ from trainer.engine.distributed.buffers import BufferSync, ignored_by_ddp
 from trainer.engine.distributed.process_strategy import ProcessStrategy
 from trainer.engine.dry_run import quiet_forward
 from trainer.engine.lightning import internals
-from trainer.engine.micro_batches.passes import MicroBatches
+from trainer.engine.micro_batches.passes import MicroBatches, announce_gradient_hooks
 from trainer.engine.precision import ChainPrecision
 from trainer.engine.reevaluation import BatchReplay
 from trainer.engine.resume.callback_state import in_batch_norm_epoch
@@ -60,6 +60,8 @@ class Stepper:
         self._replay = BatchReplay(strategy, chain) if chain.reevaluating else None
         self._reported: tuple[float, float, int] | None = None
         self._held_gradients: dict[Tensor, Tensor] = {}
+        if chain.scheduler is not None:
+            announce_gradient_hooks(self.module, chain)
 
         in_ddp, ignored = isinstance(strategy.model, DistributedDataParallel), ignored_by_ddp(self.module)
         params = [
@@ -230,10 +232,7 @@ class Stepper:
         if chain.site.mesh.splits_model:
             dtensor.match_gradient_placements(chain.site.weights.values())
         if chain.ddp_ranks.size > 1 and (params := [p for p in self._outside_ddp if p.requires_grad]):
-            staged = {chain.site.weights.get(name) for name in chain.site.layout.staged}
-            # Rounding depends on a value's place in its bucket, and the stages' copies must stay equal.
-            chain.ddp_ranks.average_gradients_([param for param in params if param not in staged])
-            chain.ddp_ranks.average_gradients_([param for param in params if param in staged])
+            chain.ddp_ranks.average_gradients_(params)
 
     def _show_gradients(self, optimizer: Optimizer) -> None:
         self._mark_unscaled(True)

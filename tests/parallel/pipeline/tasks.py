@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from torchmetrics import CatMetric, MeanAbsoluteError
 
 from tests.lightning.package import pl
@@ -56,6 +57,18 @@ class Plain(pl.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9)
+
+
+class OwnCheckpoints(Plain):
+    def trunk(self, x):
+        for layer in self.layers:
+            x = checkpoint(layer, x, use_reentrant=False)
+        return x
+
+
+class OwnClipping(Plain):
+    def on_before_optimizer_step(self, optimizer):
+        nn.utils.clip_grad_norm_(self.parameters(), 0.01)
 
 
 class TokenMean(Plain):

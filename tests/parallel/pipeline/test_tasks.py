@@ -53,6 +53,8 @@ REFUSED = {
     "counter in the layers": (tasks.HiddenState, Pipeline(), "output of layers.2 differs"),
     "number from an earlier layer": (tasks.NumberFromLayer, Pipeline(), "output of layers.3 differs"),
     "number from between layers": (tasks.LateNumber, Pipeline(), "loss differs"),
+    "own checkpoints": (tasks.OwnCheckpoints, Pipeline(), "layers.0 runs under the model's own activation"),
+    "own clipping": (tasks.OwnClipping, Pipeline(), "Use the clip block instead"),
     "too few layers": (partial(tasks.Plain, count=3), INTERLEAVED, "needs at least 4 layers"),
     "unknown layers": (tasks.Plain, Pipeline(layers="blocks.*"), "'blocks.*' matches no module"),
     "ragged batch": (tasks.Plain, Pipeline(), "batch[0] has 4 rows and batch[1] has 3"),
@@ -87,6 +89,7 @@ def run(name, split=True):
 QUICK = [
     *("shapes vary, 1f1b", "weight of tokens, accumulated", "mean over a mask", "weight tied across stages"),
     *("logs, metrics, attributes and a skipped batch", "layers of unequal cost", "batch norm"),
+    *("own checkpoints", "own clipping"),
     *("skip", "two calls", "rows are compared", "number from an earlier layer"),
 ]
 ON_TWO, ON_THREE = Cases(2, run, EXACT | REFUSED | OTHERS, QUICK), Cases(3, run, DEEPER)

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from trainer.chain import Site, deferred
+from trainer.chain import Refused, Site, deferred
 from trainer.chain.checksums import checksums
 from trainer.chain.distributed import dtensor, stages
+
+_ROUNDING = 1e-4
 
 
 class Placement:
@@ -70,6 +72,20 @@ class Placement:
             if weight.grad is not None and weight.grad.dtype != weight.dtype:
                 weight.grad = weight.grad.to(weight.dtype)
         self.ranks.sum_each_([dtensor.local(weight.grad) for weight in shared if weight.grad is not None])
+
+    def refuse_unequal_gradients(self, params: Mapping[str, Tensor]) -> None:
+        """Refuses a step in which a hook has scaled the stages' copies of a gradient differently."""
+        shared = [p.grad for name, p in params.items() if name not in self.owners and p.grad is not None]
+        if not shared:
+            return
+        norm = float(torch.nn.utils.get_total_norm(dtensor.local_parts(shared)))
+        largest, negative_smallest = self.ranks.all_reduce_numbers([norm, -norm], "max")
+        if largest + negative_smallest > _ROUNDING * largest:
+            raise Refused(
+                "A hook has changed the gradients differently on each stage of the pipeline. It sees only "
+                "its own stage's gradients, so a norm over them, as in clip_grad_norm_, is not the whole "
+                "model's. Use the clip block instead."
+            )
 
     def restore(self, fetch: bool) -> None:
         """Puts the original parameters back. With ``fetch``, all ranks call this for the trained values."""

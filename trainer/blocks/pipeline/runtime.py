@@ -19,7 +19,7 @@ from trainer.blocks.pipeline.passes import BatchPasses
 from trainer.blocks.pipeline.placement import Placement, SharedBuffers
 from trainer.blocks.pipeline.schedule import Schedule
 from trainer.blocks.pipeline.weighing import Reduction, count_targets, find_reduction
-from trainer.chain import Refused, Site, deferred, randomness
+from trainer.chain import Refused, Site, Step, deferred, randomness
 from trainer.chain.distributed import stages
 from trainer.chain.runtime import State
 from trainer.chain.scheduling import Passes, Scheduler
@@ -158,6 +158,9 @@ class Stage(Scheduler):
 
     def after_backward(self) -> None:
         self.placement.sum_shared_gradients()
+
+    def exchange(self, step: Step) -> None:
+        self.placement.refuse_unequal_gradients(step.params)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

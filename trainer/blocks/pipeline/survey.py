@@ -1,5 +1,6 @@
 """Watches one forward pass: the order of the layers, their cost, and where the model can be cut."""
 
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -75,6 +76,11 @@ class _Origin:
     mean: means.Place | None = None
     """The first mean that it was computed from, since the latest layer."""
     arguments_of: set[int] = field(default_factory=set)
+
+
+def _is_checkpointed() -> bool:
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return "torch.utils.checkpoint" in callers
 
 
 class Surveyor(TorchFunctionMode):
@@ -166,6 +172,11 @@ class Surveyor(TorchFunctionMode):
             survey.problems.append(
                 f"training_step calls {name} more than once, but a micro-batch passes each stage once. "
                 "Join the inputs into one batch and call the model once, or remove pipeline."
+            )
+        if _is_checkpointed():
+            survey.problems.append(
+                f"{name} runs under the model's own activation checkpointing, which would run it again "
+                "without the input that its stage received. Switch that off, and use the recompute block."
             )
         self._charge(self._cost())
         survey.order.append(name)

@@ -1,7 +1,6 @@
 """Every private part of ``fully_shard`` and of autograd that sharding uses."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -198,23 +197,6 @@ def is_in_transform() -> bool:
 def set_local_tensor(tensor: DTensor, local: Tensor) -> None:
     """Replaces this rank's shard of ``tensor``, without copying."""
     tensor._local_tensor = local
-
-
-@contextmanager
-def dtensor_torch_function(handler: Callable[..., Any]) -> Iterator[None]:
-    """Makes ``handler`` the ``__torch_function__`` of all DTensors, inside the context."""
-    cls: Any = DTensor
-    before = vars(cls)["__torch_function__"]
-    cls.__torch_function__ = classmethod(handler)
-    try:
-        yield
-    finally:
-        cls.__torch_function__ = before
-
-
-def without_torch_function() -> AbstractContextManager[Any]:
-    """Returns a context in which tensor subclasses' ``__torch_function__`` is not called."""
-    return torch._C.DisableTorchFunctionSubclass()
 
 
 def saved_tensors_are_hooked() -> bool:

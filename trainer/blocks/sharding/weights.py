@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.optim import Optimizer
 
+from trainer.blocks._common.dtensor_writes import unsharded_semantics
 from trainer.blocks.sharding import Sharding, layers, torch_internals
 from trainer.blocks.sharding.embeddings import MaxNorms
 from trainer.blocks.sharding.lockstep import Action
@@ -20,7 +21,6 @@ from trainer.blocks.sharding.replicated import ReplicatedWeights
 from trainer.blocks.sharding.runtime import ShardingRuntime
 from trainer.blocks.sharding.slots import Slots
 from trainer.blocks.sharding.units import Unit
-from trainer.blocks.sharding.writes import unsharded_semantics
 from trainer.chain import Refused, Site, Step, deferred
 from trainer.chain.distributed import dtensor
 from trainer.chain.distributed.mesh import TENSOR_PARALLEL

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainer.blocks._common.arguments import rebuild
+from trainer.blocks._common.dtensor_writes import unsharded_semantics
 from trainer.blocks._common.tensors import refuse_dtensors, refuse_lazy
 from trainer.blocks._common.wrapping import ForwardWrapper
 from trainer.blocks.tensor_parallel import TensorParallel
@@ -62,6 +63,10 @@ def _is_split_by_tp(tensor: Any) -> bool:
     return TENSOR_PARALLEL in axes
 
 
+def _has_fsdp_shards(step: Step) -> bool:
+    return any(dtensor.is_distributed(grad) and not _is_split_by_tp(grad) for grad in step.grads)
+
+
 class TensorParallelRuntime(Runtime):
     """Replaces the split weights with DTensors, in the model's own layout, until it closes."""
 
@@ -70,10 +75,13 @@ class TensorParallelRuntime(Runtime):
         self.earlier_error = sys.exception()
         """The exception that was being handled at the start. Any other in ``close`` is a failure."""
         self.undo = ExitStack()
+        self.undo_in_torch = ExitStack()
+        """For the settings of the whole process, which are restored after a failure too."""
         self.split: dict[nn.Parameter, nn.Parameter] = {}
         """The DTensor for each original weight."""
         self.has_run = False
         self.batches_compared = 0
+        self.has_uneven_shards = False
         self.slots = [(*slot, getattr(*slot)) for slot in slots_of(site.module)]
         self.groups: dict[Optimizer, list[dict[str, Any]]] = {}
         """The own parameter groups of an optimizer that is in the middle of an update."""
@@ -84,17 +92,16 @@ class TensorParallelRuntime(Runtime):
 
     def _start(self, plan: SplitPlan) -> None:
         site, device = self.site, self.site.device
-        group = TensorGroup(site.mesh[TENSOR_PARALLEL], site.mesh.device_mesh(device.type, TENSOR_PARALLEL))
+        mesh = site.mesh.device_mesh(device.type, TENSOR_PARALLEL)
+        group = TensorGroup(site.mesh[TENSOR_PARALLEL], mesh)
         on_gpu = device.type == "cuda"
         state = PassState(
             group, torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
         )
         for wrapper in wrap(site.module, plan, state, Check(self.settings, plan, device, site.say)):
             self.undo.callback(wrapper.remove)
-        # torch's fused inference path reads the weights of a layer's submodules without calling them.
-        self.undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-        torch.backends.mha.set_fastpath_enabled(False)
         dims = {getattr(*slot): dim for slot, (dim, _) in state.splits.items()}
+        self.has_uneven_shards = any(length % group.size for _, length in state.splits.values())
         for weight in site.weights.values():
             if weight in dims:
                 self.split[weight] = self._split(weight, dims[weight], group)
@@ -102,6 +109,11 @@ class TensorParallelRuntime(Runtime):
                 weight.data.copy_(self._of_rank_zero(weight, group))
         for owner, name, weight in self.slots:
             owner._parameters[name] = self.split.get(weight, weight)
+        self.undo_in_torch.enter_context(unsharded_semantics([mesh]))
+        # torch's fused inference path reads the weights of a layer's submodules without calling them.
+        attention = torch.backends.mha
+        self.undo_in_torch.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
+        attention.set_fastpath_enabled(False)
 
     def _of_rank_zero(self, weight: Tensor, group: TensorGroup) -> Tensor:
         """Moves one weight at a time to the device, which therefore never holds the whole model."""
@@ -176,7 +188,9 @@ class TensorParallelRuntime(Runtime):
 
     def transform(self, step: Step) -> None:
         """Each rank computes the gradients of the whole weights for itself, and must get the same bits."""
-        if self.split and not _is_deterministic(self.site.device):
+        # FSDP's rounding depends on the sizes of all that it reduces together.
+        rounds_apart = self.has_uneven_shards and self.site.mesh["dp"].size > 2 and _has_fsdp_shards(step)
+        if self.split and (rounds_apart or not _is_deterministic(self.site.device)):
             whole = [
                 grad for grad in step.grads if grad.layout == torch.strided and not _is_split_by_tp(grad)
             ]
@@ -203,10 +217,10 @@ class TensorParallelRuntime(Runtime):
         return self.settings.summary(self.split, {weight for _, _, weight in self.slots})
 
     def close(self) -> None:
+        self.undo_in_torch.close()
         error = sys.exception()
         # After a failure the other ranks may be gone, and a gather would wait for them.
         if error is not self.earlier_error and (self.has_run or not isinstance(error, Refused)):
-            torch.backends.mha.set_fastpath_enabled(True)
             return
         self.undo.close()
         for original, weight in self.split.items():

@@ -48,6 +48,8 @@ class Ranks:
         """How long to wait for a rank that does not answer."""
         self.collectives_disabled = False
         """Whether the other ranks are elsewhere in the run, so that none would join a collective."""
+        self.averages_in_rank_order = False
+        """Whether ``average_`` must round a value alike wherever it lies, which an all-reduce does not."""
         self.members = list(range(size))
         """The global rank of each member."""
         self._partition = [self.members]
@@ -168,8 +170,17 @@ class Ranks:
     def average_(self, tensors: Sequence[Tensor]) -> None:
         """Replaces dense tensors with their mean over the ranks, in a few all-reduces."""
         if self.needs_collective():
+            add_up = self._sum_in_rank_order if self.averages_in_rank_order else self.all_reduce_
             for bucket in _buckets(tensors):
-                _unflatten(self.all_reduce_(_flatten(bucket).div_(self.size)), bucket)
+                _unflatten(add_up(_flatten(bucket).div_(self.size)), bucket)
+
+    def _sum_in_rank_order(self, flat: Tensor) -> Tensor:
+        """A reduce-scatter and an all-gather, which send as much as an all-reduce."""
+        padded = torch.cat([flat, flat.new_zeros(-len(flat) % self.size)])
+        total, *others = self.start_all_to_all(padded.view(self.size, -1))()
+        for other in others:
+            total.add_(other)
+        return self.all_gather(total).flatten()[: len(flat)]
 
     def sum_each_(self, tensors: Sequence[Tensor]) -> None:
         """Replaces dense tensors with their sum over the ranks, in a few all-reduces."""

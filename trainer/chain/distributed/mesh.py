@@ -65,7 +65,12 @@ class Mesh:
             raise KeyError(f"The mesh has no axis {min(unknown)}. Declare it in the block's mesh_axes().")
         axes = tuple(axis for axis, size in self.shape.items() if axis in wanted and size > 1)
         if axes not in self._groups:
-            self._groups[axes] = self.world.split(self._members(axes))
+            ranks = self._groups[axes] = self.world.split(self._members(axes))
+            # The ranks of a replica hold different tensors beside those that they share, and their copies of
+            # the shared ones must keep the same bits. Two numbers have the same sum in either order.
+            if ranks.size > 2 and set(axes) <= set(DATA_AXES):
+                replicas = math.prod(self.shape[axis] for axis in DATA_AXES)
+                ranks.averages_in_rank_order = replicas < self.world.size
         return self._groups[axes]
 
     def _members(self, axes: tuple[str, ...]) -> list[list[int]]:

@@ -17,6 +17,7 @@ from trainer.chain.chain import Chain
 from trainer.chain.distributed import stages
 from trainer.chain.trees import map_leaves
 from trainer.engine.lightning import internals
+from trainer.engine.lightning.packages import is_overridden
 from trainer.engine.micro_batches.attributes import Attributes, Changes, leaving_no_trace
 
 _LOG_SIGNATURE = inspect.signature(pl.LightningModule.log)
@@ -141,6 +142,16 @@ class MicroBatches:
         output = _join_outputs([part for part in self._parts if part.output is not None])
         host = torch.device("cpu")
         return _Report(*move_data_to_device(_detached((output, self.chain.window.unit, logs, changes)), host))
+
+
+def announce_gradient_hooks(module: pl.LightningModule, chain: Chain) -> None:
+    """Warns of a task's hooks that may take this stage's gradients for the whole model's."""
+    for hook in ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping"):
+        if is_overridden(hook, module):
+            chain.site.say(
+                f"{hook} sees only the gradients of its own pipeline stage, so a norm over them is not the "
+                "whole model's. The clip block clips by the whole norm, and logs it as grad_norm."
+            )
 
 
 def _loss_of(output: Any) -> Tensor:

@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from trainer.blocks.sharding import torch_internals
 from trainer.chain import Refused
 from trainer.chain.distributed import dtensor
 from trainer.chain.trees import map_leaves
@@ -29,18 +28,28 @@ _SAME_ON_SHARDS = {"copy_", "fill_", "zero_"}
 _KEEP_VALUES = {"requires_grad_", "detach_", "share_memory_"}
 _ORIGIN = "_view_of"
 """The attribute of a view of a gathered copy that holds that copy and the sharded tensor it stands for."""
+_MESHES: list[DeviceMesh] = []
+"""Those of all blocks that have split the model."""
 
 
 @contextmanager
 def unsharded_semantics(meshes: Collection[DeviceMesh]) -> Iterator[None]:
     """Inside, operations on the DTensors of ``meshes`` act as on unsharded tensors, on all ranks together."""
-
-    def handle(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch_internals.without_torch_function():
-            return _call(meshes, function, args, kwargs or {})
-
-    with torch_internals.dtensor_torch_function(handle):
+    cls: Any = DTensor
+    before = vars(cls)["__torch_function__"]
+    cls.__torch_function__ = classmethod(_handle)
+    _MESHES.extend(meshes)
+    try:
         yield
+    finally:
+        cls.__torch_function__ = before
+        for mesh in meshes:
+            _MESHES.remove(mesh)
+
+
+def _handle(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return _call(_MESHES, function, args, kwargs or {})
 
 
 def _call(
@@ -57,6 +66,9 @@ def _call(
         return first if name == "set_" else None
     if function == _SET_GRAD:
         return function(first, None if args[1] is None else _distributed_like(first, args[1], "grad"))
+    if function is torch.tensor:
+        # It reads its arguments' memory, as when Lightning's grad_norm collects the norms.
+        return _call_unsharded(function, args, kwargs)
     targets = _targets(name, args, kwargs, first)
     # Through a gathered copy, each rank's gradient would reach the shards without being averaged.
     needs_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in tensors if not _is_plain(t))
@@ -139,9 +151,8 @@ def _assign_data(tensor: Any, value: Tensor) -> None:
         tensor.data = _unsharded(value).detach()
         return
     # What was read from .data before keeps the old values, so the memory is replaced and not overwritten.
-    torch_internals.set_local_tensor(
-        tensor, dtensor.local(_distributed_like(tensor, value, "data")).detach().contiguous()
-    )
+    shard = dtensor.local(_distributed_like(tensor, value, "data"))
+    dtensor.replace_local(tensor, shard.detach().contiguous())
 
 
 @torch.no_grad()
@@ -152,8 +163,8 @@ def _distributed_like(like: Any, value: Any, attribute: str) -> Tensor:
     if (value.shape, value.dtype) != (like.shape, like.dtype):
         raise Refused(
             f"A sharded tensor of shape {tuple(like.shape)} and type {like.dtype} was assigned a "
-            f".{attribute} of shape {tuple(value.shape)} and type {value.dtype}. Sharding at stages 2 and 3 "
-            "fixes both when the run starts. Change them before that, or use stage 1."
+            f".{attribute} of shape {tuple(value.shape)} and type {value.dtype}. Both are fixed when the "
+            "run starts. Change them before that, or under sharding use stage 1."
         )
     if isinstance(value, DTensor) and value.placements == like.placements:
         return value
