@@ -4,6 +4,7 @@ import hashlib
 import json
 import mmap
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,8 +16,8 @@ from filelock import FileLock
 # Increase this whenever a reader starts to give other values for the same file.
 _FORMAT = 2
 _MAX_RESIDENT_BYTES = 1 << 24
-# The kernel maps the neighbours of a page that is read too, within this distance.
-_HUGE_PAGE = 1 << 21
+# One system call reads less than 2 GiB.
+_LONGEST_READ = 1 << 30
 
 Metadata = dict[str, Any]
 """JSON values that are cached beside an array."""
@@ -28,24 +29,25 @@ def digest(*values: Any) -> str:
 
 
 class MappedFile:
-    """A memory-mapped file. A large one releases its pages after each read, so memory use stays constant."""
+    """A memory-mapped file. A large one is read with ``pread`` instead, so that memory use stays constant."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with path.open("rb") as file:
-            self.size = os.fstat(file.fileno()).st_size
-            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self.size else None
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self.size = os.fstat(self._descriptor).st_size
+        # Mapped pages stay in the process's memory. Releasing them would cost a page fault for each read.
+        is_small = 0 < self.size <= _MAX_RESIDENT_BYTES
+        self._map = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ) if is_small else None
 
     def read(self, dtype: np.dtype, start: int, stop: int) -> np.ndarray:
         """Returns a copy of the values from index ``start`` to ``stop``, counted in items of ``dtype``."""
-        if self._map is None:
-            return np.empty(0, dtype)
-        values = np.frombuffer(self._map[start * dtype.itemsize : stop * dtype.itemsize], dtype)
-        if self.size > _MAX_RESIDENT_BYTES and hasattr(mmap, "MADV_DONTNEED"):
-            # Releasing the whole map would take time in proportion to the file's size.
-            first = max(0, min(start * dtype.itemsize, self.size) // _HUGE_PAGE - 1) * _HUGE_PAGE
-            self._map.madvise(mmap.MADV_DONTNEED, first, values.nbytes + 3 * _HUGE_PAGE)
-        return values
+        first, end, _ = slice(start * dtype.itemsize, stop * dtype.itemsize).indices(self.size)
+        if self._map is not None:
+            return np.frombuffer(self._map[first:end], dtype)
+        starts = range(first, end, _LONGEST_READ)
+        parts = (os.pread(self._descriptor, min(_LONGEST_READ, end - offset), offset) for offset in starts)
+        return np.frombuffer(b"".join(parts), dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned worker maps the file again instead of receiving a copy of its contents.

@@ -166,8 +166,9 @@ def test_the_cache_is_used_until_a_shard_changes(tmp_path, monkeypatch):
     write(tmp_path / "1.jsonl", ["three"])
     changed = ready(tmp_path)
     assert changed.fingerprint() != first.fingerprint()
-    # A spawned loader worker gets the dataset this way, and a large file releases its pages as it is read.
+    # A spawned loader worker gets the dataset this way, and a large file is read without a map.
     monkeypatch.setattr(cache, "_MAX_RESIDENT_BYTES", 0)
+    monkeypatch.setattr(cache, "_LONGEST_READ", 5)
     assert documents_of(pickle.loads(pickle.dumps(changed.parts["train"][0]))) == ["one", "two", "three"]
 
 
