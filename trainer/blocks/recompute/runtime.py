@@ -15,6 +15,7 @@ from trainer.blocks._common.wrapping import ForwardWrapper, callable_layers
 from trainer.blocks.recompute import Recompute, cudnn, rrelu
 from trainer.blocks.recompute.inputs import KeptTensor
 from trainer.blocks.recompute.layer_state import LayerProfile, Snapshot
+from trainer.blocks.recompute.planner.heap import Heap
 from trainer.chain import Refused, Runtime, Site, Step
 from trainer.chain.patterns import select_modules
 
@@ -47,8 +48,9 @@ class Recomputing(Runtime):
             refuse_lazy(settings.name, [*layer.named_parameters(name), *layer.named_buffers(name)])
         # Any layer may call a recurrent module, even one that is registered elsewhere in the model.
         rnn_dropout = cudnn.has_rnn_dropout(site.module, site.device)
+        heap = Heap(peak=0, enabled=site.device.type == "cpu")
         self.wrappers = [
-            _Checkpointed(layer, LayerProfile(name), site.device, rnn_dropout).install()
+            _Checkpointed(layer, LayerProfile(name), site.device, rnn_dropout, heap).install()
             for name, layer in layers.items()
         ]
         self.checked = False
@@ -100,9 +102,10 @@ class _Checkpointed(ForwardWrapper):
     runs_in_backward = True
 
     def __init__(
-        self, module: nn.Module, profile: LayerProfile, device: torch.device, rnn_dropout: bool
+        self, module: nn.Module, profile: LayerProfile, device: torch.device, rnn_dropout: bool, heap: Heap
     ) -> None:
         super().__init__(module)
+        self.heap = heap
         self.rnn_dropout = rnn_dropout
         self.name = profile.name
         self.profile = profile
@@ -146,13 +149,21 @@ class _Call:
         return self.tensors[-1]
 
     def __call__(self, _: Tensor) -> Any:
-        if self.original_arguments is not None:
-            args, kwargs = self.original_arguments
-            self.original_arguments = None
-            output = self.layer.inner(*args, **kwargs)
-            self.snapshot.drop_unchanged()
-            return output
-        return self._recompute()
+        # This returns what the backward pass of the following layer has freed.
+        self.layer.heap.trim_if_grown()
+        try:
+            return self._recompute() if self.original_arguments is None else self._run_first_time()
+        finally:
+            # torch ends a recomputation early with an exception.
+            self.layer.heap.trim_if_grown()
+
+    def _run_first_time(self) -> Any:
+        assert self.original_arguments is not None
+        args, kwargs = self.original_arguments
+        self.original_arguments = None
+        output = self.layer.inner(*args, **kwargs)
+        self.snapshot.drop_unchanged()
+        return output
 
     def _recompute(self) -> Any:
         overwritten = {position for position, kept in enumerate(self.tensors) if kept.overwritten}
