@@ -57,8 +57,11 @@ class LanguageModel(Task):
     # With `wraps`, this does not count as an override, which would mean that the task may build layers here.
     @wraps(pl.LightningModule.setup)
     def setup(self, stage: str) -> None:
-        data = getattr(self.trainer, "datamodule", None) if self._has_trainer() else None
-        self._shortcuts.start(self.model, data, overrides_forward=self._overrides_forward())
+        trainer = self.trainer if self._has_trainer() else None
+        data = getattr(trainer, "datamodule", None)
+        # The model is still on the host.
+        device = getattr(getattr(trainer, "strategy", None), "root_device", self.device)
+        self._shortcuts.start(self.model, data, device, overrides_forward=self._overrides_forward())
 
     def teardown(self, stage: str) -> None:
         self._shortcuts.stop()
@@ -121,7 +124,7 @@ class LanguageModel(Task):
         """The mean loss, and the number of tokens that it is a mean over."""
         shortcuts = self._shortcuts
         if shortcuts.model is not self.model and not self._has_trainer():
-            shortcuts.start(self.model, None, overrides_forward=self._overrides_forward())
+            shortcuts.start(self.model, None, self.device, overrides_forward=self._overrides_forward())
         inputs, targets = self._inputs_and_targets(batch)
         tokens = self.count_targets(batch, targets)
         if shortcuts.packer is not None and (lengths := self.count_lengths(batch)):

@@ -51,7 +51,7 @@ def flash_attention(
     Returns:
         The result, of shape (1, tokens, heads, head size), or None if the kernel cannot take these tensors.
     """
-    if not (query.is_cuda and torch.cuda.is_available()) or query.shape[-1] % 8:
+    if not (packing.use_kernel and query.is_cuda) or query.shape[-1] % 8:
         return None
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else query.dtype
     if dtype not in (torch.bfloat16, torch.float16):

@@ -1,6 +1,7 @@
 """Prepares a model for packed examples, once it has been shown to keep them apart."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -32,6 +33,8 @@ class Packer:
     def __init__(self, model: Any) -> None:
         self.own: str | None = None
         """The attention implementation that a transformers model came with."""
+        self.use_kernel = False
+        """Whether CUDA's variable-length kernel has passed its check on the run's device."""
         if type(model).forward is not GPT.forward:
             self.own = _own_attention(model)
         try:
@@ -60,6 +63,7 @@ class Packer:
     ) -> tuple[Any, Tensor]:
         """Returns the model's keyword arguments and the targets for a batch, as ``packing.pack`` packs it."""
         tokens, targets, mask, packing = pack(tokens, targets, lengths, size)
+        packing = replace(packing, use_kernel=self.use_kernel)
         if self.own is None:
             return {"tokens": tokens, "packing": packing}, targets
         # With a mask, transformers does not search the positions for boundaries, which waits for the device.

@@ -20,6 +20,8 @@ class Packing:
     """The running total of ``lengths``, from 0, as int32 on the model's device."""
     positions: Tensor
     """Each token's position in its example, of shape (1, tokens)."""
+    use_kernel: bool = False
+    """Whether attention may use CUDA's variable-length kernel, in place of a call for each example."""
 
 
 def example_lengths(inputs: Any, targets: Tensor) -> list[int] | None:

@@ -4,10 +4,12 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
+import torch
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from .head import ChunkedHead, head_of, vocabulary_of
+from .kernel_check import is_kernel_sound
 from .packer import Packer
 from .stand_ins import Unsupported
 
@@ -42,12 +44,13 @@ class Shortcuts:
         self._verdict_for: Any = None
         self._checked_packer: Packer | None = None
 
-    def start(self, model: nn.Module, data: Any, overrides_forward: bool) -> None:
+    def start(self, model: nn.Module, data: Any, device: torch.device, overrides_forward: bool) -> None:
         """Checks the model, unless that has been done, and makes it take packed examples if it will get any.
 
         Args:
             model: The task's model, before it is split or wrapped.
             data: The data module or None. Its ``packing`` and ``batch_tokens`` are read if it has them.
+            device: Where the model will run.
             overrides_forward: Whether the task has its own ``forward``, which must get ordinary batches and
                 real logits.
 
@@ -88,6 +91,7 @@ class Shortcuts:
         self.packer = self._checked_packer
         if self.packer is not None:
             self.packer.install(model)
+            self.packer.use_kernel = is_kernel_sound(device)
 
     def stop(self) -> None:
         """Gives the model its own attention back. Batches stay padded until the next ``start``."""

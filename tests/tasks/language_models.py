@@ -81,9 +81,9 @@ def gradients(model, loss):
     return {"loss": loss.detach(), **dict(zip(weights, found, strict=True))}
 
 
-def assert_same(actual, expected, tolerance=1e-4):
+def assert_same(actual, expected, tolerance=1e-4, label=""):
     """Checks each tensor against the largest value of the expected one."""
     assert actual.keys() == expected.keys()
     for name, value in expected.items():
         limit = tolerance * max(float(value.abs().max()), 1e-2)
-        assert float((actual[name] - value).abs().max()) <= limit, name
+        assert float((actual[name] - value).abs().max()) <= limit, f"{name} {label}"

@@ -8,7 +8,7 @@ import torch
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch.nn import functional
 
-from tasks.language import packer
+from tasks.language import kernel_check, packer
 from tasks.language_model import LanguageModel
 from tasks.models.gpt import GPT
 from tests.tasks.language_models import (
@@ -157,3 +157,17 @@ def test_a_packed_step_reads_nothing_from_the_device():
     result = task.to(meta).training_step(task.transfer_batch_to_device(batch, meta, 0), 0)
     result["loss"].backward()
     assert result["weight"] == int((batch["labels"][:, 1:] != -100).sum())
+
+
+@pytest.mark.parametrize("flaw", [None, "joins examples", "wider window", "no scale"])
+def test_the_check_of_cudas_kernel_finds_a_wrong_one(monkeypatch, flaw):
+    def kernel(query, key, value, packing, scale, window):
+        lengths = [sum(packing.lengths)] if flaw == "joins examples" else packing.lengths
+        mask = torch.block_diag(*(torch.ones(length, length) for length in lengths)).tril()
+        if window:
+            mask = mask.triu(1 - window - (flaw == "wider window"))
+        options = {"scale": None if flaw == "no scale" else scale, "enable_gqa": True}
+        return functional.scaled_dot_product_attention(query, key, value, mask > 0, **options).transpose(1, 2)
+
+    monkeypatch.setattr(kernel_check, "flash_attention", kernel)
+    assert (kernel_check.kernel_fault(torch.device("cpu")) is None) == (flaw is None)
