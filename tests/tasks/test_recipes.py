@@ -1,6 +1,7 @@
 """The config files, through the command line."""
 
 import csv
+import json
 import shutil
 
 import numpy as np
@@ -19,6 +20,21 @@ def test_a_text_recipe_learns(tmp_path, name):
     project.run(f"+experiment={name}", *small, "hydra.run.dir=run")
     # Guessing among the text's 8 characters would give ln 8.
     assert project.summary("run")["metrics"]["val_loss"] < np.log(8)
+
+
+@pytest.mark.parametrize("name", ["chat_lora", "chat_full"])
+@pytest.mark.long
+def test_a_chat_recipe_learns_on_packed_examples(tmp_path, pretrained, name):
+    rows = [json.dumps({"prompt": str(number), "completion": "yes"}) for number in range(40)]
+    project = Project(tmp_path)
+    project.write("a.jsonl", "\n".join(rows))
+    model = [f"model.name_or_path={pretrained['gpt2']}", "data.template=chatml", "data.context=32"]
+    steps = ["trainer.max_steps=30", "optimizer.lr=1e-2"]
+    text = project.run(f"+experiment={name}", *model, "data.path=a.jsonl", *steps, "hydra.run.dir=run").text
+    assert "packed into one row" in text and "recomputes 2 modules" in text
+    assert ("adapters of rank 16" in text) == (name == "chat_lora")
+    # The random model starts from a guess among 400 tokens.
+    assert project.summary("run")["metrics"]["val_loss"] < np.log(400) - 0.1
 
 
 def test_augmented_images_resume_exactly_and_predict_without_the_training_files(tmp_path, write_idx):

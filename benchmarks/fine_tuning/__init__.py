@@ -1,0 +1,1 @@
+"""Fine-tuning beside TRL, and the output head beside the plain one."""
