@@ -78,6 +78,8 @@ def parse() -> argparse.Namespace:
     if options.device == "auto":
         options.device = "cuda" if torch.cuda.is_available() else "cpu"
         options.toy |= options.device == "cpu"
+    if options.toy and not options.only:
+        options.only = "^ours$|padded, checkpointing"
     return options
 
 

@@ -16,7 +16,7 @@ TESTS = ("tests/gpu", "tests/blocks/test_offload.py")
 
 def parse():
     parser = argparse.ArgumentParser("python -m tests.gpu", description=__doc__, allow_abbrev=False)
-    parser.epilog = "Other arguments go to python -m benchmarks.peers."
+    parser.epilog = "Other arguments go to python -m benchmarks.peers, and leave out the fine-tunes."
     parser.add_argument("--report", type=Path, default=wheels.ROOT / "outputs" / "gpu-report.md")
     parser.add_argument("--json", type=Path, help="also keep every round's figures here")
     return parser.parse_known_args()
@@ -37,11 +37,12 @@ def checks(scratch):
     return report.with_exit_code(rows, "pytest", code)
 
 
-def figures(path, arguments):
+def figures(benchmark, path, arguments=()):
     path.unlink(missing_ok=True)
-    code = run("benchmarks.peers", "--device=auto", f"--json={path}", *arguments)
-    measured = json.loads(path.read_text()) if path.exists() else {"machine": "", "figures": []}
-    return measured["machine"], report.with_exit_code(report.figure_rows(measured["figures"]), "peers", code)
+    code = run(f"benchmarks.{benchmark}", "--device=auto", f"--json={path}", *arguments)
+    measured = json.loads(path.read_text()) if path.exists() else {"figures": []}
+    rows = report.with_exit_code(report.figure_rows(measured["figures"]), benchmark, code)
+    return measured.get("machine", ""), rows
 
 
 def main():
@@ -56,8 +57,12 @@ def main():
         rows = checks(scratch)
         # A rented machine may go back before the figures are done. A failed check does not cost them either.
         options.report.write_text(report.render(rows, "The figures were not finished."), encoding="utf-8")
-        machine, measured = figures((options.json or scratch / "figures.json").resolve(), for_the_peers)
-    rows += measured
+        path = (options.json or scratch / "figures.json").resolve()
+        machine, measured = figures("peers", path, for_the_peers)
+        rows += measured
+        if not for_the_peers:
+            options.report.write_text(report.render(rows, "The fine-tunes did not finish."), encoding="utf-8")
+            rows += figures("fine_tuning", path.with_stem(f"{path.stem}-fine-tuning"))[1]
     text = report.render(rows, f"{machine}\n\nIt took {time.monotonic() - began:.0f} s.".strip())
     options.report.write_text(text, encoding="utf-8")
     print(f"\n{text}\nWritten to {options.report}")

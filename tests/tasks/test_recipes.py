@@ -37,6 +37,30 @@ def test_a_chat_recipe_learns_on_packed_examples(tmp_path, pretrained, name):
     assert project.summary("run")["metrics"]["val_loss"] < np.log(400) - 0.1
 
 
+@pytest.mark.long
+def test_pretraining_goes_from_documents_to_a_model_that_transformers_loads(tmp_path, pretrained):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    project = Project(tmp_path)
+    project.write("web/0.jsonl", '{"text": "one two three"}\n' * 400)
+    project.write("code.csv", "text\n" + "four five six\n" * 400)
+    data = ["data.sources=[{path:web/,weight:3},{path:code.csv,weight:1}]", "data.context=16"]
+    data += [f"data.tokenizer={pretrained['gpt2']}", "data.cache_dir=cache"]
+    model = [
+        f"model.config.{size}" for size in ("num_hidden_layers=1", "hidden_size=64", "intermediate_size=64")
+    ]
+    steps = ["trainer.max_tokens=1e4", "optimizer.lr=1e-2"]
+    project.run("+experiment=pretrain", *data, *model, *steps, "hydra.run.dir=run")
+    summary = project.summary("run")
+    assert summary["stop_reason"] == "max_tokens" and 1e4 <= summary["tokens"] < 1e4 + 8 * 16
+    assert {"val_loss/web", "val_loss/code.csv"} <= summary["metrics"].keys()
+    project.run("command=export", "run=run")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "run/export")
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "run/export")
+    tokens = exported.generate(**tokenizer("one two", return_tensors="pt"), max_new_tokens=12)
+    assert tokenizer.decode(tokens[0]) == "one two three<end>"
+
+
 def test_augmented_images_resume_exactly_and_predict_without_the_training_files(tmp_path, write_idx):
     (tmp_path / "data").mkdir()
     pixels = np.random.default_rng(0).integers(0, 256, (40, 8, 8))
