@@ -19,6 +19,9 @@ from trainer.blocks.recompute.planner.heap import Heap
 from trainer.chain import Refused, Runtime, Site, Step
 from trainer.chain.patterns import select_modules
 
+# With less, every layer would pay the page faults for all of its activations.
+_HEAP_SLACK_BYTES = 256 << 20
+
 
 def chosen_modules(settings: Recompute, root: nn.Module) -> dict[str, nn.Module]:
     """Returns the modules to checkpoint, by name."""
@@ -48,7 +51,7 @@ class Recomputing(Runtime):
             refuse_lazy(settings.name, [*layer.named_parameters(name), *layer.named_buffers(name)])
         # Any layer may call a recurrent module, even one that is registered elsewhere in the model.
         rnn_dropout = cudnn.has_rnn_dropout(site.module, site.device)
-        heap = Heap(peak=0, enabled=site.device.type == "cpu")
+        heap = Heap(0, enabled=site.device.type == "cpu", min_slack=_HEAP_SLACK_BYTES)
         self.wrappers = [
             _Checkpointed(layer, LayerProfile(name), site.device, rnn_dropout, heap).install()
             for name, layer in layers.items()

@@ -30,9 +30,9 @@ def trim() -> None:
 class Heap:
     """Trims the heap only once the process has grown, because returned pages must be faulted in again."""
 
-    def __init__(self, peak: int, enabled: bool) -> None:
+    def __init__(self, peak: int, enabled: bool, min_slack: int = _MIN_GROWTH_BYTES) -> None:
         self.enabled = enabled and _trim is not None
-        self.slack = max(_MIN_GROWTH_BYTES, peak // 8)
+        self.slack = max(min_slack, peak // 8)
         self.ceiling = 0
 
     def trim_if_grown(self) -> None:
