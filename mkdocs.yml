@@ -26,6 +26,8 @@ nav:
       - from-lightning.md
       - from-fleet.md
   - Train and fine-tune:
+      - fine-tuning.md
+      - pretraining.md
       - tasks.md
       - chat-data.md
       - lora.md
