@@ -15,7 +15,11 @@ from pytorch_lightning.loops.optimization.automatic import _AutomaticOptimizatio
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from pytorch_lightning.trainer.connectors.data_connector import _DataConnector
-from pytorch_lightning.trainer.connectors.logger_connector.result import _Metadata, _ResultCollection
+from pytorch_lightning.trainer.connectors.logger_connector.result import (
+    _Metadata,
+    _ResultCollection,
+    _ResultMetric,
+)
 from pytorch_lightning.utilities.combined_loader import _MaxSizeCycle
 
 import trainer.engine
@@ -68,6 +72,8 @@ OVERRIDES = {
         "launch get_extra_results update_main_process_results",
     ),
     results._RestoredMetadata: (_Metadata, ""),
+    results._TensorResult: (_ResultMetric, "to"),
+    results.Results: (_ResultCollection, "update_metrics"),
     ProcessStrategy: (DDPStrategy, "_configure_launcher setup_distributed"),
 }
 

@@ -15,6 +15,7 @@ AnyGenerator = torch.Generator | random.Random | np.random.Generator | np.random
 
 # Longer collections hold data and not transforms, so they are not searched.
 _MOST_ITEMS = 64
+_SCALARS = frozenset({bool, int, float, str, type(None)})
 
 
 def is_generator(value: object) -> bool:
@@ -41,7 +42,12 @@ def reachable(root: object, depth: int = 5) -> Iterator[Any]:
         else:
             inside = getattr(value, "__dict__", {}).values()
         for item in list(inside):
-            yield from visit(item, depth - 1)
+            if type(item) not in _SCALARS:
+                yield from visit(item, depth - 1)
+            elif id(item) not in seen:
+                # This runs for each batch, and most of what a data set holds has nothing inside.
+                seen.add(id(item))
+                yield item
 
     return visit(root, depth)
 

@@ -179,6 +179,7 @@ def extend_loops(trainer: pl.Trainer, strategy: LoopHost) -> None:
     for loop, cls in (
         (trainer.fit_loop, FitLoop),
         (epoch_loop, EpochLoop),
+        (epoch_loop._results, results.Results),
         (epoch_loop.automatic_optimization, Optimization),
         (epoch_loop.val_loop, EvaluationLoop),
         (trainer.validate_loop, EvaluationLoop),

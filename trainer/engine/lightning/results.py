@@ -43,6 +43,28 @@ class _RestoredMetadata(_Metadata):
         return True
 
 
+class _TensorResult(_ResultMetric):
+    """A logged tensor that is moved only when it lies on another device.
+
+    Lightning moves it in each ``self.log`` call, by a walk over its attributes that is most of the call.
+    """
+
+    def to(self, *args: Any, **kwargs: Any) -> _ResultMetric:
+        if args == (self.value.device,) and not kwargs:
+            return self
+        return super().to(*args, **kwargs)
+
+
+class Results(_ResultCollection):
+    """What a loop has logged. Its tensors become ``_TensorResult``."""
+
+    def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
+        result = self[key]
+        if result.is_tensor and not isinstance(result, _TensorResult):
+            extend(result, _TensorResult)
+        super().update_metrics(key, value, batch_size)
+
+
 def _reduction(meta: _Metadata) -> tuple[str, bool]:
     return meta.reduce_fx.__name__, meta.on_epoch
 
