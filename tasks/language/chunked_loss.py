@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.overrides import wrap_torch_function
 
 from ..batches import IGNORED
 
@@ -101,7 +102,9 @@ def _loss_and_gradients(
             rows = slice(start, start + options.rows)
             inputs = hidden[rows].to(options.dtype)
             logits = torch.nn.functional.linear(inputs, weight, bias)
-            total += _cross_entropy_(logits, targets[rows], options, wide, any(wanted))
+            # The length of a last, short chunk changes with each batch, which does not suit a compiler.
+            loss_of = _full_chunk_ if len(logits) == options.rows else _cross_entropy_
+            total += loss_of(logits, targets[rows], options, wide, any(wanted))
             if of_hidden is not None:
                 of_hidden[rows] = logits @ weight
             if of_weight is not None and options.dtype == wide:
@@ -134,3 +137,8 @@ def _cross_entropy_(
         gradient *= scores.div_(transform.cap).square_().neg_().add_(1)
     torch.mul(gradient, counts.to(wide) * transform.scale, out=logits)
     return loss
+
+
+# torch function modes see this as one call, as they see torch's own losses, and may compile it.
+_full_chunk_: Any = wrap_torch_function(lambda logits, *_: (logits,))(_cross_entropy_)
+_full_chunk_.compilable = True

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.blocks.harness import Task, adamw, assert_same, fit, regression_batches
+from tests.blocks.harness import Task, adamw, assert_same, fit, regression_batches, sgd
 from trainer import Refused
 from trainer.blocks import Amp, Compile, Ema, Recompute
 from trainer.chain import resolve
@@ -125,3 +125,35 @@ def test_what_cannot_be_compiled_is_refused_before_any_weight_moves(settings, ta
 @pytest.mark.parametrize("settings", [{"budget": 0.5}, {"offload": "disk"}])
 def test_the_planner_is_refused(settings):
     assert "dispatch mode" in resolve([Compile(), Recompute(**settings)]).problems[0]
+
+
+class Attending(nn.Module):
+    """One causal attention, and one with a mask, a scale and grouped queries."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.qkv = nn.Linear(8, 24)
+
+    def forward(self, x):
+        attend = nn.functional.scaled_dot_product_attention
+        query, key, value = self.qkv(x).view(2, -1, 3, 2, 4).permute(2, 0, 3, 1, 4)
+        mask = x.new_ones(query.shape[2], query.shape[2], dtype=torch.bool).triu()
+        mixed = attend(query, key, value, is_causal=True)
+        mixed = mixed + attend(query, key[:, :1], value[:, :1], mask, scale=0.3, enable_gqa=True)
+        return mixed.transpose(1, 2).reshape(-1, 8)
+
+
+@pytest.mark.long
+def test_short_attention_in_bf16_goes_backward_in_fp32_on_a_cpu(monkeypatch):
+    def gradients(blocks):
+        task = Task(Attending(), sgd(lr=1.0))
+        fit(task, regression_batches(1, size=12), blocks)
+        return (task.model.qkv.weight - Attending().qkv.weight).detach()
+
+    monkeypatch.setattr("trainer.blocks.compile.torch_internals.has_amx", lambda: False)
+    expected = gradients([])
+    with torch.profiler.profile() as profile:
+        found = gradients([Compile(), Amp(dtype="bf16")])
+    assert (found - expected).norm() < 0.02 * expected.norm()
+    assert sum(event.name == "chain_trainer::attention_backward" for event in profile.events()) >= 2

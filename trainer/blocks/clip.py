@@ -13,6 +13,7 @@ from trainer.blocks._common.tensors import as_real
 from trainer.chain import Block, Phase, Runtime, Site, Step
 from trainer.chain.block import Real
 from trainer.chain.distributed.dtensor import whole_norms
+from trainer.chain.kernels import coefficients, sum_of_squares
 from trainer.chain.lazy import torch
 from trainer.chain.optimizers import dense_values
 from trainer.chain.site import all_norms
@@ -62,8 +63,7 @@ class _Clipping(Runtime):
         grads = [as_real(grad) for grad in dense_values(params)]
         norms = torch.zeros(0, device=self.site.device)
         if grads:
-            dtype = reduce(torch.promote_types, {grad.dtype for grad in grads}, torch.float32)
-            norms = whole_norms(torch.stack(torch._foreach_norm(grads, 2, dtype=dtype)), params, self.ranks)
+            norms = whole_norms(self._norms(grads), params, self.ranks)
         of_all_stages = all_norms(self.site, params, norms)
         # The local call has already measured every tensor for the global norm.
         if len(of_all_stages) and not (self.clipped_locally and by == "global_norm"):
@@ -73,10 +73,27 @@ class _Clipping(Runtime):
             self._clip(grads, of_all_stages if by == "global_norm" else norms, norm_limit)
         self.clipped_locally = step.local
 
+    def _norms(self, grads: list[Tensor]) -> Tensor:
+        kernels = self.site.kernels
+        dtype = reduce(torch.promote_types, {grad.dtype for grad in grads}, torch.float32)
+        norms = {
+            place: kernels.run(sum_of_squares, [grad]).sqrt().to(dtype)
+            for place, grad in enumerate(grads)
+            if kernels.takes(grad)
+        }
+        if others := {place: grad for place, grad in enumerate(grads) if place not in norms}:
+            norms.update(zip(others, torch._foreach_norm(list(others.values()), 2, dtype=dtype), strict=True))
+        return torch.stack([norms[place] for place in range(len(grads))])
+
     def _clip(self, grads: list[Tensor], norms: Tensor, norm_limit: float) -> None:
+        # Scaling is one multi-tensor pass, which a compiler cannot improve on.
         if self.settings.by == "value":
-            torch._foreach_clamp_min_(grads, -self.settings.max)
-            torch._foreach_clamp_max_(grads, self.settings.max)
+            kernels, limit = self.site.kernels, self.settings.max
+            for grad in filter(kernels.takes, grads):
+                kernels.run(_clamp, [grad], coefficients(grad, limit))
+            if others := [grad for grad in grads if not kernels.takes(grad)]:
+                torch._foreach_clamp_min_(others, -limit)
+                torch._foreach_clamp_max_(others, limit)
         elif self.settings.by == "norm":
             torch._foreach_mul_(grads, _clip_factor(norms, norm_limit).unbind())
         else:
@@ -87,6 +104,10 @@ class _Clipping(Runtime):
 
     def metrics(self) -> Mapping[str, float | Tensor]:
         return {"grad_norm": torch.linalg.vector_norm(torch.cat(self.norms))} if self.norms else {}
+
+
+def _clamp(grad: Tensor, limit: Tensor) -> None:
+    grad.copy_(grad.clamp(-limit, limit))
 
 
 def _clip_factor(norm: Tensor, limit: float) -> Tensor:

@@ -14,6 +14,7 @@ from trainer.chain import Block, Order, Phase, Refused, Runtime, Site, Step, Tra
 from trainer.chain.block import Integer, Patterns, Real
 from trainer.chain.costs import Costs
 from trainer.chain.distributed.dtensor import is_distributed, local
+from trainer.chain.kernels import coefficients
 from trainer.chain.lazy import torch
 from trainer.chain.patterns import select_tensors
 from trainer.chain.runtime import State
@@ -77,6 +78,13 @@ class _TensorLists(NamedTuple):
     distributed: bool
     buffers: list[str]
     frozen: list[str]
+    fused: list[str]
+    """The weights that a compiled kernel averages, which are not among ``weights``."""
+
+
+def _lerp(average: Tensor, weight: Tensor, share: Tensor) -> None:
+    """As a fused kernel, this makes no fp32 copy of a 16-bit weight."""
+    average.lerp_(weight.to(average.dtype), share)
 
 
 class _MovingAverage(Runtime):
@@ -153,7 +161,9 @@ class _MovingAverage(Runtime):
         """Returns this rank's shards of an optimizer's averages, and the current values in their dtypes."""
         if index not in self.lists:
             own = [name for name in self.names_by_optimizer[index] if name in self.weights]
-            names = [name for name in own if name in self.averages]
+            averaged = [name for name in own if name in self.averages]
+            takes = self.site.kernels.takes
+            names = [name for name in averaged if not takes(self.weights[name])]
             averages = [self.averages[name] for name in names]
             weights = [self.weights[name] for name in names]
             self.lists[index] = _TensorLists(
@@ -163,8 +173,9 @@ class _MovingAverage(Runtime):
                 any(map(is_distributed, weights)),
                 [name for name in self.names_by_optimizer[index] if name not in self.weights],
                 [name for name in own if name not in self.averages],
+                [name for name in averaged if takes(self.weights[name])],
             )
-        averages, dtypes, current, distributed, buffers, _ = self.lists[index]
+        averages, dtypes, current, distributed, buffers, *_ = self.lists[index]
         if distributed:
             current = list(map(local, current))
         if list(map(_DTYPE, current)) != dtypes:
@@ -179,15 +190,20 @@ class _MovingAverage(Runtime):
             return
         index = self.optimizers.index(step.optimizer)
         averages, current = self._pairs(index)
-        if not averages and not self.lists[index].frozen:
+        lists = self.lists[index]
+        if not (averages or lists.frozen or lists.fused):
             return
         decay, count = self.settings.decay, self.counts[index]
         if self.settings.thres_steps:
             decay = min(decay, (1 + count) / (10 + count))
         self.counts[index] += 1
         self.products[index] *= decay
+        share = (1 - decay) / (1 - self.products[index])
         if averages:
-            torch._foreach_lerp_(averages, current, (1 - decay) / (1 - self.products[index]))
+            torch._foreach_lerp_(averages, current, share)
+        for name in lists.fused:
+            average = local(self.averages[name])
+            self.site.kernels.run(_lerp, [average, local(self.weights[name])], coefficients(average, share))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainer.chain.distributed import dtensor, stages
 from trainer.chain.distributed.mesh import Mesh
+from trainer.chain.kernels import Kernels
 from trainer.chain.lazy import torch
 from trainer.chain.seeds import SharedGenerators
 
@@ -69,6 +70,8 @@ class Site:
     """Reads a training batch, without moving on in the data. Outside a fit it is None. All ranks call it."""
     saved_states: Callable[[], Mapping[str, Any]] = dict
     """During ``start``, gives each block's ``state_dict`` in the checkpoint that is being loaded, by name."""
+    kernels: Kernels = field(default_factory=Kernels)
+    """Runs a block's formulas for large tensors as fused kernels, if another block provides a compiler."""
 
     def __post_init__(self) -> None:
         if self.mesh is None:

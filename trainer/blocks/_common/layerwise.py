@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from trainer.blocks._common.stacks import Stacks, is_stacked
 from trainer.chain import Runtime, Site
 from trainer.chain.distributed.dtensor import local_parts, whole_norms
+from trainer.chain.kernels import Kernels
 from trainer.chain.optimizers import OWN_DECAY, Group
 from trainer.chain.patterns import select_tensors
 from trainer.chain.site import all_norms
@@ -55,6 +56,8 @@ class Chunk:
 
     decay: float
     adapt: bool
+    fused: bool = False
+    """Whether compiled kernels step them, one tensor at a time."""
     params: list[Tensor] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     """How many there are of each shape and layout."""
@@ -113,6 +116,10 @@ class LayerwiseOptimizer(Optimizer):
             **{k: v for k, v in vars(self).items() if k[0] != "_" and k not in ("step", "site")},
         }
 
+    @property
+    def kernels(self) -> Kernels:
+        return Kernels() if self.site is None else self.site.kernels
+
     def options_for(self, param: Tensor, group: Group) -> TensorOptions:
         """Returns how ``param`` is updated. A group that sets its own weight decay to zero is excluded."""
         decay = group["weight_decay"]
@@ -170,7 +177,7 @@ class LayerwiseOptimizer(Optimizer):
         """
         params = [param for param in group["params"] if param.grad is not None]
         identities = list(map(id, params)), list(map(Tensor.data_ptr, params))
-        key = identities, group["weight_decay"], group.get(OWN_DECAY)
+        key = identities, group["weight_decay"], group.get(OWN_DECAY), self.kernels.compiler is None
         # A copy of the optimizer starts without this attribute.
         cache = vars(self).setdefault("_kept_chunks", {})
         if number not in cache or cache[number][0] != key:
@@ -191,11 +198,16 @@ class LayerwiseOptimizer(Optimizer):
             runs.setdefault(key, []).append(p)
         kinds: dict[Any, list[list[Tensor]]] = {}
         for run in runs.values():
-            kind = self.options_for(run[0], group), run[0].device, run[0].dtype, is_stacked(run[0])
+            first = run[0]
+            options = self.options_for(first, group)
+            kind = options, first.device, self.kernels.takes(first), first.dtype, is_stacked(first)
             kinds.setdefault(kind, []).append(run)
-        for (options, device, *_), of_kind in kinds.items():
+        for (options, device, fused, *_), of_kind in kinds.items():
             limit = _CHUNK_VALUES.get(device.type, _ACCELERATOR_CHUNK_VALUES)
-            chunk, room = Chunk(options.decay, options.adapt), limit
+            if fused:
+                # Compiled kernels have no scratch copy to keep in the cache.
+                limit = _ACCELERATOR_CHUNK_VALUES
+            chunk, room = Chunk(options.decay, options.adapt, fused), limit
             for run in of_kind:
                 size = max(1, run[0].numel())
                 while run:
@@ -206,7 +218,7 @@ class LayerwiseOptimizer(Optimizer):
                     room -= count * size
                     if room <= 0:
                         yield chunk
-                        chunk, room = Chunk(options.decay, options.adapt), limit
+                        chunk, room = Chunk(options.decay, options.adapt, fused), limit
             if chunk.params:
                 yield chunk
 

@@ -30,6 +30,8 @@ class Worker(AsyncExchange):
         self.settings = settings
         self.site = site
         self.ranks = site.ranks
+        # The server updates in its own thread, and torch cannot compile in one while another runs a model.
+        site.kernels.compiler = None
         self.statistics = Statistics(settings.name, site.module)
         self.derived = Derived(site, self.statistics)
         self.service: Service | None = None

@@ -1,4 +1,4 @@
-"""Compiling the model with ``torch.compile``."""
+"""Compiling the model, the loss and the update with ``torch.compile``."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,7 @@ from trainer.chain import Block, Order, Phase, Runtime, Site, Trait
 
 
 class Compile(Block):
-    """Graph compilation: runs the model through torch.compile.
+    """Graph compilation: runs the model, the loss and the update through torch.compile.
 
     Modules that another block has wrapped or sharded are compiled one by one, inside that block's code.
     """

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,9 +11,14 @@ from torch.optim import Optimizer
 
 from trainer.blocks._common.wrapping import ForwardWrapper, wrappers_of
 from trainer.blocks.compile import Compile, torch_internals
+from trainer.blocks.compile.cpu_attention import AttentionBackwardInFp32
 from trainer.blocks.compile.cuda_graphs import CudaGraphs, copy_outputs, uses_cuda_graphs
+from trainer.blocks.compile.losses import CompiledLosses
+from trainer.blocks.compile.updates import UpdateCompiler
 from trainer.chain import Refused, Runtime, Site, Step
 from trainer.chain.errors import suggest
+from trainer.chain.kernels import Formula
+from trainer.chain.runtime import State
 
 log = logging.getLogger("trainer")
 
@@ -29,7 +35,10 @@ class CompileRuntime(Runtime):
         self.settings = settings
         self.site = site
         _check_settings(settings, site.device)
-        self.backend = torch_internals.find_backend(settings.backend, settings.mode)
+        graph_pass = (
+            AttentionBackwardInFp32() if site.device.type == "cpu" and not torch_internals.has_amx() else None
+        )
+        self.backend = torch_internals.find_backend(settings.backend, settings.mode, graph_pass=graph_pass)
         self.cuda_graphs = CudaGraphs(settings, site) if uses_cuda_graphs(settings, site.device) else None
         self.wrappers: list[_Compiled] = []
         self.names: list[str] = []
@@ -48,6 +57,35 @@ class CompileRuntime(Runtime):
         self.warned_of_eager = False
         # dynamo caches a function's graphs by backend object, and each access to a method makes a new one.
         self.compiler = self._compile_graph
+        self.losses: CompiledLosses | None = None
+        self.updates: UpdateCompiler | None = None
+        self.other_graphs = 0
+        """How many graphs have been compiled for the loss and the update."""
+        self.logged_other_graphs = False
+        self.only_the_model = False
+        # This backend only records CUDA graphs, and they would copy each tensor of the update in and out.
+        if settings.backend != "cudagraphs":
+            self._cover_loss_and_update()
+
+    def _cover_loss_and_update(self) -> None:
+        settings, site = self.settings, self.site
+        backend = torch_internals.find_backend(settings.backend, settings.mode, cuda_graphs=False)
+
+        def counting(graph: Any, inputs: Any) -> Callable[..., Any]:
+            self.other_graphs += 1
+            return backend(graph, inputs)
+
+        self.updates = UpdateCompiler(counting, site)
+        site.kernels.compiler = self._run_formula
+        # A pipeline finds the loss's mean by the place from which it is called.
+        if not site.layout.staged:
+            self.losses = CompiledLosses(counting, settings.dynamic, site)
+
+    def _run_formula(self, formula: Formula, tensors: Sequence[Tensor], small: Sequence[Tensor]) -> Any:
+        assert self.updates is not None
+        # Under manual optimization the update runs inside the training step.
+        with torch_internals.without_mode(self.losses):
+            return self.updates(formula, tensors, small)
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
         if self.cuda_graphs:
@@ -101,7 +139,8 @@ class CompileRuntime(Runtime):
     def around_step(self, run: Callable[[], Any]) -> Any:
         graphs, calls = self.graphs, self.calls
         training = torch.is_grad_enabled()
-        output = self.cuda_graphs.run_step(run) if self.cuda_graphs else run()
+        with self.losses if self.losses and training else nullcontext():
+            output = self.cuda_graphs.run_step(run) if self.cuda_graphs else run()
         if not training:
             return output
         self.trained = True
@@ -133,6 +172,21 @@ class CompileRuntime(Runtime):
             )
         self.updated = True
 
+    def end_step(self, step: Step, skipped: bool) -> None:
+        if self.other_graphs and not skipped and not self.logged_other_graphs and self.site.world.rank == 0:
+            self.logged_other_graphs = True
+            log.info(f"compile: the loss and the update have {self.other_graphs} more graphs.")
+
+    def state_dict(self) -> State:
+        return {"only_the_model": self.only_the_model}
+
+    def load_state_dict(self, state: State) -> None:
+        # Version 0.1.0 compiled only the model, and its runs must continue with the same rounding.
+        self.only_the_model = state.get("only_the_model", True)
+        if self.only_the_model:
+            self.losses = self.site.kernels.compiler = None
+            self.backend = torch_internals.find_backend(self.settings.backend, self.settings.mode)
+
     def describe(self) -> str:
         names = self.names
         mode = f" ({self.settings.mode})" if self.settings.mode else ""
@@ -145,7 +199,8 @@ class CompileRuntime(Runtime):
     def close(self) -> None:
         for wrapper in self.wrappers:
             wrapper.remove()
-        if self.graphs:
+        self.site.kernels.compiler = None
+        if self.graphs or self.other_graphs:
             # Graphs that stayed would count against the next run's limit.
             torch.compiler.reset()
 
@@ -222,13 +277,18 @@ class _Compiled(ForwardWrapper):
             self.compiled = torch.compile(self.inner, backend=runtime.compiler, dynamic=settings.dynamic)
         runtime.depth += 1
         try:
-            with torch_internals.settings(_SPARE_GRAPHS + 4 * len(runtime.wrappers), runtime.site.device):
+            with (
+                torch_internals.without_mode(runtime.losses),
+                torch_internals.settings(_SPARE_GRAPHS + 4 * len(runtime.wrappers), runtime.site.device),
+            ):
                 output = self.compiled(*args, **kwargs)
+                if runtime.losses:
+                    runtime.losses.note_output(output)
             return copy_outputs(output) if runtime.cuda_graphs else output
         except Exception as error:
             if runtime.updated or not torch_internals.is_failure_to_compile(error):
                 raise
-            cause = " ".join(str(error).strip().splitlines()[:2])
+            cause = torch_internals.cause_of(error)
             raise Refused(
                 f"compile: {settings.backend} failed on {type(self.module).__name__}: {cause}. Try another "
                 f"{settings.key('backend')}, or remove compile."

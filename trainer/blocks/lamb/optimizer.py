@@ -9,6 +9,7 @@ from trainer.blocks._common.stacks import Stacks, is_stacked
 from trainer.blocks._common.stacks import laid_out_alike as _fusable
 from trainer.blocks.lamb import Lamb
 from trainer.chain.distributed.dtensor import local_parts
+from trainer.chain.kernels import coefficients, sum_of_squares, widened
 from trainer.chain.optimizers import Group
 
 
@@ -49,6 +50,9 @@ class LambOptimizer(LayerwiseOptimizer):
             torch._foreach_add_(steps, torch.ones((), device=device), alpha=1.0)
         else:
             torch._foreach_add_(steps, 1)
+        if chunk.fused:
+            self._compiled_update(group, chunk, list(zip(params, grads, means, squares, strict=True)), steps)
+            return
         lr = float(group["lr"])
         scratch = Stacks(params, chunk.counts)
         weight_norms = scratch.norms() if chunk.adapt else None
@@ -61,6 +65,51 @@ class LambOptimizer(LayerwiseOptimizer):
         ratios = lamb_trust_ratios(*self.norm_pairs(chunk, weight_norms, scratch.norms()))
         scratch.add_scaled_to(params, ratios * -lr, stacked=is_stacked(chunk.params[0]))
         self.trust_ratios.append(ratios)
+
+    def _compiled_update(
+        self, group: Group, chunk: Chunk, tensors: list[tuple[Tensor, ...]], steps: list[Tensor]
+    ) -> None:
+        """One pass that only reads, for the norms, and one for the step. Storing r would cost more."""
+        beta1, beta2 = map(float, group["betas"])
+        shared = coefficients(tensors[0][0], 1 - beta1, beta2, 1 - beta2, group["eps"], chunk.decay)
+        counts = torch.stack(steps).double()
+        corrections = torch.stack([(1 - beta1**counts).reciprocal(), (1 - beta2**counts).rsqrt()], dim=1)
+        pairs = list(zip(tensors, corrections.to(shared.dtype), strict=True))
+        if chunk.adapt:
+            sums = [total for own, row in pairs for total in self.kernels.run(_norms, own, shared, row)]
+            ratios = lamb_trust_ratios(*self.norm_pairs(chunk, *torch.stack(sums).sqrt().view(-1, 2).T))
+            self.trust_ratios.append(ratios)
+        else:
+            ratios = shared.new_ones(len(tensors))
+        for (own, row), factor in zip(pairs, ratios * -float(group["lr"]), strict=True):
+            self.kernels.run(_step, own, shared, row, factor)
+
+
+def _moments_and_direction(
+    w: Tensor, g: Tensor, m: Tensor, v: Tensor, shared: Tensor, corrections: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the next m and v, and r."""
+    mean_share, beta2, square_share, eps, decay = shared.unbind()
+    w, g, m, v = widened(w), widened(g), widened(m), widened(v)
+    m = m + (g - m) * mean_share
+    v = v * beta2 + g * g * square_share
+    return m, v, m * corrections[0] / (v.sqrt() * corrections[1] + eps) + decay * w
+
+
+def _norms(
+    w: Tensor, g: Tensor, m: Tensor, v: Tensor, shared: Tensor, corrections: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Returns ‖w‖² and ‖r‖²."""
+    return sum_of_squares(w), sum_of_squares(_moments_and_direction(w, g, m, v, shared, corrections)[2])
+
+
+def _step(
+    w: Tensor, g: Tensor, m: Tensor, v: Tensor, shared: Tensor, corrections: Tensor, factor: Tensor
+) -> None:
+    mean, square, direction = _moments_and_direction(w, g, m, v, shared, corrections)
+    w.add_(direction * factor)
+    m.copy_(mean)
+    v.copy_(square)
 
 
 def _fused_direction(

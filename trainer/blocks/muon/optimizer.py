@@ -14,6 +14,7 @@ from trainer.blocks.muon.selection import Matrices
 from trainer.blocks.muon.team import Job, Team
 from trainer.chain.distributed.dtensor import local_parts
 from trainer.chain.distributed.group import Ranks
+from trainer.chain.kernels import Kernels, coefficients, widened
 from trainer.chain.optimizers import Group
 
 # An orthogonal matrix's values have an RMS of 1 / √max(rows, columns), and AdamW's updates one of about 0.2.
@@ -38,14 +39,15 @@ class MuonOptimizer(Optimizer):
             setattr(self, hooks, getattr(base, hooks))
         self.state.update({param: state for param, state in base.state.items() if param not in matrices})
         self.settings, self.matrices, self.dtype = settings, matrices, dtype
+        self.kernels = Kernels()
         self.teams = [Team(Ranks(), settings.ns_steps)]
         self.team_of: dict[Tensor, int] = {}
         """An index into ``teams``. By default a matrix belongs to the first, which is this rank alone."""
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has no process groups, and works alone."""
+        """A copy has no process groups and no compiler, and works alone."""
         own = {name: getattr(self, name) for name in ("settings", "matrices", "dtype")}
-        return {**super().__getstate__(), **own, "teams": self.teams[:1], "team_of": {}}
+        return {**super().__getstate__(), **own, "teams": self.teams[:1], "team_of": {}, "kernels": Kernels()}
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -91,6 +93,13 @@ class MuonOptimizer(Optimizer):
         for weight, grad, buffer, group in zip(weights, _gradients(params), buffers, groups, strict=True):
             if group["weight_decay"] and not group["decoupled_weight_decay"]:
                 grad = grad.add(weight, alpha=group["weight_decay"])
+            if self.kernels.takes(weight):
+                directions.append(weight.new_empty(weight.shape, dtype=self.dtype))
+                shares = coefficients(
+                    buffer, 1 - settings.momentum, settings.momentum if settings.nesterov else 1
+                )
+                self.kernels.run(_momentum, [directions[-1], grad, buffer], shares)
+                continue
             buffer.lerp_(grad, 1 - settings.momentum)
             direction = grad.lerp(buffer, settings.momentum) if settings.nesterov else buffer
             directions.append(direction.to(self.dtype, memory_format=torch.contiguous_format, copy=True))
@@ -98,10 +107,27 @@ class MuonOptimizer(Optimizer):
             jobs, weights, team.orthogonalize(jobs, directions), groups, strict=True
         ):
             lr = float(group["lr"])
-            if group["weight_decay"] and group["decoupled_weight_decay"]:
-                weight.mul_(1 - lr * group["weight_decay"])
+            decay = group["weight_decay"] if group["decoupled_weight_decay"] else 0
             scale = settings.lr_scale * _ADAMW_RMS * math.sqrt(max(job.shape.rows, job.shape.columns))
+            if self.kernels.takes(weight):
+                self.kernels.run(
+                    _decay_and_add, [weight, update], coefficients(weight, 1 - lr * decay, -lr * scale)
+                )
+                continue
+            if decay:
+                weight.mul_(1 - lr * decay)
             weight.add_(update, alpha=-lr * scale)
+
+
+def _momentum(direction: Tensor, grad: Tensor, buffer: Tensor, shares: Tensor) -> None:
+    grad = widened(grad)
+    momentum = widened(buffer).lerp(grad, shares[0])
+    direction.copy_(grad.lerp(momentum, shares[1]))
+    buffer.copy_(momentum)
+
+
+def _decay_and_add(weight: Tensor, update: Tensor, factors: Tensor) -> None:
+    weight.copy_(widened(weight) * factors[0] + widened(update) * factors[1])
 
 
 def _gradients(params: list[Any]) -> list[Tensor]:

@@ -39,7 +39,9 @@ class MuonRuntime(Runtime):
 
     def replace_optimizer(self, optimizer: Optimizer) -> Optimizer:
         matrices = {self.site.weights[name]: shape for name, shape in self.shapes.items()}
-        return MuonOptimizer(optimizer, self.settings, matrices, self.dtype)
+        replacement = MuonOptimizer(optimizer, self.settings, matrices, self.dtype)
+        replacement.kernels = self.site.kernels
+        return replacement
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
         site, layout = self.site, self.site.layout
