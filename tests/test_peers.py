@@ -22,7 +22,7 @@ def test_every_row_gives_figures_and_a_missing_peer_gives_none(tmp_path, capsys,
         assert len(figure["ours"]) == len(figure["theirs"])
         assert bool(figure["ours"]) != bool(figure["skipped"])
         assert all(value > 0 for value in figure["theirs"])
-    assert printed.count("skipped: pytorch_optimizer is not installed") == 4
+    assert printed.count("skipped: pytorch_optimizer is not installed") == 5
     assert " met " not in printed and "MISSED" not in printed
     drawn = [f for f in figures if f["at_most"] and f["ours"] and not f["row"].startswith("more_")]
     assert draw(figures).count("<circle") == len(drawn) > 0

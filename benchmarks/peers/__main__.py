@@ -15,8 +15,9 @@ from pathlib import Path
 from benchmarks.peers.setting import CPU, CUDA, TOY, Setting
 
 ROWS = {
-    **dict.fromkeys(("lamb", "lars", "muon", "ema", "dgc"), "updates"),
-    **dict.fromkeys(("step", "short_step", "chain", "short_chain", "checkpoint"), "steps"),
+    **dict.fromkeys(("lamb", "lars", "muon", "ema", "dgc", "compiled_updates"), "updates"),
+    **dict.fromkeys(("step", "short_step", "chain", "short_chain", "compiled_chain", "checkpoint"), "steps"),
+    **dict.fromkeys(("step", "short_step", "chain", "short_chain", "compiled_chain", "checkpoint"), "steps"),
     **dict.fromkeys(("start", "sweep", "shakespeare"), "commands"),
     "more_tensors": "updates",
     "more_steps": "steps",
@@ -25,6 +26,8 @@ ROWS = {
 }
 """Each row, and the module that has a function of its name."""
 DEVICE_ROWS = ("lamb", "lars", "muon", "ema", "dgc", "step", "chain", "checkpoint", "more_tensors")
+GPU_ROWS = ("compiled_updates", "compiled_chain")
+"""These would only spend minutes compiling at toy size."""
 REUSE = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184"
 
 
@@ -93,7 +96,8 @@ def main(argv: Sequence[str]) -> None:
     if toy:
         machine += "; TOY SIZE, so the figures mean nothing"
     print(machine, flush=True)
-    for row in options.rows or (ROWS if options.device == "cpu" else DEVICE_ROWS):
+    on_device = DEVICE_ROWS + GPU_ROWS if device == "cuda" else DEVICE_ROWS
+    for row in options.rows or (ROWS if options.device == "cpu" else on_device):
         with tempfile.TemporaryDirectory(prefix="peers-") as scratch:
             setting = Setting(
                 sizes, device, Path(scratch), options.shakespeare and options.shakespeare.resolve()

@@ -105,9 +105,11 @@ class _Checkpointed(nn.Module):
         return checkpoint(self.inner, x, use_reentrant=False)
 
 
-def wired_by_hand(setting: Setting, gpt: Gpt) -> None:
+def wired_by_hand(setting: Setting, gpt: Gpt, compiled: bool = False) -> None:
     model = _model(gpt)
     model.blocks = nn.ModuleList(map(_Checkpointed, model.blocks))
+    if compiled:
+        model.compile()
     lamb = partial(peer_module("timm.optim").Lamb, weight_decay=0.01, max_grad_norm=None)
     average = WeightAveraging(multi_avg_fn=get_ema_multi_avg_fn(0.999))
     _fit(_Module(model, lamb), setting, gpt, average, precision="bf16-mixed")

@@ -37,6 +37,8 @@ class Sizes:
     long_rounds: int = 1
     large: Gpt = _CUT_GPT2
     small_tensors: int = 1000
+    channels: tuple[int, ...] = (64, 128, 256, 512)
+    """Each has five 3×3 convolutions with their norms' vectors."""
     dgc_values: int = 25_000_000
     step: Gpt = Gpt(layers=4, width=128, heads=4, context=64, batch=16)
     steps_a_turn: int = 10
@@ -58,6 +60,7 @@ TOY = Sizes(
     command_rounds=1,
     large=TINY,
     small_tensors=10,
+    channels=(4,),
     dgc_values=20_000,
     step=replace(TINY, layers=2),
     steps_a_turn=1,

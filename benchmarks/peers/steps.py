@@ -55,22 +55,32 @@ def short_chain(setting: Setting) -> Iterator[Figure]:
     yield from _four_blocks("A short step of four blocks", setting.sizes.short_step, None, setting)
 
 
-def _four_blocks(work: str, gpt: Gpt, at_most: float | None, setting: Setting) -> Iterator[Figure]:
+def compiled_chain(setting: Setting) -> Iterator[Figure]:
+    yield from _four_blocks("A compiled step of four blocks", setting.sizes.step, 1 / 1.1, setting, True)
+
+
+def _four_blocks(
+    work: str, gpt: Gpt, at_most: float | None, setting: Setting, compiled: bool = False
+) -> Iterator[Figure]:
     peer = "wired by hand"
     try:
         peer_module("timm.optim")
     except Missing as reason:
         yield Figure(work, peer, skipped=str(reason))
         return
-    sizes, blocks = setting.sizes, ["+strategy=[recompute,lamb,ema,amp]", "strategy.amp.dtype=bf16"]
-    both: list[Callable[..., None]] = [partial(loops.command_line, extra=blocks), loops.wired_by_hand]
+    sizes, names = setting.sizes, "recompute,lamb,ema,amp,compile" if compiled else "recompute,lamb,ema,amp"
+    both: list[Callable[..., None]] = [
+        partial(loops.command_line, extra=[f"+strategy=[{names}]", "strategy.amp.dtype=bf16"]),
+        partial(loops.wired_by_hand, compiled=compiled),
+    ]
     entrants = {
         name: Entrant(partial(loop, setting, gpt), sizes.steps_a_turn, count_tensors=True)
         for name, loop in zip(("ours", peer), both, strict=True)
     }
     ours, theirs = _contest(entrants, setting).values()
     yield Figure(work, peer, _seconds(ours), _seconds(theirs), at_most)
-    yield Figure("Its peak of tensor memory", peer, [ours[0].tensors], [theirs[0].tensors], at_most, "B")
+    peaks = [ours[0].tensors], [theirs[0].tensors]
+    yield Figure("Its peak of tensor memory", peer, *peaks, None if at_most is None else 1, "B")
 
 
 def checkpoint(setting: Setting) -> Iterator[Figure]:

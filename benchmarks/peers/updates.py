@@ -11,7 +11,7 @@ from torch.optim import SGD, AdamW, Optimizer
 
 from benchmarks.peers.figures import FLAT, LEVEL, Figure, Missing, in_turn, peer_module, timed
 from benchmarks.peers.setting import Gpt, Setting
-from trainer.blocks import Dgc, Ema, Lamb, Lars, Muon
+from trainer.blocks import Clip, Compile, Dgc, Ema, Lamb, Lars, Muon
 from trainer.chain import Site, Step
 from trainer.chain.distributed.group import Ranks
 
@@ -32,6 +32,10 @@ def small_shapes(count: int) -> Shapes:
     return [(32, 32), (32,)] * (count // 2)
 
 
+def convolution_shapes(channels: Sequence[int]) -> Shapes:
+    return [shape for count in channels for shape in [(count, count, 3, 3), (count,), (count,)] * 5]
+
+
 def weights(shapes: Shapes, device: str) -> nn.Module:
     model = nn.ParameterList(torch.empty(shape, device=device).uniform_(-0.03, 0.03) for shape in shapes)
     for param in model.parameters():
@@ -39,16 +43,19 @@ def weights(shapes: Shapes, device: str) -> nn.Module:
     return model
 
 
-def _site(model: nn.Module) -> Site:
-    return Site(model, next(model.parameters()).device, Ranks(), dict(model.named_parameters()))
+def _site(model: nn.Module, compiled: bool = False) -> Site:
+    site = Site(model, next(model.parameters()).device, Ranks(), dict(model.named_parameters()))
+    if compiled:
+        Compile().start(site)
+    return site
 
 
-def our_lamb(model: nn.Module) -> Work:
-    return Lamb().start(_site(model)).replace_optimizer(AdamW(model.parameters())).step
+def our_lamb(model: nn.Module, compiled: bool = False) -> Work:
+    return Lamb().start(_site(model, compiled)).replace_optimizer(AdamW(model.parameters())).step
 
 
-def our_lars(model: nn.Module) -> Work:
-    return Lars().start(_site(model)).replace_optimizer(SGD(model.parameters(), 0.1, 0.9)).step
+def our_lars(model: nn.Module, compiled: bool = False) -> Work:
+    return Lars().start(_site(model, compiled)).replace_optimizer(SGD(model.parameters(), 0.1, 0.9)).step
 
 
 def our_muon(model: nn.Module) -> Work:
@@ -59,8 +66,14 @@ def _torch_muon(model: nn.Module) -> Work:
     return torch.optim.Muon(model.parameters(), weight_decay=0.01, adjust_lr_fn="match_rms_adamw").step
 
 
-def our_ema(model: nn.Module) -> Work:
-    site, optimizer = _site(model), SGD(model.parameters())
+def our_clip(model: nn.Module, compiled: bool = False) -> Work:
+    site = _site(model, compiled)
+    step = Step(SGD(model.parameters()), 0, site.weights)
+    return torch.no_grad()(partial(Clip().start(site).transform, step))
+
+
+def our_ema(model: nn.Module, compiled: bool = False) -> Work:
+    site, optimizer = _site(model, compiled), SGD(model.parameters())
     runtime, step = Ema().start(site), Step(optimizer, 0, site.weights)
     runtime.attach([optimizer])
 
@@ -165,17 +178,29 @@ def _compare(
             yield Figure(work, best.strip(), times["ours"], times[best], at_most)
 
 
+_FUSED_ADAMW: dict[str, Build] = {"": lambda model: AdamW(model.parameters(), fused=True).step}
+
+
 def lamb(setting: Setting) -> Iterator[Figure]:
-    fused: dict[str, Build] = {"": lambda model: AdamW(model.parameters(), fused=True).step}
     for size, shapes, to_peers, to_fused in (
         ("large", large_shapes(setting.sizes.large), 1 / 1.5, 2.5),
+        ("convolution", convolution_shapes(setting.sizes.channels), 1 / 1.5, None),
         ("small", small_shapes(setting.sizes.small_tensors), 1 / 2, None),
     ):
         peers = {
             **{name: (builds, to_peers) for name, builds in _LAMBS.items()},
-            "fused AdamW": (fused, to_fused),
+            "fused AdamW": (_FUSED_ADAMW, to_fused),
         }
         yield from _compare(f"LAMB, {size} tensors", shapes, our_lamb, peers, setting)
+
+
+def compiled_updates(setting: Setting) -> Iterator[Figure]:
+    shapes = large_shapes(setting.sizes.large)
+    for name, build in (("LAMB", our_lamb), ("LARS", our_lars), ("EMA", our_ema), ("Clipping", our_clip)):
+        peers: dict[str, tuple[Mapping[str, Build], float | None]] = {"uncompiled": ({"": build}, None)}
+        if build is our_lamb:
+            peers["fused AdamW"] = _FUSED_ADAMW, 1.8
+        yield from _compare(f"{name} under compile", shapes, partial(build, compiled=True), peers, setting)
 
 
 def lars(setting: Setting) -> Iterator[Figure]:
