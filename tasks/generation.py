@@ -57,9 +57,12 @@ def generate(
 
 @torch.no_grad()
 def generate_from_source(
-    task: Any, tokens: list[int], count: int, temperature: float, stop: Collection[int]
+    task: Any, tokens: list[int], count: int, temperature: float, context: int, stop: Collection[int] = ()
 ) -> list[int]:
-    """Returns what a Hugging Face encoder-decoder writes for ``tokens``. The arguments are ``generate``'s."""
+    """Returns the target that a Hugging Face encoder-decoder writes for the source ``tokens``.
+
+    The arguments are ``generate``'s. ``context`` is not used, because the data has fitted the source to it.
+    """
     model = task.model
     if not hasattr(model, "generation_config"):
         raise ValueError(f"task: {type(model).__name__} cannot generate. Prediction needs model=hf_seq2seq.")

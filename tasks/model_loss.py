@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .base import Task
 from .batches import call_options, inputs_and_targets, logits_of
-from .generation import generate
+from .generation import generate, generate_from_source
 from .held_out import log_loss
 
 log = logging.getLogger(__name__)
@@ -38,9 +38,12 @@ class ModelLoss(Task):
             )
         self.model = model
         self._options = call_options(model)
-        self._predicts_next_token = _is_causal_language_model(model)
+        config: Any = getattr(model, "config", None)
+        self._predicts_next_token = _can_generate(model) and not config.is_encoder_decoder
         if self._predicts_next_token:
             self.generate = partial(generate, self)
+        elif _can_generate(model):
+            self.generate = partial(generate_from_source, self)
 
     def on_fit_start(self) -> None:
         if getattr(getattr(self.trainer, "datamodule", None), "packing", None) is True:
@@ -117,9 +120,8 @@ class ModelLoss(Task):
         return [{name: rows[index] for name, rows in columns.items()} for index in range(size)]
 
 
-def _is_causal_language_model(model: Any) -> bool:
-    can_generate = callable(getattr(model, "can_generate", None)) and model.can_generate()
-    return can_generate and not model.config.is_encoder_decoder
+def _can_generate(model: Any) -> bool:
+    return callable(getattr(model, "can_generate", None)) and model.can_generate()
 
 
 def _arguments(batch: Any) -> dict[str, Any]:

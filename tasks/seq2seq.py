@@ -87,16 +87,5 @@ class Seq2Seq(Task):
     def generate(
         self, tokens: list[int], count: int, temperature: float, context: int, stop: Collection[int] = ()
     ) -> list[int]:
-        """Writes the target for a source by sampling.
-
-        Args:
-            tokens: The source's token ids.
-            count: The most tokens to generate.
-            temperature: Divides the logits. 0 is greedy decoding.
-            context: Is not used, because the data has already fitted the source to it.
-            stop: Tokens that end the target.
-
-        Returns:
-            The target's token ids, without the stop token.
-        """
-        return generate_from_source(self, tokens, count, temperature, stop)
+        """Writes the target for the source ``tokens``. The arguments are as in ``LanguageModel.generate``."""
+        return generate_from_source(self, tokens, count, temperature, context, stop)

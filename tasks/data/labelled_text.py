@@ -134,6 +134,13 @@ class LabelledText(Tokenized, Labelled):
                 "data.label_column: a list needs task.multi_label=true, and two or more different columns."
             )
         self.labels = self.labels or list(label_column)
+        positions = {column.casefold(): index for index, column in enumerate(label_column)}
+        for index, label in enumerate(self.labels[: len(label_column)]):
+            if label != label_column[index] and positions.get(label.casefold(), index) != index:
+                raise ValueError(
+                    f"data.labels: it names the columns in order, so the column {label_column[index]} would "
+                    f"be called {label}. Put data.label_column in the same order, or remove data.labels."
+                )
         return {f"data.label_column[{index}]": column for index, column in enumerate(label_column)}
 
     def _flags(self, key: str, row: PlacedRow) -> str:

@@ -149,6 +149,12 @@ class Pairs(Tokenized, Splits):
         ]
         if not pairs:
             raise ValueError(f"{key}: every pair in {self.paths[part]} is too long. Raise the limits above.")
+        if part == "train" and not set(self.stop_token_ids) & set(pairs[0].target.tolist()):
+            log.warning(
+                f"data.tokenizer: {self.vocabulary.name} adds no end token to a target, so the model will "
+                "not learn where to stop. Use a tokenizer that adds one, or end each target with its text"
+                f"{f', {self.tokenizer.eos_token}' if self.tokenizer.eos_token else ''}."
+            )
         return pairs
 
     def _encode(self, side: str, texts: list[str], **options: Any) -> list[list[int]]:

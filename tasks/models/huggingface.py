@@ -158,7 +158,7 @@ def seq2seq(
 ) -> nn.Module:
     """Loads an encoder-decoder with ``AutoModelForSeq2SeqLM``. The arguments are as for ``causal_lm``."""
     model = _load(_SEQ2SEQ, name_or_path, pretrained, _config(name_or_path, config), dtype, loading)
-    _check_data_fits(model, name_or_path, vocab_size, context)
+    _check_data_fits(model, name_or_path, vocab_size, context, ("data.context", "data.target_context"))
     model.made_for = "seq2seq"
     return model.train()
 
@@ -253,7 +253,13 @@ def _load(
     return model
 
 
-def _check_data_fits(model: Any, name: str, vocab_size: int | None, context: int | None) -> None:
+def _check_data_fits(
+    model: Any,
+    name: str,
+    vocab_size: int | None,
+    context: int | None,
+    length_keys: tuple[str, ...] = ("data.context",),
+) -> None:
     known = model.get_input_embeddings().weight.shape[0]
     if vocab_size and vocab_size > known:
         raise ValueError(
@@ -268,7 +274,7 @@ def _check_data_fits(model: Any, name: str, vocab_size: int | None, context: int
     if context and 0 < longest < context:
         raise ValueError(
             f"model.context: {name} takes at most {longest} tokens, but the data has up to {context}. "
-            f"Set data.context={longest} or less."
+            f"Set {' '.join(f'{key}={longest}' for key in length_keys)} or less."
         )
 
 

@@ -137,6 +137,9 @@ def test_labels_in_parquet_lists_and_in_columns_of_their_own(tmp_path):
     (path := tmp_path / "a.csv").write_text("c,text,a,b\n0,p,1,TRUE\n1.0,q,0,\n0,r,no,0\nx,s,yes,0\n")
     data, targets = loaded(path, multi_label=True, label_column=["a", "b", "c"])
     assert targets.tolist() == MULTI_HOT and data.labels == ["a", "b", "c"]
+    assert loaded(path, multi_label=True, label_column=["a", "b"], labels=["A", "z"])[0].labels == ["A", "z"]
+    with pytest.raises(ValueError, match="the column a would be called B"):
+        loaded(path, multi_label=True, label_column=["a", "b"], labels=["B", "a"])
     path.write_text("text,a,b\np,1,-1\n")
     with pytest.raises(ValueError, match="line 2, has '-1' for b"):
         loaded(path, multi_label=True, label_column=["a", "b"])

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from tasks.data.pairs import Pairs
+from tasks.model_loss import ModelLoss
+from tasks.models import huggingface
 from tasks.seq2seq import Seq2Seq
 
 transformers = pytest.importorskip("transformers", reason="needs the huggingface extra")
@@ -45,7 +47,23 @@ def test_the_loss_and_the_greedy_text_are_those_of_transformers(tmp_path, pretra
     tokens = data.encode_prompt("the target")
     assert tokens == data.tokenizer("list: the target")["input_ids"]
     plain = model.generate(torch.tensor([tokens]), max_new_tokens=6)[0, 1:].tolist()
-    assert task.generate(tokens, 6, 0.0, 512, data.stop_token_ids) == [token for token in plain if token != 3]
+    for each in (task, ModelLoss(model)):
+        written = each.generate(tokens, 6, 0.0, 512, stop=data.stop_token_ids)
+        assert written == [token for token in plain if token != 3]
+
+
+def test_a_model_with_few_positions_names_both_lengths(tmp_path):
+    transformers.BartConfig(**TOKENS, **BART, max_position_embeddings=64).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"Set data\.context=64 data\.target_context=64"):
+        huggingface.seq2seq(str(tmp_path), pretrained=False, context=128)
+
+
+def test_targets_without_an_end_token_are_reported(tmp_path, pretrained, caplog):
+    pairs(tmp_path, pretrained, [("a", "the")])
+    assert "no end token" not in caplog.text
+    data = Pairs(tmp_path / "a.jsonl", pretrained["gpt2"], val_fraction=0)
+    data.setup("fit")
+    assert "no end token" in caplog.text and data.tokenizer.eos_token in caplog.text
 
 
 def test_nothing_is_cut_or_lost_silently(tmp_path, pretrained, caplog):
