@@ -73,7 +73,7 @@ class ModelLoss(Task):
                 "if the batch has labels."
             )
         if "weight" in outputs:
-            weight = int(outputs.pop("weight"))
+            weight = _count(outputs.pop("weight"), type(self.model).__name__)
         elif (targets := self.targets_of(batch)) is not None:
             weight = self.count_targets(batch, targets)
         else:
@@ -122,6 +122,17 @@ class ModelLoss(Task):
 
 def _can_generate(model: Any) -> bool:
     return callable(getattr(model, "can_generate", None)) and model.can_generate()
+
+
+def _count(weight: Any, model_name: str) -> int:
+    given = torch.as_tensor(weight).detach()
+    if given.numel() != 1 or not (value := float(given)).is_integer() or value < 0:
+        shown = f"{float(given):g}" if given.numel() == 1 else f"a tensor of shape {tuple(given.shape)}"
+        raise ValueError(
+            f"task: {model_name} returned {shown} as its weight, which is the count of what its loss is a "
+            "mean over. Return one whole number, scaled and rounded if need be, or rename that output."
+        )
+    return int(value)
 
 
 def _arguments(batch: Any) -> dict[str, Any]:

@@ -41,6 +41,13 @@ def test_a_models_own_weight_scalars_and_predictions(trainer):
     assert task.predict_step({"x": torch.tensor([1.0, 2.0]), "labels": None}) == [{"y": -1}, {"y": -2}]
 
 
+@pytest.mark.parametrize(("weight", "shown"), [(0.7, "0.7"), (torch.ones(2), "a tensor of shape")])
+def test_a_weight_that_is_no_count_is_refused(weight, shown):
+    task = ModelLoss(Squares(lambda loss, x: {"loss": loss, "weight": weight}))
+    with pytest.raises(ValueError, match=f"returned {shown}.* as its weight"):
+        task.training_step({"x": torch.ones(2)}, 0)
+
+
 def test_what_gives_no_loss_is_refused():
     with pytest.raises(ValueError, match="Set task=language_model"):
         ModelLoss(GPT(8, 4, 1, 8, 1))
