@@ -149,11 +149,11 @@ class Pairs(Tokenized, Splits):
         ]
         if not pairs:
             raise ValueError(f"{key}: every pair in {self.paths[part]} is too long. Raise the limits above.")
-        if part == "train" and not set(self.stop_token_ids) & set(pairs[0].target.tolist()):
+        if part == "train" and (stop := self.stop_token_ids) and stop[0] not in pairs[0].target:
             log.warning(
                 f"data.tokenizer: {self.vocabulary.name} adds no end token to a target, so the model will "
-                "not learn where to stop. Use a tokenizer that adds one, or end each target with its text"
-                f"{f', {self.tokenizer.eos_token}' if self.tokenizer.eos_token else ''}."
+                "not learn where to stop. Use a tokenizer that adds one, or end each target with "
+                f"{self.tokenizer.decode(list(stop))}."
             )
         return pairs
 

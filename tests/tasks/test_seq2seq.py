@@ -58,12 +58,11 @@ def test_a_model_with_few_positions_names_both_lengths(tmp_path):
         huggingface.seq2seq(str(tmp_path), pretrained=False, context=128)
 
 
-def test_targets_without_an_end_token_are_reported(tmp_path, pretrained, caplog):
-    pairs(tmp_path, pretrained, [("a", "the")])
-    assert "no end token" not in caplog.text
-    data = Pairs(tmp_path / "a.jsonl", pretrained["gpt2"], val_fraction=0)
-    data.setup("fit")
-    assert "no end token" in caplog.text and data.tokenizer.eos_token in caplog.text
+@pytest.mark.parametrize("target", ["the", "the<end>"])
+def test_targets_without_an_end_token_are_reported(tmp_path, pretrained, caplog, target):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"source": "a", "target": target}))
+    Pairs(tmp_path / "a.jsonl", pretrained["gpt2"], val_fraction=0).setup("fit")
+    assert ("end each target with <end>" in caplog.text) == (target == "the")
 
 
 def test_nothing_is_cut_or_lost_silently(tmp_path, pretrained, caplog):
