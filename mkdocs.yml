@@ -39,6 +39,7 @@ nav:
       - planning.md
       - memory.md
       - sharding.md
+      - parallelism.md
   - Train faster:
       - performance.md
       - compile.md
