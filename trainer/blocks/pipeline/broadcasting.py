@@ -28,9 +28,10 @@ def call_on_owner(
         written = [tensor.to(device) for tensor in written]
         ranks.all_gather_object((template, change))
     else:
-        template, change = ranks.all_gather_object(None)[owner]
+        gathered: list[Any] = ranks.all_gather_object(None)
+        template, change = gathered[owner]
         tensors = [
-            call.tensors[slot.like]
+            call.tensors[slot.like or ()]
             if slot.passed_on
             else torch.empty(slot.shape, dtype=slot.dtype, device=device)
             for slot in template.slots

@@ -54,7 +54,8 @@ def check_cuts(settings: Pipeline, layers: Layers, sample: SampleStep) -> None:
         return record
 
     own = [run for run in runs[layers.ranks.rank :: settings.stages] if run.start]
-    private, problems = cuts.private_weights(site.module, layers.modules), []
+    private = cuts.private_weights(site.module, layers.modules)
+    problems: list[str] = []
     with ExitStack() as stack:
         stack.callback(randomness.GlobalState(site.device).restore)
         stack.enter_context(one_layer_at_a_time(site.module, layers.modules, private, site.device))

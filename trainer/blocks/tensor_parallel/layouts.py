@@ -48,7 +48,7 @@ def candidates(owner: nn.Module, pair: Pair, degree: int, skipped: set[nn.Module
     head_size = next((value for _, name, value in own if _HEAD_SIZE.fullmatch(name)), 1)
     heads = [(o, name, value) for o, name, value in numbers if _HEAD_COUNT.fullmatch(name)]
     for parts in _divisions(pair):
-        wanted = {}
+        wanted: dict[nn.Module, Columns] = {}
         for column, lengths in zip(pair.columns, parts, strict=True):
             columns = _columns(lengths, head_size, degree)
             if columns is None:

@@ -77,7 +77,7 @@ class TensorParallelRuntime(Runtime):
         self.undo = ExitStack()
         self.undo_in_torch = ExitStack()
         """For the settings of the whole process, which are restored after a failure too."""
-        self.split: dict[nn.Parameter, nn.Parameter] = {}
+        self.split: dict[Tensor, nn.Parameter] = {}
         """The DTensor for each original weight."""
         self.has_run = False
         self.batches_compared = 0

@@ -147,7 +147,7 @@ class _Meter:
         self.weights = {param.untyped_storage() for param in root.parameters()}
         self.storages: set[torch.UntypedStorage] = set()
         self.sent_at_last_save = 0.0
-        self.calls: dict[Hashable, tuple[Any, LayerCall]] = {}
+        self.calls: dict[Any, tuple[Any, LayerCall]] = {}
         """The result and the bytes of each kind of call of a layer."""
 
     @property

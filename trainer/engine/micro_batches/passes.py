@@ -206,7 +206,7 @@ def _join_logs(name: str, parts: Sequence[_Part]) -> dict[str, Any]:
     """Returns the arguments of one ``self.log`` call that stands for those of all ``parts``."""
     calls = [part.logs[name] for part in parts]
     values, joined = [call["value"] for call in calls], dict(calls[-1])
-    sizes = [call.get("batch_size") for call in calls]
+    sizes: list[Any] = [call.get("batch_size") for call in calls]
     if None not in sizes:
         joined["batch_size"] = sum(sizes)
     reduction = joined.get("reduce_fx", "mean")
