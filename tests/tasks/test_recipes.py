@@ -53,7 +53,7 @@ def test_pretraining_goes_from_documents_to_a_model_that_transformers_loads(tmp_
     project.run("+experiment=pretrain", *data, *model, *steps, "hydra.run.dir=run")
     summary = project.summary("run")
     assert summary["stop_reason"] == "max_tokens" and 1e4 <= summary["tokens"] < 1e4 + 8 * 16
-    assert {"val_loss/web", "val_loss/code.csv"} <= summary["metrics"].keys()
+    assert {"val_loss/web", "val_loss/code"} <= summary["metrics"].keys()
     project.run("command=export", "run=run")
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "run/export")
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "run/export")

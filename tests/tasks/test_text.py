@@ -144,9 +144,9 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path):
         tracemalloc.stop()
     assert len(batches) == 20 and peak < 12 << 20
     assert len(pickle.dumps(data.parts["train"])) < 2000
-    if (maps := Path("/proc/self/smaps")).exists():
-        mapping = maps.read_text().partition(str(data.parts["train"].corpus.values.path))[2]
-        assert int(mapping.partition("Rss:")[2].split()[0]) < 1024
+    if (maps := Path("/proc/self/maps")).exists():
+        # Pages that are read through a map would stay resident.
+        assert str(data.parts["train"].corpus.values.path) not in maps.read_text()
 
 
 @pytest.mark.parametrize("size", [1, 2, 1000, 70001])
