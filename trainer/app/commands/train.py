@@ -94,7 +94,7 @@ def _fit(job: Job, settings: Settings, context: RankContext, callbacks: Sequence
         trainer.fit(
             task,
             datamodule=data,
-            ckpt_path=checkpoint and for_lightning(checkpoint),
+            ckpt_path=for_lightning(checkpoint) if checkpoint else None,
             weights_only=not settings.checkpoint.trust,
         )
     except Exception as error:

@@ -41,7 +41,7 @@ class SavedRun:
         folder = source.folder
         if folder is None or not folder.is_in_place():
             # A config from elsewhere must not choose the store that this run writes to.
-            saved_config = saved_config.with_checkpoint_url(source.store and str(source.store))
+            saved_config = saved_config.with_checkpoint_url(str(source.store) if source.store else None)
         elif source.file is not None or saved_config.checkpoint_url(folder.path) is None:
             # A forked run's copies of checkpoints name its parent's store, and older configs lack the key.
             saved_config = saved_config.with_checkpoint_url(folder.checkpoint_url)

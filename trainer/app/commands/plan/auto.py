@@ -283,7 +283,7 @@ class Chooser:
         return GradientMerge.name in self.allow or not self._has_batch_norm()
 
     def _batch_size(self, choice: Choice) -> int:
-        return choice.values.get("data.batch_size", self.forecaster.settings.data["batch_size"])
+        return choice.values.get("data.batch_size") or self.forecaster.settings.data["batch_size"]
 
     def _micro_batch_counts(self, choice: Choice) -> list[int]:
         """Returns the numbers of equal micro-batches that give the same update as one batch."""

@@ -147,7 +147,8 @@ def resolve_auto(config: SavedConfig, settings: Settings, context: RankContext) 
     result: dict[str, Any] | Refused = {}
     if forecaster is not None:
         try:
-            machine = Machine(device, memory, *speeds, per_node=context.topology.per_node)
+            link_speed, compute_speed = speeds
+            machine = Machine(device, memory, link_speed, compute_speed, context.topology.per_node)
             choice = Chooser(forecaster, machine, auto).choose()
             _announce(choice)
             result = choice.values
