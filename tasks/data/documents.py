@@ -194,6 +194,7 @@ class Documents(Tokenized, Splits):
 
     def tokens_per_batch(self) -> float:
         """Returns the input tokens in a full training batch of one replica."""
+        assert self.batch_size is not None
         return self.batch_size * self.context
 
     def tokens_per_epoch(self) -> int:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from lightning_fabric.utilities.throughput import get_available_flops
@@ -33,7 +34,7 @@ class ModelFlops:
     """
 
     def __init__(self, module: nn.Module) -> None:
-        configs = (getattr(part, "config", None) for part in module.modules())
+        configs: list[Any] = [getattr(part, "config", None) for part in module.modules()]
         config = next((each.get_text_config() for each in configs if hasattr(each, "get_text_config")), None)
         active_experts = getattr(config, "num_experts_per_tok", None)
         names = {weight: name for name, weight in module.named_parameters()}

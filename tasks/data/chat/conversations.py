@@ -113,7 +113,7 @@ def _prompt_and_answer(values: dict[str, Any], column: str, needs_answer: bool) 
         isinstance(pair, list) and len(pair) == 2 for pair in history
     ):
         raise BadConversation("has a history that is not a list of [prompt, answer] pairs. Correct it.")
-    messages = [
+    messages: list[dict[str, Any]] = [
         {"role": role, "content": _text(text, "history")}
         for pair in history
         for role, text in zip(("user", "assistant"), pair, strict=True)

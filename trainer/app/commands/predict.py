@@ -57,11 +57,12 @@ def _generating(run: TrainedRun) -> Iterator[Callable[[list[int]], list[int]]]:
     # A user's task need not take this argument unless its data has stop tokens.
     options = {"stop": stop} if stop else {}
     unfinished = 0
+    task: Any = run.task
 
     def generate(tokens: list[int]) -> list[int]:
         nonlocal unfinished
         step = partial(
-            run.task.generate, tokens, request.tokens, request.temperature, run.data.context, **options
+            task.generate, tokens, request.tokens, request.temperature, run.data.context, **options
         )
         # The blocks act on generation as on a predict step, for example with autocast.
         with strategy.precision_plugin.predict_step_context():
