@@ -158,5 +158,9 @@ def _named(output: Any, first: str) -> dict[str, Any]:
 
 
 def _batch_size(arguments: dict[str, Any]) -> int:
-    sized = (value for value in arguments.values() if isinstance(value, list) or getattr(value, "ndim", 0))
+    sized = (value for value in arguments.values() if isinstance(value, list) or _has_rows(value))
     return len(next(sized, [None]))
+
+
+def _has_rows(value: Any) -> bool:
+    return getattr(value, "ndim", 0) > 0

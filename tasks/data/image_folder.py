@@ -169,7 +169,7 @@ class ImageFolder(Labelled):
         any_shape = self.preprocessing.keeps_proportions
 
         def write(output: IO[bytes]) -> Metadata:
-            metadata = _list(key, path, files) | {"digests": [], "shapes": []}
+            metadata: Metadata = _list(key, path, files) | {"digests": [], "shapes": []}
             listed, metadata["images"] = metadata["images"], []
             for name in listed:
                 try:

@@ -69,7 +69,8 @@ class RowReader:
             for index, name in enumerate(columns.wanted)
             if name not in self.list_keys
         }
-        complete, broken = [], {}
+        complete = []
+        broken: dict[str, list[int]] = {}
         for line, values in rows:
             if missing := [name for index, name in needed.items() if not values[index]]:
                 broken.setdefault(missing[0], []).append(line)
