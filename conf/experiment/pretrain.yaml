@@ -12,7 +12,8 @@ defaults:
 model:
   name_or_path: null
   pretrained: false
-  config:  # The vocabulary, the context and the end token come from the data.
+  eos_token_id: from_data
+  config:  # The vocabulary and the context come from the data.
     model_type: llama
     num_hidden_layers: 8
     hidden_size: 512

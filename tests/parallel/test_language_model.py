@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import pytorch_lightning as pl
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from tasks.language_model import LanguageModel
 from tests.engine.kit import make_trainer, run_on, world_size
@@ -63,7 +63,10 @@ class Examples(pl.LightningDataModule):
 
     def loader(self, batches):
         rows = [{key: value[row] for key, value in batch.items()} for batch in batches for row in range(4)]
-        return DataLoader(rows, self.size)
+        # The sampler that Lightning would add shuffles, which would put other rows in each step.
+        replicas = 4 // self.size
+        sampler = DistributedSampler(rows, replicas, self.trainer.global_rank % replicas, shuffle=False)
+        return DataLoader(rows, self.size, sampler=sampler)
 
     def train_dataloader(self):
         return self.loader(BATCHES)

@@ -135,6 +135,9 @@ def test_the_cache_is_reused_until_the_file_changes(tmp_path, monkeypatch):
 
 def test_memory_does_not_grow_with_the_corpus(tmp_path):
     (tmp_path / "a.txt").write_bytes(b"0123456789abcde\n" * (2 << 20))
+    # The first read imports modules, which would count too.
+    (tmp_path / "small.txt").write_bytes(b"0123456789abcde\n" * 64)
+    next(iter(ready(tmp_path / "small.txt").train_dataloader()))
     tracemalloc.start()
     try:
         data = ready(tmp_path / "a.txt")
