@@ -39,7 +39,11 @@ def started(shapes, device, rule):
 
 @pytest.mark.parametrize(("device", "width", "words"), [("meta", 768, 50257), ("cpu", 128, 256)])
 @pytest.mark.parametrize("rule", ["sgd", "adamw", "lamb"])
-def test_the_fifty_matrices_of_gpt2_take_under_400_operations_and_no_read(rule, device, width, words):
+def test_the_fifty_matrices_of_gpt2_take_under_400_operations_and_no_read(
+    monkeypatch, rule, device, width, words
+):
+    # Meta tensors stand for a GPU's here, and not for another pipeline stage's, which dgc leaves out.
+    monkeypatch.setattr(torch.Tensor, "is_meta", False, raising=False)
     layer = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
     _, update = started([(words, width), (1024, width), *layer * 12], device, rule)
     update()

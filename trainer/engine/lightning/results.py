@@ -49,7 +49,7 @@ class _TensorResult(_ResultMetric):
     Lightning moves it in each ``self.log`` call, by a walk over its attributes that is most of the call.
     """
 
-    def to(self, *args: Any, **kwargs: Any) -> _ResultMetric:
+    def to(self, *args: Any, **kwargs: Any) -> Any:
         if args == (self.value.device,) and not kwargs:
             return self
         return super().to(*args, **kwargs)
