@@ -11,7 +11,7 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import layer as lora
 from torch import nn
-from torch._subclasses import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.utils.hooks import RemovableHandle
 
 from trainer.blocks._common.layers import transformers_models
@@ -104,10 +104,10 @@ def _inject(root: nn.Module, layers: Mapping[str, nn.Module], settings: Lora) ->
         target_modules="|".join(map(re.escape, layers)),
     )
     slots = _slots(root)
-    with warnings.catch_warnings():
+    # peft moves its adapters with Module.to, which fails on the fake tensors of a plan, but skips meta ones.
+    is_plan = any(isinstance(param, FakeTensor) for param in root.parameters())
+    with warnings.catch_warnings(), unset_fake_temporarily():
         warnings.filterwarnings("ignore", "fan_in_fan_out")
-        # peft would move its adapters with Module.to, which fails on the fake tensors of a plan.
-        is_plan = any(isinstance(param, FakeTensor) for param in root.parameters())
         inject_adapter_in_model(config, root, ADAPTER, low_cpu_mem_usage=is_plan)
     # peft replaces a layer that has several names under the first one only.
     _replace(slots, {layer: root.get_submodule(name) for name, layer in layers.items()})
