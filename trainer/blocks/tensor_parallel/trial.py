@@ -246,6 +246,8 @@ def _sandbox(root: nn.Module, device: torch.device) -> Iterator[Callable[[], dic
     It gives a function that returns the tensors that have been stored in attributes since.
     """
     saved = {module: dict(vars(module)) for module in root.modules()}
+    # The check of an inner module may run inside that of its layer.
+    bypassed = {wrapper: wrapper.bypassed for module in saved for wrapper in wrappers_of(module)}
 
     def attributes() -> dict[Keys, Tensor]:
         own = [{k: v for k, v in vars(module).items() if k not in _MODULE_ATTRIBUTES} for module in saved]
@@ -270,8 +272,8 @@ def _sandbox(root: nn.Module, device: torch.device) -> Iterator[Callable[[], dic
         for module, original in saved.items():
             vars(module).clear()
             vars(module).update(original)
-            for wrapper in wrappers_of(module):
-                wrapper.bypassed = False
+        for wrapper, before in bypassed.items():
+            wrapper.bypassed = before
 
 
 def _fp32_copy(buffer: Tensor | None, device: torch.device) -> Tensor | None:
