@@ -219,7 +219,8 @@ def _read_shards(index: Path) -> _Weights:
 
 def _read_files(paths: list[Path]) -> dict[str, Tensor]:
     """Reads the safetensors files of one model. Quantized weights come back in floating point."""
-    tensors, metadata = {}, {}
+    tensors: dict[str, Tensor] = {}
+    metadata: dict[str, str] = {}
     for path in paths:
         tensors.update(open_safetensors(path))
         with safe_open(path, "pt") as file:

@@ -104,7 +104,7 @@ def _frozen_weights_not_in_files(task: nn.Module, model: nn.Module) -> dict[str,
     """Returns the frozen parameters of ``model`` that no pretrained model supplies, by name."""
     base = base_of(task)
     supplied = set() if base is None else set(map(task.get_parameter, base.pretrained))
-    own = {
+    own: dict[str, Tensor] = {
         name.replace(".parametrizations.weight.original", ".weight"): param
         for name, param in model.named_parameters(remove_duplicate=False)
         if not param.requires_grad and param not in supplied

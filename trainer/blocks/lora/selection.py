@@ -65,7 +65,9 @@ def select(root: nn.Module, settings: Lora) -> Selection:
 
 def _named_by(pattern: str, root: nn.Module, heads: set[nn.Module], key: str) -> set[nn.Module]:
     """Returns the layers that ``pattern`` names, and the linear layers inside the other modules it names."""
-    attentions = {m.out_proj: m for m in root.modules() if isinstance(m, nn.MultiheadAttention)}
+    attentions: dict[nn.Module, nn.Module] = {
+        m.out_proj: m for m in root.modules() if isinstance(m, nn.MultiheadAttention)
+    }
     layers: set[nn.Module] = set()
     matches = select_modules(root, [pattern], key)
     for module in matches.values():
@@ -114,7 +116,7 @@ def _classifier_weights(root: nn.Module, heads: set[nn.Module]) -> Iterator[Tens
     for name, module in root.named_modules():
         if callable(getattr(module, "get_classifier", None)):
             # timm's convention. A distilled model has two heads.
-            found = module.get_classifier()  # type: ignore[operator]
+            found = module.get_classifier()
             yield from nn.ModuleList(found if isinstance(found, tuple) else [found]).parameters()
         elif getattr(module, "made_for", None) == "classification":
             yield from (param for head in heads for param in head.parameters())
