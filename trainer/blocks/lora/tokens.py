@@ -47,7 +47,7 @@ def layers_with_trained_rows(root: nn.Module) -> Iterator[tuple[str, nn.Module, 
     """Yields each such layer with its name and its rows."""
     for name, layer in list(root.named_modules()):
         if parametrize.is_parametrized(layer, "weight"):
-            rows = layer.parametrizations.weight[0]  # type: ignore[union-attr,index]
+            rows = layer.parametrizations.weight[0]
             if isinstance(rows, TrainedRows):
                 yield name, layer, rows
 
