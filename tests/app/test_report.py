@@ -61,6 +61,9 @@ def test_any_runs_are_compared(tmp_path, monkeypatch, named):
     assert "(best)" not in page.read_text()
     with pytest.raises(Refused, match="run: d is not a folder"):
         report("", ["run=[a,d]"])
+    write_run(tmp_path / "e (1)", 1, seed=7)
+    report("", ["run='[a,e (1)]'"])
+    assert "seed=7" in page.read_text()
 
 
 def test_a_diverged_job_does_not_set_the_scale(tmp_path):

@@ -58,6 +58,8 @@ def explain_end(reason: str | None, config: Config, folder: RunFolder, step: int
         overrides = _higher_limits(str(reason), limits, step)
         return [f"It reached trainer.{reason}={limits[reason]}. To train on: {resume} {overrides}"]
     if reason == "early_stopping":
+        if step >= limits.get("max_steps", step + 1):
+            resume += f" {_higher_limits('max_steps', limits, step)}"
         return _explain_early_stop(config, folder, resume)
     cause = "A Timer callback" if reason == "max_time" else "The task or a callback"
     return [f"{cause} ended the run before it reached a limit. To train on, change that, then: {resume}"]

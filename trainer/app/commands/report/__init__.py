@@ -71,7 +71,9 @@ def _folders(value: object) -> list[Path]:
         if not runs_under(path):
             raise Refused(f"run: {value} holds no run. Name the folder of a run or of a sweep.")
         return [path]
-    if len(parts := name.split(",")) > 1:
+    # A list arrives as text if it is quoted, as one with spaces or parentheses in a name has to be.
+    listed = name[1:-1] if name.startswith("[") and name.endswith("]") else name
+    if len(parts := listed.split(",")) > 1:
         return _folders([part.strip() for part in parts if part.strip()])
     matches = [Path(os.path.abspath(match)) for match in sorted(glob.glob(name)) if os.path.isdir(match)]
     if found := [match for match in matches if runs_under(match)]:
