@@ -79,6 +79,10 @@ def test_a_run_resumes_and_its_exports_load_anywhere(project):
         project.checkpoint("on_merged")["state_dict"].keys() == project.checkpoint("run")["state_dict"].keys()
     )
 
+    project.run("command=export", "run=on_merged", "export.adapter=true")
+    second = peft.AutoPeftModelForCausalLM.from_pretrained(project.path / "on_merged/export")
+    torch.testing.assert_close(logits(second), logits(merged))
+
     text = project.run(*ON_BASE, "init_from=run", "+strategy=lora", *STILL, "hydra.run.dir=from_run").text
     assert "missing" not in text
     assert_same(project.checkpoint("from_run")["state_dict"], project.checkpoint("run")["state_dict"])

@@ -13,8 +13,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from trainer.app.build.task import model_of
+from trainer.app.build.transformers_names import as_transformers_loads
 from trainer.app.run.folder import read_json
 from trainer.app.run.resume import Source
+from trainer.blocks._common.layers import transformers_models
 from trainer.blocks.lora.adapter import is_adapter, load_adapter
 from trainer.blocks.qat.files import dequantized
 from trainer.chain import Block, Refused, Trait, base_weights, deferred, resolve
@@ -74,7 +76,7 @@ def load_initial_weights(task: Any, name: str, blocks: Sequence[Block] = (), see
     check_conversion_settings(weights.chain.get("settings", {}), task)
     checkpoint = {"chain": weights.chain, "state_dict": weights.tensors}
     with BaseReference().loading(checkpoint, task) if repeated else nullcontext():
-        match = _Match(weights.tensors, task)
+        match = _best_match(weights.tensors, task)
         task.load_state_dict(match.usable, strict=False)
     absent = [block for block in weights.converted_by if block not in {each.name for each in repeated}]
     if absent and match.unexpected:
@@ -120,7 +122,7 @@ def _load_initial_file(task: nn.Module, chain: dict[str, Any]) -> None:
             f"The checkpoint does not hold the frozen weights, but refers to those of init_from={name}, "
             "which no longer exists. Put it back."
         )
-    task.load_state_dict(_Match(_read(name).tensors, task).usable, strict=False)
+    task.load_state_dict(_best_match(_read(name).tensors, task).usable, strict=False)
     base_weights.note_initial_file(task, name)
 
 
@@ -164,6 +166,16 @@ class _Match:
         ):
             if keys:
                 log.warning(f"init_from: {len(keys)} {what}: {_abridged(keys, 40)}.")
+
+
+def _best_match(tensors: dict[str, Tensor], task: nn.Module) -> _Match:
+    """Matches the tensors as they are, or as transformers converts them if more of them fit that way."""
+    matches = [_Match(tensors, task)]
+    if matches[0].unexpected and matches[0].missing and not converted_by(task):
+        matches += [
+            _Match(as_transformers_loads(model, tensors), task) for _, model in transformers_models(task)
+        ]
+    return max(matches, key=lambda match: len(match.usable))
 
 
 def _memory_of(tensor: Tensor) -> int:

@@ -57,6 +57,9 @@ def origins(root: nn.Module, trained: Collection[Tensor]) -> dict[str, Origin]:
 
 def _named_models(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Yields the modules that may be pretrained, each with the name that it may have been loaded from."""
+    # This comes first, so that a weight which both have does not make two sources of one base.
+    if path := base_weights.initial_file(root):
+        yield path, root
     for _, model in transformers_models(root):
         yield model.name_or_path, model
     of_transformers = {part for _, model in transformers_models(root) for part in model.modules()}
@@ -65,8 +68,6 @@ def _named_models(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             yield str(name), module
         elif isinstance(timm_config := vars(module).get("pretrained_cfg"), dict):
             yield timm_config.get("hf_hub_id") or "", module
-    if path := base_weights.initial_file(root):
-        yield path, root
 
 
 def _frozen_rows(param: Tensor, root: nn.Module) -> np.ndarray:
