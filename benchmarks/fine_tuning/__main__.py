@@ -191,7 +191,7 @@ def main() -> int:
     options = parse()
     on_gpu = options.device == "cuda"
     rows = options.rows or (ROWS if on_gpu else ("head", "lora"))
-    shape = {} if options.offline or on_gpu else None
+    shape: dict[str, int] | None = {} if options.offline or on_gpu else None
     if options.toy or options.layers:
         shape = workload.TOY_SHAPE if options.toy else {"num_hidden_layers": options.layers}
     figures: list[Figure] = []

@@ -108,7 +108,7 @@ def sft_trainer(job: Job) -> None:
     import trl
 
     class Recorder(transformers.TrainerCallback):
-        def on_log(self, *_: Any, logs: Any = None, **__: Any) -> None:  # type: ignore[override]
+        def on_log(self, *_: Any, logs: Any = None, **__: Any) -> None:
             if "loss" in logs:
                 RESULT.end_step(logs["loss"])
 

@@ -52,11 +52,12 @@ def save_model(folder: Path, shape: dict[str, int] | None) -> None:
     transformers.logging.disable_progress_bar()
     if shape is None:
         tokenizer = transformers.AutoTokenizer.from_pretrained(HUB_MODEL)
-        model = transformers.AutoModelForCausalLM.from_pretrained(HUB_MODEL)
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(HUB_MODEL)
     else:
         tokenizer = _own_tokenizer()
         torch.manual_seed(0)
-        config = transformers.LlamaConfig(**{**_ITS_SHAPE, **shape}, pad_token_id=0, eos_token_id=2)
+        sizes: dict[str, Any] = {**_ITS_SHAPE, **shape}
+        config = transformers.LlamaConfig(**sizes, pad_token_id=0, eos_token_id=2)
         model = transformers.LlamaForCausalLM(config).bfloat16()
     tokenizer.chat_template = _TEMPLATE
     tokenizer.save_pretrained(folder)

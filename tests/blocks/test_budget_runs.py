@@ -95,7 +95,7 @@ def test_each_step_is_within_the_budget_as_batches_grow(caplog):
 def test_a_budget_that_cannot_be_met_is_refused_before_the_first_step():
     task = Task(residual_stack())
     before = snapshot(task.model)
-    with pytest.raises(Refused, match=r"budget=1KiB cannot be met: the smallest budget .* is [\d.]+KiB"):
+    with pytest.raises(Refused, match=r"budget=1KiB\) cannot be met: the smallest budget .* is [\d.]+KiB"):
         fit(task, batches_of(ROWS), [Recompute(budget="1KiB")])
     assert_same(snapshot(task.model), before)
 

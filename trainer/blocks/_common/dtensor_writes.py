@@ -66,9 +66,11 @@ def _call(
         return first if name == "set_" else None
     if function == _SET_GRAD:
         return function(first, None if args[1] is None else _distributed_like(first, args[1], "grad"))
-    if function is torch.tensor:
-        # It reads its arguments' memory, as when Lightning's grad_norm collects the norms.
-        return _call_unsharded(function, args, kwargs)
+    if name == "__float__":
+        # torch.tensor, with which Lightning's grad_norm collects the norms, asks with DTensor's dispatch off.
+        keys, excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+        with excluded(keys.Python, False), excluded(keys.PythonTLSSnapshot, False):
+            return _call_unsharded(function, args, kwargs)
     targets = _targets(name, args, kwargs, first)
     # Through a gathered copy, each rank's gradient would reach the shards without being averaged.
     needs_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in tensors if not _is_plain(t))

@@ -232,6 +232,9 @@ def _copy_optimizer(
     memo.update({id(module): module for module in site.module.modules()})
     # Process groups cannot be copied, and a server updates its weights without the other ranks.
     memo[id(site.ranks)] = Ranks(site.ranks.rank)
+    if isinstance(own := getattr(optimizer, "site", None), Site):
+        # A site leads to the whole Trainer.
+        memo[id(own)] = Site(site.module, site.device, memo[id(site.ranks)], copies)
     result = object.__new__(type(optimizer))
     for key, value in vars(optimizer).items():
         if key not in ("step", "state"):

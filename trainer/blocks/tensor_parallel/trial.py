@@ -272,8 +272,8 @@ def _sandbox(root: nn.Module, device: torch.device) -> Iterator[Callable[[], dic
         for module, original in saved.items():
             vars(module).clear()
             vars(module).update(original)
-        for wrapper, before in bypassed.items():
-            wrapper.bypassed = before
+        for wrapper, was_bypassed in bypassed.items():
+            wrapper.bypassed = was_bypassed
 
 
 def _fp32_copy(buffer: Tensor | None, device: torch.device) -> Tensor | None:

@@ -38,7 +38,7 @@ def make_loadable(checkpoint: State, keep_objects: bool) -> None:
 def allow_configs() -> None:
     """Lets a user's own program load the configs that we save with ``weights_only=True``."""
     if not on_command_line():
-        torch.serialization.add_safe_globals([DictConfig, ListConfig, Any])  # type: ignore[list-item]
+        torch.serialization.add_safe_globals([DictConfig, ListConfig, Any])
 
 
 def _saved(value: Any, keep_objects: bool) -> Any:

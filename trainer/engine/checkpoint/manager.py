@@ -58,7 +58,8 @@ class CheckpointManager:
 
     def candidates(self) -> list[Location]:
         """Returns the checkpoints that exist, in the order in which a resume tries them."""
-        paths = self.last, atomic.previous_of(self.last), *self.numbered().values(), self.best
+        previous = atomic.previous_of(self.last)  # type: ignore[type-var]
+        paths = self.last, previous, *self.numbered().values(), self.best
         return [path for path in paths if path.exists()]
 
     def newest_intact(self) -> Location:
