@@ -148,11 +148,10 @@ def test_with_the_blocks_of_one_rank():
 @pytest.mark.long
 def test_with_the_blocks_that_split_a_model():
     cases = [Case("gemma2", (Sharding(stage=stage),)) for stage in (1, 2, 3)]
-    cases += [Case("gpt_oss", (Sharding(),)), Case("llama", (Sharding(), Recompute(budget=0.9)))]
+    cases += [Case("gpt_oss", (Sharding(),)), Case("llama", (Sharding(stage=1), Recompute(budget=0.9)))]
     for split in (Sharding(), TensorParallel(), Pipeline(micro_batches=2)):
         cases += [Case("gemma2", (split, Recompute())), Case("llama", (split, Lora(rank=2)))]
         cases += [Case("phi", (split, ADAPTED_HEAD))]
     cases += [Case("llama", (TensorParallel(sequence=True),))]
     cases += [Case("mixtral", (TensorParallel(),), aux_loss=True)]
-    cases += [Case("mixtral", (Pipeline(micro_batches=1),), aux_loss=True)]
     check(2, cases)

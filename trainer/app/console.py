@@ -36,6 +36,10 @@ def _show_only_warnings(*names: str) -> None:
         library.propagate = True
 
 
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
+
+
 class _ConsoleHandler(logging.Handler):
     """Prints records without breaking the progress bar, and holds them until there is a log file."""
 
@@ -78,6 +82,9 @@ def start_logging(rank: int = 0) -> None:
         "pytorch_lightning", "lightning_fabric", "hydra", "httpx", "httpx2", "huggingface_hub"
     )
     _show_only_warnings("aiobotocore", "botocore")
+    # transformers imports torchao wherever it is installed, which reports on kernels that we do not use.
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).addFilter(_is_error)
     # It sets up its loggers when the user's code imports it.
     register_post_import_hook(
         lambda _: _show_only_warnings("lightning", "lightning.pytorch", "lightning.fabric"), "lightning"

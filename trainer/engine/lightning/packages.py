@@ -82,8 +82,9 @@ def adapt(value: T, other: object) -> T:
 def extend(value: Any, cls: type[T]) -> T:
     """Gives ``value``, an object that Lightning has built, our subclass ``cls``. Returns ``value``."""
     name, value.__class__ = type(value).__name__, class_like(cls, value)
-    # The profiler names its rows after the loops' classes.
-    type(value).__name__ = name
+    if not _package_defining(cls):
+        # The profiler names its rows after the loops' classes.
+        type(value).__name__ = name
     return value
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from trainer.blocks.recompute.planner.operations import as_bytes
+from trainer.chain.audience import for_reader
 
 Load = Callable[[], UntypedStorage]
 
@@ -57,11 +58,9 @@ class Disk:
                     weakref.finalize(self, self.file.close)
                 self._transfer(self.file.write, start, host)
             except OSError as error:
-                raise OSError(
-                    error.errno,
-                    f"recompute cannot write activations to {self.folder}: {error.strerror}. "
-                    "Make room there, or name another folder in strategy.recompute.scratch",
-                ) from None
+                cause = f"recompute cannot write activations to {self.folder}: {error.strerror}."
+                fix = for_reader("Make room there, or name another folder in strategy.recompute.scratch")
+                raise OSError(error.errno, f"{cause} {fix}") from None
             self.end += size
         return lambda: self._read(start, size).to(device).untyped_storage()
 
