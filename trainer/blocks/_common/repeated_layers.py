@@ -37,6 +37,9 @@ def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def _search(parent: nn.Module, composite: bool) -> dict[str, nn.Module]:
+    if "base_layer" in parent._modules:
+        # peft's wrapper of one layer holds its two matrices in containers of the same class.
+        return {}
     children = [
         (name, child) for name, child in _children(parent) if next(child.parameters(), None) is not None
     ]
