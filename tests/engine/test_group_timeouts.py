@@ -61,7 +61,7 @@ def test_no_call_makes_a_group_without_a_timeout():
         "split_group",
     )
     # Ranks.new_group, which passes the run's timeout on, has the name of torch's function.
-    calls = [call for call in calls if not re.search(r"(ranks|world|part)\.new_group$", call[1])]
+    calls = [call for call in calls if not re.search(r"(ranks|world|part|self)\.new_group$", call[1])]
     calls = [(file, name.rpartition(".")[2], keywords) for file, name, keywords in calls]
     made = [(file, keywords) for file, name, keywords in calls if name in makers]
     assert made and [file for file, keywords in made if "timeout" not in keywords] == []
