@@ -49,8 +49,7 @@ class Placement:
         self.placeholders[param] = nn.Parameter(meta, param.requires_grad)
         param.grad = None
         if not deferred.is_deferred(param):
-            local = dtensor.local(param)
-            local.data = local.data.new_empty(0)
+            _allocate(param, (0,))
 
     def _replace(self, replacements: Mapping[Tensor, Tensor]) -> None:
         for owner in self.site.module.modules():
@@ -93,10 +92,19 @@ class Placement:
         for original, placeholder in self.placeholders.items():
             original.requires_grad_(placeholder.requires_grad)
         for name, owner in self.owners.items() if fetch else ():
-            local = dtensor.local(self.originals[name])
             if owner != self.ranks.rank:
-                local.data = local.data.new_empty(self.local_shapes[name])
-            self._broadcast(local, owner)
+                _allocate(self.originals[name], self.local_shapes[name])
+            self._broadcast(dtensor.local(self.originals[name]), owner)
+
+
+def _allocate(param: Tensor, shape: Sequence[int]) -> None:
+    """Gives this rank's part of ``param`` new memory of that shape."""
+    empty = dtensor.local(param).new_empty(shape)
+    if dtensor.is_distributed(param):
+        # local() returns an alias, so assigning its data would leave the DTensor as it was.
+        dtensor.replace_local(param, empty)
+    else:
+        param.data = empty
 
 
 def _dense(grad: Tensor) -> Tensor:
