@@ -61,7 +61,15 @@ def larger_sets():
         yield tuple(sorted(grown))
 
 
+def are_neighbours(names):
+    """Whether a pair is among those that CI has time for. They give each block four partners."""
+    first, second = map(sorted(BLOCKS).index, names)
+    return min(second - first, first + len(BLOCKS) - second) <= 2
+
+
 PAIRS = tuple(combinations(sorted(BLOCKS), 2))
+QUICK_PAIRS = tuple(filter(are_neighbours, PAIRS))
+OTHER_PAIRS = tuple(names for names in PAIRS if names not in QUICK_PAIRS)
 LARGER_SETS = tuple(dict.fromkeys(names for names in larger_sets() if len(names) > 2))
 
 
@@ -74,7 +82,9 @@ class Layer(nn.Module):
         self.inner = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Tanh(), nn.Dropout(0.1))
 
     def forward(self, x):
-        Layer.calls[int(torch.compiler.is_compiling())] += 1
+        # A block may study the model without gradients before a refusal.
+        if torch.is_grad_enabled():
+            Layer.calls[int(torch.compiler.is_compiling())] += 1
         return x + self.inner(x)
 
 
@@ -149,7 +159,12 @@ def examine_all(sets):
 
 @pytest.fixture(scope="module")
 def pairs():
-    return on_ranks(2, examine_all, PAIRS)
+    return on_ranks(2, examine_all, QUICK_PAIRS)
+
+
+@pytest.fixture(scope="module")
+def other_pairs():
+    return on_ranks(2, examine_all, OTHER_PAIRS)
 
 
 @pytest.fixture(scope="module")
@@ -157,9 +172,15 @@ def larger():
     return on_ranks(2, examine_all, LARGER_SETS)
 
 
-@pytest.mark.parametrize("names", PAIRS, ids="+".join)
+@pytest.mark.parametrize("names", QUICK_PAIRS, ids="+".join)
 def test_a_pair_trains_with_both_blocks_acting_or_is_refused_by_name(pairs, names):
     assert_trained_or_refused(pairs, names)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("names", OTHER_PAIRS, ids="+".join)
+def test_every_other_pair_trains_with_both_blocks_acting_or_is_refused_by_name(other_pairs, names):
+    assert_trained_or_refused(other_pairs, names)
 
 
 @pytest.mark.long
