@@ -24,7 +24,7 @@ from tests.blocks.harness import (
 from tests.processes import on_ranks
 from trainer import Refused
 from trainer.blocks import BLOCKS
-from trainer.chain import Context, Pace, Runtime, resolve
+from trainer.chain import Context, Pace, Phase, Runtime, resolve
 from trainer.chain.chain import HOOKS
 from trainer.chain.resolve import OptimizerFacts
 
@@ -74,17 +74,19 @@ LARGER_SETS = tuple(dict.fromkeys(names for names in larger_sets() if len(names)
 
 
 class Layer(nn.Module):
-    calls = torch.zeros(2)
-    """As Python, and inside a graph. A compiler would take each value of an int for a new case."""
+    eager_calls = 0
+    compiled_calls = torch.zeros(())
+    """A compiler would take each value of an int for a new case."""
 
     def __init__(self):
         super().__init__()
         self.inner = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Tanh(), nn.Dropout(0.1))
 
     def forward(self, x):
-        # A block may study the model without gradients before a refusal.
-        if torch.is_grad_enabled():
-            Layer.calls[int(torch.compiler.is_compiling())] += 1
+        if torch.compiler.is_compiling():
+            Layer.compiled_calls.add_(1)
+        else:
+            Layer.eager_calls += 1
         return x + self.inner(x)
 
 
@@ -114,7 +116,8 @@ def spying(cls, idle):
 def run(names, rule):
     torch.manual_seed(0)
     task, idle = Steep(nn.Sequential(Layer(), Layer()), OPTIMIZERS[rule]), set()
-    Layer.calls.zero_()
+    Layer.eager_calls = 0
+    Layer.compiled_calls.zero_()
     patches = [spying(BLOCKS[name], idle) for name in names]
     for patch in patches:
         patch.start()
@@ -122,7 +125,7 @@ def run(names, rule):
     try:
         trainer = fit(task, regression_batches(8, width=WIDTH, seed=100 + replica(blocks)), blocks, [0])
     except Refused as refusal:
-        return {"refusal": refusal.problems, "calls": Layer.calls.sum().item()}
+        return {"refusal": refusal.problems, "batches": len(task.history)}
     finally:
         mock.patch.stopall()
     return {
@@ -130,7 +133,7 @@ def run(names, rule):
         "evaluated": task.evaluated[-1],
         # How often a waiting worker asks for its turn varies.
         "bytes": trainer.strategy.chain.pace is not Pace.FREE and trainer.strategy.ranks.bytes_sent,
-        "calls": Layer.calls.tolist(),
+        "calls": [Layer.eager_calls, Layer.compiled_calls.item()],
         "idle": idle,
         "chain": trainer.strategy.chain.plan.names,
     }
@@ -194,7 +197,7 @@ def assert_trained_or_refused(results, names):
     clashes = [pair for pair in combinations(names, 2) if not allowed(pair)]
     if clashes:
         assert first == second
-        assert first["calls"] == 0
+        assert first["batches"] == 0
         for one, other in clashes:
             # A block that splits the model takes both ranks. tests/parallel has more for such pairs.
             lacks_ranks = not problems((one, other), rule_for((one, other)), world_size=None)
@@ -203,7 +206,10 @@ def assert_trained_or_refused(results, names):
         return
     assert sorted(first["chain"]) == list(names)
     assert first["idle"] == set()
-    assert first["effects"] == dict.fromkeys(names, True)
+    # A block that splits the model leaves one replica here, so an exchange has nothing to act on.
+    one_replica = resolve([BLOCKS[name]() for name in names]).model_parallel_size > 1
+    acting = [name for name in names if not (one_replica and Phase.EXCHANGE in BLOCKS[name].claims)]
+    assert [name for name in acting if not first["effects"][name]] == []
     assert all(weight.isfinite().all() for weight in first["weights"].values())
     for key in ("weights", "evaluated"):
         assert_same(second[key], first[key])

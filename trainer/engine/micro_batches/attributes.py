@@ -139,7 +139,9 @@ def leaving_no_trace(module: pl.LightningModule, device: torch.device) -> Iterat
         random_state.restore()
         for snapshot in snapshots:
             snapshot.restore()
-        for part, name, buffer, value in buffers:
-            if buffer.shape == value.shape:
-                buffer.data.copy_(value)
-            setattr(part, name, buffer)
+        # A block that watches the step through a function mode must not take this for a use of the buffers.
+        with torch._C.DisableTorchFunction():
+            for part, name, buffer, value in buffers:
+                if buffer.shape == value.shape:
+                    buffer.data.copy_(value)
+                setattr(part, name, buffer)
