@@ -16,6 +16,7 @@ from trainer.blocks._common.arguments import is_plain_object
 from trainer.blocks.recompute.contents import MAX_ITEMS, Contents
 from trainer.blocks.recompute.inputs import copy_with_strides
 from trainer.chain import randomness
+from trainer.chain.distributed.dtensor import local
 
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 # The dicts in which a module keeps its tensors, its children and its forward hooks.
@@ -145,7 +146,7 @@ class Snapshot:
         )
         for position, param in enumerate(self.params):
             if position not in self.profile.written_params:
-                self.sums[id(param)] = self.copies.pop(id(param))[1].sum()
+                self.sums[id(param)] = local(self.copies.pop(id(param))[1]).sum()
 
     def _confirm_equal(self, tensor: Tensor, copy: Tensor) -> bool:
         """Whether a buffer equals its copy. The host does not wait for the device.
@@ -211,8 +212,9 @@ def _version(tensor: Tensor) -> int:
 
 
 def _equal(tensor: Tensor, copy: Tensor) -> bool:
-    return tensor.layout == torch.strided and torch.equal(tensor, copy)
+    # On DTensors this would all-reduce over every rank, and other stages of a pipeline would not join.
+    return tensor.layout == torch.strided and torch.equal(local(tensor), local(copy))
 
 
 def _sum_differs(param: Tensor, before: Tensor) -> bool:
-    return bool(before.isfinite()) and not torch.equal(copy_with_strides(param.detach()).sum(), before)
+    return bool(before.isfinite()) and not torch.equal(copy_with_strides(local(param).detach()).sum(), before)
