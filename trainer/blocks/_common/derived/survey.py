@@ -49,6 +49,9 @@ class Derived:
         }
         """The tensors whose kind only their values can tell, by name, with their modules."""
         for name, weight in site.weights.items():
+            if weight.is_meta:
+                # Another stage of a pipeline holds it.
+                continue
             # Older implementations of spectral norm keep their vectors as frozen parameters.
             if not weight.requires_grad and is_inexact(weight) and is_vector(weight):
                 self.owners[name] = site.module.get_submodule(name.rpartition(".")[0])
