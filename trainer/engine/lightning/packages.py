@@ -61,7 +61,8 @@ def _class_for_lightning(cls: type) -> type:
 
 
 def _new_for_lightning(cls: type) -> Any:
-    return object.__new__(_class_for_lightning(cls))
+    adapted: Any = _class_for_lightning(cls)
+    return adapted.__new__(adapted)
 
 
 def _original_class(value: object) -> type:
