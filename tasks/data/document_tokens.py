@@ -36,7 +36,7 @@ class _LeftOut:
 
 
 @dataclass
-class _Tally:
+class _Counts:
     """What has been read from a source so far."""
 
     documents: int = 0
@@ -83,41 +83,41 @@ class DocumentReader:
         return Corpus(name, mapped, dtype, mapped.size // dtype.itemsize, facts["digest"]), facts["documents"]
 
     def _write(self, key: str, name: str, files: list[Path], output: IO[bytes]) -> Metadata:
-        hasher, tally, last_line = hashlib.sha256(), _Tally(), time.monotonic()
-        documents = chain.from_iterable(self._documents(key, file, tally) for file in files)
+        hasher, counts, last_line = hashlib.sha256(), _Counts(), time.monotonic()
+        documents = chain.from_iterable(self._documents(key, file, counts) for file in files)
         try:
             for tokens in tokenize(documents, self.vocabulary):
                 hasher.update(tokens.data)
                 output.write(tokens.data)
                 if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-                    log.info(f"{key}: tokenized {tally.documents:,} documents of {name} so far.")
+                    log.info(f"{key}: tokenized {counts.documents:,} documents of {name} so far.")
                     last_line = time.monotonic()
         except BrokenRecord as error:
             raise ValueError(f"{error} data.skip_broken=true leaves such rows out.") from None
-        if not tally.documents:
-            cause = tally.broken.first or "Name files with text in them."
+        if not counts.documents:
+            cause = counts.broken.first or "Name files with text in them."
             raise ValueError(f"{key}: {name} holds no document. {cause}")
-        left_out = {"empty": vars(tally.empty), "broken": vars(tally.broken)}
-        return {"digest": hasher.hexdigest(), "documents": tally.documents, **left_out}
+        left_out = {"empty": vars(counts.empty), "broken": vars(counts.broken)}
+        return {"digest": hasher.hexdigest(), "documents": counts.documents, **left_out}
 
-    def _documents(self, key: str, file: Path, tally: _Tally) -> Iterator[Document]:
+    def _documents(self, key: str, file: Path, counts: _Counts) -> Iterator[Document]:
         texts: Iterable[tuple[Document, Record | Path]]
         if file_format(key, file, self.options.encoding) is None:
             pieces = read_text(key, file, self.options.encoding)
             start = list(islice(pieces, 2))
             texts = [(chain(start, pieces) if len(start) == 2 else "".join(start), file)]
         else:
-            texts = self._rows(key, file, tally)
+            texts = self._rows(key, file, counts)
         for text, origin in texts:
             if isinstance(text, str) and not text.strip():
-                tally.empty.add(origin.place if isinstance(origin, Record) else origin)
+                counts.empty.add(origin.place if isinstance(origin, Record) else origin)
             else:
-                tally.documents += 1
+                counts.documents += 1
                 yield text
 
-    def _rows(self, key: str, file: Path, tally: _Tally) -> Iterator[tuple[str, Record]]:
+    def _rows(self, key: str, file: Path, counts: _Counts) -> Iterator[tuple[str, Record]]:
         column = self.text_column
-        on_broken = tally.broken.add if self.skip_broken else None
+        on_broken = counts.broken.add if self.skip_broken else None
         for record in read_records(key, file, [column], self.options, on_broken):
             text = record.values.get(column)
             if text is None and normalize_name(column) in map(normalize_name, record.names):
