@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.soak import start
 from trainer.chain import Refused
-from trainer.engine.checkpoint.safetensors_writer import write_model
+from trainer.engine.checkpoint.files.safetensors_writer import write_model
 
 LAYOUTS = ["sharding", "lora,sharding", "tensor_parallel,sharding", "tensor_parallel,pipeline"]
 LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "vocab_size": 32000}

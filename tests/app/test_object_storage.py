@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 
 from tests.app.running import Project
 from tests.object_store import BUCKET, serving
-from trainer.engine.checkpoint import transfer
+from trainer.engine.checkpoint.files import transfer
+from trainer.engine.checkpoint.files.remote import StorageError, location
 from trainer.engine.checkpoint.io import SafeCheckpointIO, find_damage
-from trainer.engine.checkpoint.remote import StorageError, location
 
 STEPS = ["trainer.max_steps=4", "checkpoint.every_n_steps=2", "checkpoint.keep=1"]
 SHARDED = ["+strategy=[sharding,ema]", "trainer.devices=2"]

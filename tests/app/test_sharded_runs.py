@@ -16,7 +16,7 @@ from tests.app.running import Project
 from tests.processes import on_ranks
 from trainer import Refused
 from trainer.chain.distributed.group import Ranks
-from trainer.engine.checkpoint import atomic
+from trainer.engine.checkpoint.files import atomic
 from trainer.engine.checkpoint.io import SafeCheckpointIO, find_damage
 from trainer.engine.checkpoint.manager import CheckpointManager
 from trainer.engine.checkpoint.sharded import folder_format

@@ -70,7 +70,7 @@ def test_no_detour_leads_to_the_standard_library_or_our_internals(in_place):
         f"{__name__}.Path.unlink",
         f"{OWN}.__globals__.get",
         "trainer.app.cli.os.mkdir",
-        "trainer.engine.checkpoint.atomic.write_text",
+        "trainer.engine.checkpoint.files.atomic.write_text",
         "hydra.utils.instantiate",
         "this",
     ]

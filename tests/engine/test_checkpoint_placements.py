@@ -18,8 +18,8 @@ from trainer import Refused
 from trainer.chain import Phase, Runtime
 from trainer.chain.distributed.group import Ranks
 from trainer.chain.distributed.mesh import Mesh
-from trainer.engine.checkpoint import own_state
 from trainer.engine.checkpoint.io import FORMAT_VERSION, SafeCheckpointIO, peek
+from trainer.engine.checkpoint.ranks import restore
 from trainer.engine.checkpoint.sharded.lazy_tensor import read_like
 from trainer.engine.checkpoint.sharded.parts import prepare_rank_files
 from trainer.engine.checkpoint.sharded.save import write_folder
@@ -104,7 +104,7 @@ def load_rank_state(states, saved_mesh, mesh, rank):
     chain = mock.Mock(runtimes={"noting": mock.Mock(spec=Runtime)})
     chain.site.weights = {}
     chain.site.mesh.shape, chain.site.world = mesh, Ranks(rank, torch.Size(mesh.values()).numel())
-    own_state.load_rank_state(chain, [{"noting": state} for state in states], saved_mesh)
+    restore.load_rank_state(chain, [{"noting": state} for state in states], saved_mesh)
     return [call.args[0] for call in chain.runtimes["noting"].load_rank_state_dict.call_args_list]
 
 

@@ -15,7 +15,7 @@ from trainer.chain import Block, Pace, Phase, Runtime
 from trainer.chain.distributed import dtensor
 from trainer.engine.boundary import BoundaryCallback
 from trainer.engine.checkpoint.io import peek
-from trainer.engine.checkpoint.parameter_names import members, reorder
+from trainer.engine.checkpoint.optimizers.parameter_names import members, reorder
 
 
 def permuted(items, seed):

@@ -23,11 +23,11 @@ from tests.processes import on_ranks
 from trainer import ChainStrategy
 from trainer.blocks import Dgc, Ema, LocalSgd
 from trainer.chain.distributed.group import Ranks
-from trainer.engine.checkpoint import rank_states
 from trainer.engine.checkpoint.async_writer import AsyncWriter
 from trainer.engine.checkpoint.io import CheckpointNotWritten, SafeCheckpointIO
-from trainer.engine.checkpoint.rank_states import gather_for_checkpoint
-from trainer.engine.checkpoint.state_means import mean_of, mean_over_ranks
+from trainer.engine.checkpoint.ranks import gather
+from trainer.engine.checkpoint.ranks.gather import gather_for_checkpoint
+from trainer.engine.checkpoint.ranks.means import mean_of, mean_over_ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -138,7 +138,7 @@ def awkward_state(seed):
 
 
 def gather_awkward(folder):
-    ranks, rank_states._CHUNK_BYTES = own_ranks(), 4096
+    ranks, gather._CHUNK_BYTES = own_ranks(), 4096
     for seed in range(0, 30, 3):
         states = gather_for_checkpoint(awkward_state(seed + rank()), ranks, str(folder / "last.ckpt"))
         if rank() != 0:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from trainer.engine.checkpoint.async_writer import AsyncWriter
-from trainer.engine.checkpoint.snapshot import size_of, snapshot
+from trainer.engine.checkpoint.memory.snapshot import size_of, snapshot
 
 PLENTY = 1 << 40
 
@@ -72,7 +72,7 @@ def test_copies_from_a_gpu_take_turns_in_one_pinned_buffer_of_their_exact_size(m
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
     monkeypatch.setattr(torch.cuda, "check_error", lambda code: None)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
-    monkeypatch.setattr("trainer.engine.checkpoint.snapshot._gpus", lambda tensors: {"a GPU"})
+    monkeypatch.setattr("trainer.engine.checkpoint.memory.snapshot._gpus", lambda tensors: {"a GPU"})
     # There is room for one copy, of which the host counts the pinned buffer as used.
     writer, seen = AsyncWriter(lambda: (1 << 27) + 70_000 - sum(pinned.values())), []
 

@@ -19,12 +19,12 @@ from trainer.chain.chain import Chain
 from trainer.chain.errors import Problems
 from trainer.chain.optimizers import facts_of, move_state_to_parameters, rule_of
 from trainer.engine.boundary import BoundaryCallback
-from trainer.engine.checkpoint.scheduler_handover import retarget_schedulers
 from trainer.engine.distributed.process_strategy import ProcessStrategy
 from trainer.engine.lightning.internals import clips_itself
 from trainer.engine.lightning.packages import adapt, class_like
 from trainer.engine.micro_batches.sample import sample_step
 from trainer.engine.precision import ChainPrecision
+from trainer.engine.scheduler_handover import retarget_schedulers
 
 
 def start_chain(

@@ -24,9 +24,9 @@ from trainer.chain.conversion import convert, converted_by
 from trainer.engine.checkpoint.base_reference import BaseReference
 from trainer.engine.checkpoint.contents import check_conversion_settings
 from trainer.engine.checkpoint.deferred_state import defer, open_safetensors
+from trainer.engine.checkpoint.files.remote import Location, location
+from trainer.engine.checkpoint.files.safetensors_writer import INDEX_FILE, SINGLE_FILE
 from trainer.engine.checkpoint.io import find_damage, peek
-from trainer.engine.checkpoint.remote import Location, location
-from trainer.engine.checkpoint.safetensors_writer import INDEX_FILE, SINGLE_FILE
 
 log = logging.getLogger("trainer")
 

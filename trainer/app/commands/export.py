@@ -17,8 +17,8 @@ from trainer.blocks._common.sizes import parse_bytes
 from trainer.blocks.lora.adapter import save_adapter
 from trainer.blocks.qat import files as quantized
 from trainer.chain import Refused, deferred
-from trainer.engine.checkpoint import atomic
-from trainer.engine.checkpoint.safetensors_writer import INDEX_FILE, SINGLE_FILE, write_model
+from trainer.engine.checkpoint.files import atomic
+from trainer.engine.checkpoint.files.safetensors_writer import INDEX_FILE, SINGLE_FILE, write_model
 
 log = logging.getLogger("trainer")
 

@@ -29,8 +29,8 @@ from trainer.app.run.resume import AUTO, Source, check_config_changes, differenc
 from trainer.chain import Refused
 from trainer.engine.callbacks import signals
 from trainer.engine.callbacks.progress import format_metrics
-from trainer.engine.checkpoint.remote import StorageError, location
-from trainer.engine.checkpoint.transfer import holds_checkpoint
+from trainer.engine.checkpoint.files.remote import StorageError, location
+from trainer.engine.checkpoint.files.transfer import holds_checkpoint
 from trainer.engine.distributed.network import shared_interface
 
 log = logging.getLogger("trainer")

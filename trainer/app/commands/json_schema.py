@@ -13,7 +13,7 @@ from trainer.app.config.overrides import key_of
 from trainer.app.config.schema import COMMANDS, SECTIONS, Config, Settings
 from trainer.blocks import CHOICES
 from trainer.chain import Refused
-from trainer.engine.checkpoint import atomic
+from trainer.engine.checkpoint.files import atomic
 from trainer.engine.param_groups import ParamGroup
 
 log = logging.getLogger("trainer")

@@ -15,7 +15,7 @@ from trainer.app.commands.trained_run import TrainedRun
 from trainer.app.config import targets
 from trainer.chain import Refused
 from trainer.engine.callbacks.metrics_csv import as_cell
-from trainer.engine.checkpoint import atomic
+from trainer.engine.checkpoint.files import atomic
 
 log = logging.getLogger("trainer")
 

@@ -42,7 +42,7 @@ from trainer.engine.callbacks.throughput import Throughput
 from trainer.engine.callbacks.timeline import Timeline
 from trainer.engine.callbacks.token_counter import TokenCounter
 from trainer.engine.checkpoint.async_writer import AsyncWriter
-from trainer.engine.checkpoint.remote import for_lightning, location
+from trainer.engine.checkpoint.files.remote import for_lightning, location
 from trainer.engine.lightning.packages import in_either
 from trainer.engine.lightning.supervision import leave_signals_alone
 

@@ -17,8 +17,8 @@ from trainer.app.launch.ranks import RankContext
 from trainer.app.launch.topology import JoinedEnvironment
 from trainer.app.run.folder import RunFolder
 from trainer.chain import Block, Refused, Split, Trait, deferred
+from trainer.engine.checkpoint.files.remote import Location, for_lightning
 from trainer.engine.checkpoint.io import peek
-from trainer.engine.checkpoint.remote import Location, for_lightning
 from trainer.engine.export import EvaluationStrategy
 from trainer.engine.lightning.supervision import leave_signals_alone
 

@@ -17,7 +17,7 @@ from trainer.app.launch.topology import plan_topology
 from trainer.app.run.folder import RunFolder
 from trainer.app.run.resume import Source, differences
 from trainer.chain import Refused
-from trainer.engine.checkpoint.remote import Location
+from trainer.engine.checkpoint.files.remote import Location
 
 log = logging.getLogger("trainer")
 

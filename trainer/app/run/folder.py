@@ -20,9 +20,9 @@ from trainer.app.config.saved import SavedConfig, calls_resolver, escaped, strin
 from trainer.app.config.start_folder import start_folder
 from trainer.app.config.yaml_files import read_text
 from trainer.chain import Refused
-from trainer.engine.checkpoint import atomic
-from trainer.engine.checkpoint.remote import Location, location
-from trainer.engine.checkpoint.transfer import holds_checkpoint
+from trainer.engine.checkpoint.files import atomic
+from trainer.engine.checkpoint.files.remote import Location, location
+from trainer.engine.checkpoint.files.transfer import holds_checkpoint
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningDataModule

@@ -22,8 +22,8 @@ from trainer.chain import Refused
 from trainer.engine.callbacks.progress import Meter, total_steps
 from trainer.engine.callbacks.supervisor import Supervisor
 from trainer.engine.callbacks.throughput import Throughput
-from trainer.engine.checkpoint import atomic
-from trainer.engine.checkpoint.remote import Location
+from trainer.engine.checkpoint.files import atomic
+from trainer.engine.checkpoint.files.remote import Location
 from trainer.engine.checkpoint.serialize import plain
 from trainer.engine.strategy import ChainStrategy
 

@@ -14,8 +14,8 @@ from trainer.app.config.schema import COMMANDS_ON_A_RUN, Config
 from trainer.app.run.folder import RunFolder
 from trainer.chain import Refused
 from trainer.chain.errors import Problems, suggest
-from trainer.engine.checkpoint.remote import Location, RemotePath, location
-from trainer.engine.checkpoint.transfer import holds_checkpoint
+from trainer.engine.checkpoint.files.remote import Location, RemotePath, location
+from trainer.engine.checkpoint.files.transfer import holds_checkpoint
 
 AUTO = "auto"
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.engine.checkpoint import atomic
+from trainer.engine.checkpoint.files import atomic
 
 Row = dict[str, str]
 

@@ -21,10 +21,10 @@ from trainer.engine.callbacks.divergence import DivergenceWatch, PendingLoss, is
 from trainer.engine.callbacks.metrics_logger import MetricsLogger
 from trainer.engine.callbacks.signals import Stopped, StopRequests
 from trainer.engine.checkpoint.async_writer import AsyncWriter
+from trainer.engine.checkpoint.files.remote import Location, for_lightning, location
 from trainer.engine.checkpoint.io import CheckpointNotWritten
 from trainer.engine.checkpoint.manager import Best, CheckpointManager, best_of
 from trainer.engine.checkpoint.policy import DEFAULT_MONITOR, CheckpointPolicy, monitored
-from trainer.engine.checkpoint.remote import Location, for_lightning, location
 from trainer.engine.data.fingerprint import digest
 from trainer.engine.lightning.supervision import agree, validation_metrics
 from trainer.engine.strategy import ChainStrategy

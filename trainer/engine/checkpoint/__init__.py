@@ -1,5 +1,6 @@
 """What a checkpoint holds, and how it is written, kept and read.
 
-``contents`` decides what is saved and restores it. ``io`` writes and reads single files, and ``sharded``
-folders. ``manager`` keeps a run's last, best and numbered checkpoints.
+``contents`` decides what is saved and restores it, with the help of ``optimizers`` and ``ranks``. ``io`` is
+Lightning's plugin, which writes and reads a single file, and ``sharded`` does the same for a folder. Both
+build on ``files``. ``manager`` keeps a run's last, best and numbered checkpoints.
 """

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from trainer.engine.checkpoint import snapshot
+from trainer.engine.checkpoint.memory import snapshot
 
 T = TypeVar("T")
 Task = Callable[[], object]

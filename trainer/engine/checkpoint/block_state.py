@@ -12,7 +12,7 @@ from trainer.chain.distributed import dtensor
 from trainer.chain.errors import Problems
 from trainer.chain.runtime import State, overrides
 from trainer.chain.trees import merge_into
-from trainer.engine.checkpoint.own_state import load_rank_state as load_rank_state
+from trainer.engine.checkpoint.ranks.restore import load_rank_state as load_rank_state
 from trainer.engine.checkpoint.sharded.load import by_name, held_part
 from trainer.engine.data.fingerprint import digest
 

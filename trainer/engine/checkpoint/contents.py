@@ -19,11 +19,12 @@ from trainer.chain.errors import Problems
 from trainer.chain.optimizer_modes import STATE_KEY
 from trainer.chain.runtime import State
 from trainer.chain.trees import map_leaves
-from trainer.engine.checkpoint import block_state, optimizer_state
+from trainer.engine.checkpoint import block_state
 from trainer.engine.checkpoint.base_reference import BaseReference
-from trainer.engine.checkpoint.parameter_names import members
-from trainer.engine.checkpoint.rank_states import gather_for_checkpoint
-from trainer.engine.checkpoint.replica_states import ReplicaStates
+from trainer.engine.checkpoint.optimizers import optimizer_state
+from trainer.engine.checkpoint.optimizers.parameter_names import members
+from trainer.engine.checkpoint.ranks.gather import gather_for_checkpoint
+from trainer.engine.checkpoint.ranks.replicas import ReplicaStates
 from trainer.engine.checkpoint.sharded.load import by_name, for_optimizers, load_weights
 from trainer.engine.checkpoint.versions import FORMAT_VERSION
 

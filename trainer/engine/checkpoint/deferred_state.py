@@ -13,8 +13,8 @@ from trainer.chain import Refused, deferred
 from trainer.chain.distributed.group import Ranks
 from trainer.chain.runtime import State
 from trainer.chain.trees import Keys, map_leaves
-from trainer.engine.checkpoint import torch_file
-from trainer.engine.checkpoint.remote import Location
+from trainer.engine.checkpoint.files import torch_file
+from trainer.engine.checkpoint.files.remote import Location
 from trainer.engine.checkpoint.sharded.lazy_tensor import LazyTensor
 
 

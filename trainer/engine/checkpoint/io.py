@@ -6,11 +6,15 @@ from typing import IO, Any, cast
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from trainer.chain import Refused
-from trainer.engine.checkpoint import atomic, torch_file, transfer
-from trainer.engine.checkpoint.remote import Location, RemotePath, location
+from trainer.engine.checkpoint.files import atomic, torch_file, transfer
+from trainer.engine.checkpoint.files.remote import Location, RemotePath, location
+from trainer.engine.checkpoint.files.torch_file import (
+    CheckpointNotWritten,
+    copy_to_memory,
+    save_with_checksums,
+)
 from trainer.engine.checkpoint.sharded.lazy_tensor import read_unsharded
 from trainer.engine.checkpoint.sharded.load import peek_folder
-from trainer.engine.checkpoint.torch_file import CheckpointNotWritten, copy_to_memory, save_with_checksums
 from trainer.engine.checkpoint.versions import FORMAT_VERSION
 
 __all__ = [

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from trainer.chain import Refused
-from trainer.engine.checkpoint import atomic, transfer
+from trainer.engine.checkpoint.files import atomic, transfer
+from trainer.engine.checkpoint.files.remote import Location
 from trainer.engine.checkpoint.io import find_damage, peek
-from trainer.engine.checkpoint.remote import Location
 
 log = logging.getLogger("trainer")
 

@@ -23,8 +23,8 @@ from trainer.chain.errors import Problems, suggest
 from trainer.chain.resolve import mesh_problems
 from trainer.engine.checkpoint import deferred_state
 from trainer.engine.checkpoint.async_writer import AsyncWriter
+from trainer.engine.checkpoint.files.remote import location
 from trainer.engine.checkpoint.io import CheckpointNotWritten, SafeCheckpointIO, is_web_address
-from trainer.engine.checkpoint.remote import location
 from trainer.engine.checkpoint.sharded.load import open_folder, parameters_hidden
 from trainer.engine.distributed.buffers import broadcast_named
 from trainer.engine.distributed.network import choose_gloo_interface

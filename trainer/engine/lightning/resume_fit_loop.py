@@ -16,7 +16,7 @@ from trainer.chain import randomness
 from trainer.chain.distributed.mesh import DATA_AXES
 from trainer.chain.seeds import derive
 from trainer.engine.boundary import BoundaryCallback
-from trainer.engine.checkpoint.remote import location
+from trainer.engine.checkpoint.files.remote import location
 from trainer.engine.data.base import ResumableLoader
 from trainer.engine.lightning import results
 from trainer.engine.lightning.host import LoopHost, ResumeHooks, host_of

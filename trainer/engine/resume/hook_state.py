@@ -9,7 +9,7 @@ from pytorch_lightning.callbacks import Checkpoint, Timer
 
 from trainer.chain.runtime import State
 from trainer.engine.boundary import BoundaryCallback
-from trainer.engine.checkpoint.optimizer_state import hyperparameters
+from trainer.engine.checkpoint.optimizers.optimizer_state import hyperparameters
 from trainer.engine.data.fingerprint import digest
 from trainer.engine.lightning.internals import callbacks_of, method_disabled
 from trainer.engine.lightning.packages import in_either, is_overridden

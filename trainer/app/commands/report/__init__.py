@@ -14,7 +14,7 @@ from trainer.app.console import format_table
 from trainer.app.run.folder import RunFolder, runs_under
 from trainer.chain import Refused
 from trainer.chain.errors import suggest
-from trainer.engine.checkpoint import atomic
+from trainer.engine.checkpoint.files import atomic
 
 log = logging.getLogger("trainer")
 

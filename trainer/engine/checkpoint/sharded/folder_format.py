@@ -18,8 +18,8 @@ from torch import Tensor
 
 from trainer.chain import Refused
 from trainer.chain.distributed.group import Ranks
-from trainer.engine.checkpoint.manifest import INDEX, META_FILE, BadManifest, Manifest
-from trainer.engine.checkpoint.remote import MANIFEST, Location, RemotePath, StorageError
+from trainer.engine.checkpoint.files.manifest import INDEX, META_FILE, BadManifest, Manifest
+from trainer.engine.checkpoint.files.remote import MANIFEST, Location, RemotePath, StorageError
 from trainer.engine.checkpoint.sharded.remote_files import RemoteFiles
 
 _READ_BYTES = 1 << 22

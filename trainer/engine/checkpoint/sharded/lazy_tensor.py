@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trainer.chain.distributed import dtensor
 from trainer.chain.trees import Keys, map_leaves
-from trainer.engine.checkpoint.remote import Location
+from trainer.engine.checkpoint.files.remote import Location
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

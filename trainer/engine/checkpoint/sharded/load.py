@@ -12,10 +12,10 @@ from trainer.chain import Refused, Site
 from trainer.chain.distributed.group import Ranks
 from trainer.chain.runtime import State
 from trainer.chain.trees import Keys, map_leaves
-from trainer.engine.checkpoint import torch_file
-from trainer.engine.checkpoint.manifest import META_FILE, BadManifest, Manifest
-from trainer.engine.checkpoint.parameter_names import members, names_by_index
-from trainer.engine.checkpoint.remote import Location, RemotePath
+from trainer.engine.checkpoint.files import torch_file
+from trainer.engine.checkpoint.files.manifest import META_FILE, BadManifest, Manifest
+from trainer.engine.checkpoint.files.remote import Location, RemotePath
+from trainer.engine.checkpoint.optimizers.parameter_names import members, names_by_index
 from trainer.engine.checkpoint.sharded.lazy_tensor import (
     LazyTensor,
     TensorReader,

@@ -12,8 +12,8 @@ from trainer.chain.distributed import dtensor
 from trainer.chain.distributed.group import Ranks
 from trainer.chain.runtime import State
 from trainer.chain.trees import Keys, flatten, map_leaves, merge_into
-from trainer.engine.checkpoint.parameter_names import names_by_index
-from trainer.engine.checkpoint.remote import Location, location
+from trainer.engine.checkpoint.files.remote import Location, location
+from trainer.engine.checkpoint.optimizers.parameter_names import names_by_index
 from trainer.engine.checkpoint.sharded.lazy_tensor import reference
 
 Names = list[dict[Any, str]]

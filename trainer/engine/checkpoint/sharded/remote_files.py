@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.distributed.checkpoint.filesystem import FileSystem
 
-from trainer.engine.checkpoint.remote import RemotePath, copy_file
+from trainer.engine.checkpoint.files.remote import RemotePath, copy_file
 
 
 class RemoteFiles(FileSystem):

@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 from trainer.chain import Refused
 from trainer.chain.distributed.group import Ranks
 from trainer.chain.runtime import State
-from trainer.engine.checkpoint import atomic, transfer
-from trainer.engine.checkpoint.manifest import META_FILE, Manifest, new_version
-from trainer.engine.checkpoint.remote import MANIFEST, Location, RemotePath, StorageError
+from trainer.engine.checkpoint.files import atomic, transfer
+from trainer.engine.checkpoint.files.manifest import META_FILE, Manifest, new_version
+from trainer.engine.checkpoint.files.remote import MANIFEST, Location, RemotePath, StorageError
+from trainer.engine.checkpoint.files.torch_file import CheckpointNotWritten, save_with_checksums
 from trainer.engine.checkpoint.sharded import folder_format
 from trainer.engine.checkpoint.sharded.parts import prepare_rank_files as prepare_rank_files
 from trainer.engine.checkpoint.sharded.remote_files import RemoteFiles
-from trainer.engine.checkpoint.torch_file import CheckpointNotWritten, save_with_checksums
 
 T = TypeVar("T")
 

@@ -16,9 +16,9 @@ from torch import Tensor
 from trainer.chain.distributed.group import Ranks
 from trainer.chain.runtime import State
 from trainer.chain.trees import map_leaves
-from trainer.engine.checkpoint import spool
-from trainer.engine.checkpoint.storages import Packed, Packing, Unpacking, is_plain
-from trainer.engine.checkpoint.torch_file import CheckpointNotWritten
+from trainer.engine.checkpoint.files.torch_file import CheckpointNotWritten
+from trainer.engine.checkpoint.memory import spool
+from trainer.engine.checkpoint.memory.storages import Packed, Packing, Unpacking, is_plain
 
 _CPU = torch.device("cpu")
 _CHUNK_BYTES = 1 << 22

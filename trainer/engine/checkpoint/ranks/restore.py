@@ -14,9 +14,9 @@ from trainer.chain.distributed import dtensor
 from trainer.chain.distributed.mesh import DATA_AXES
 from trainer.chain.runtime import State
 from trainer.chain.trees import Keys, flatten, map_leaves
+from trainer.engine.checkpoint.files.torch_file import copy_to_memory
 from trainer.engine.checkpoint.sharded.lazy_tensor import LazyTensor, read_like
 from trainer.engine.checkpoint.sharded.load import held_part, weight_name
-from trainer.engine.checkpoint.torch_file import copy_to_memory
 
 
 def model_axes(mesh_shape: Mapping[str, int]) -> list[tuple[str, int]]:

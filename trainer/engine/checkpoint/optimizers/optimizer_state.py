@@ -12,11 +12,17 @@ from torch.optim import Optimizer
 from trainer.chain import Refused
 from trainer.chain.optimizers import rule_of
 from trainer.chain.runtime import State
-from trainer.engine.checkpoint import scheduler_state
-from trainer.engine.checkpoint.parameter_names import Groups, depends_on_order, members, reorder, same_members
-from trainer.engine.checkpoint.scheduler_handover import retarget_schedulers as retarget_schedulers
+from trainer.engine.checkpoint.optimizers import scheduler_state
+from trainer.engine.checkpoint.optimizers.parameter_names import (
+    Groups,
+    depends_on_order,
+    members,
+    reorder,
+    same_members,
+)
 from trainer.engine.checkpoint.serialize import plain
 from trainer.engine.data.fingerprint import digest
+from trainer.engine.scheduler_handover import retarget_schedulers as retarget_schedulers
 
 # Schedulers and torch put these in a parameter group, so a change to them is not reported to the user.
 _UNREPORTED_KEYS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "param_names")

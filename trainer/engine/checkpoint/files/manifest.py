@@ -9,7 +9,7 @@ import re
 import uuid
 from typing import NamedTuple
 
-from trainer.engine.checkpoint.remote import MANIFEST, Location
+from trainer.engine.checkpoint.files.remote import MANIFEST, Location
 
 META_FILE = "meta.pt"
 INDEX = ".metadata"

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trainer.chain.distributed.group import Ranks
 from trainer.chain.trees import Keys, flatten, map_leaves
-from trainer.engine.checkpoint import spool
+from trainer.engine.checkpoint.memory import spool
 
 
 class _TensorSpec(NamedTuple):

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from trainer.engine.checkpoint.remote import RemotePath
+from trainer.engine.checkpoint.files.remote import RemotePath
 
 AnyPath = TypeVar("AnyPath", Path, RemotePath)
 

@@ -12,8 +12,9 @@ import torch
 
 from trainer.chain import Refused
 from trainer.chain.trees import Keys, map_leaves
-from trainer.engine.checkpoint import spool, versions
-from trainer.engine.checkpoint.remote import Location, RemotePath, StorageError, on_disk
+from trainer.engine.checkpoint import versions
+from trainer.engine.checkpoint.files.remote import Location, RemotePath, StorageError, on_disk
+from trainer.engine.checkpoint.memory import spool
 
 _RELEASE_EVERY_BYTES = 1 << 20
 _MAX_REPEATED_VALUES = 10_000_000

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from trainer.chain.distributed import dtensor
 from trainer.chain.trees import flatten
-from trainer.engine.checkpoint.spool import is_spooled
-from trainer.engine.checkpoint.storages import Packing, Unpacking, is_plain
+from trainer.engine.checkpoint.memory.spool import is_spooled
+from trainer.engine.checkpoint.memory.storages import Packing, Unpacking, is_plain
 
 T = TypeVar("T")
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from trainer.engine.checkpoint import atomic
-from trainer.engine.checkpoint.manifest import VERSION, BadManifest, Manifest, new_version
-from trainer.engine.checkpoint.remote import MANIFEST, Location, RemotePath, Stream, copy_file
+from trainer.engine.checkpoint.files import atomic
+from trainer.engine.checkpoint.files.manifest import VERSION, BadManifest, Manifest, new_version
+from trainer.engine.checkpoint.files.remote import MANIFEST, Location, RemotePath, Stream, copy_file
 
 
 def holds_checkpoint(folder: Location) -> bool:

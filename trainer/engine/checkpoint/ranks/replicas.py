@@ -15,12 +15,12 @@ from trainer.chain.chain import Chain
 from trainer.chain.distributed import dtensor
 from trainer.chain.runtime import State
 from trainer.chain.trees import flatten, map_leaves
-from trainer.engine.checkpoint.own_state import same_replica_layout
-from trainer.engine.checkpoint.parameter_names import Groups, reorder, same_members
-from trainer.engine.checkpoint.rank_states import gather_for_checkpoint
+from trainer.engine.checkpoint.files.torch_file import copy_to_memory
+from trainer.engine.checkpoint.optimizers.parameter_names import Groups, reorder, same_members
+from trainer.engine.checkpoint.ranks.gather import gather_for_checkpoint
+from trainer.engine.checkpoint.ranks.means import mean_of, mean_over_ranks
+from trainer.engine.checkpoint.ranks.restore import same_replica_layout
 from trainer.engine.checkpoint.sharded.load import by_name
-from trainer.engine.checkpoint.state_means import mean_of, mean_over_ranks
-from trainer.engine.checkpoint.torch_file import copy_to_memory
 from trainer.engine.data.fingerprint import digest
 
 

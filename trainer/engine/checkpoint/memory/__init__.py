@@ -1,0 +1,1 @@
+"""Where a checkpoint's tensors are held until they are written."""

@@ -1,0 +1,1 @@
+"""Restoring optimizers and learning rate schedulers, also under changed settings."""
