@@ -14,10 +14,10 @@ from ..batches import IGNORED
 from .files import PREDICT_KEY, abbreviate, list_folder, locate, read_blocks
 from .images.augmentation import Crop, Magnitude
 from .images.files import images_to_predict
+from .images.pixels import Images, Shape
 from .images.preprocessing import Preprocessing
 from .labelled import NUMBERS_AS_TEXT, Labelled
 from .labels import Samples, content_digest
-from .pixels import Images, Shape
 from .splits import Fraction
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

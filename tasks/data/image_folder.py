@@ -14,10 +14,18 @@ from .cache import Metadata, cached
 from .files import abbreviate, list_folder, walk
 from .images.augmentation import Crop, Magnitude
 from .images.files import ImageFiles, SkippingImages, images_to_predict
+from .images.pixels import (
+    BrokenImage,
+    Images,
+    MappedImages,
+    MappedImagesOfAnyShape,
+    Shape,
+    decode_image,
+    is_image,
+)
 from .images.preprocessing import Preprocessing
 from .labelled import NUMBERS_AS_TEXT, Labelled
 from .labels import Samples, content_digest
-from .pixels import BrokenImage, Images, MappedImages, MappedImagesOfAnyShape, Shape, decode_image, is_image
 from .splits import Fraction
 
 log = logging.getLogger(__name__)

@@ -15,12 +15,12 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..batches import IGNORED
 from .files import PREDICT_KEY
-from .label_sets import LabelSets, flag_of, warn_of_label_sets
 from .labelled import NUMBERS_AS_TEXT, Labelled
 from .labels import Samples, content_digest
-from .scores import DecimalMark, describe_scores, to_scores, warn_of_scores
+from .labels.scores import DecimalMark, describe_scores, to_scores, warn_of_scores
+from .labels.sets import LabelSets, flag_of, warn_of_label_sets
 from .splits import KEYS, Fraction
-from .text_rows import PlacedRow, RowReader
+from .tables import PlacedRow, RowReader
 from .vocabulary import Tokenized, load_vocabulary
 
 log = logging.getLogger(__name__)

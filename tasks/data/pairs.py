@@ -18,7 +18,7 @@ from .files import PREDICT_KEY, abbreviate
 from .labelled import NUMBERS_AS_TEXT
 from .labels import content_digest, split
 from .splits import KEYS, Fraction, Splits
-from .text_rows import RowReader
+from .tables import RowReader
 from .vocabulary import Pretrained, Tokenized, names_bytes
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ import csv
 import pytest
 import torch
 
+from tasks.data.images.pixels import as_array
 from tasks.data.images.preprocessing import Preprocessing
-from tasks.data.pixels import as_array
 from tasks.models.huggingface import image_classifier
 from tests.tasks.test_image_augmentation import Image, noise
 

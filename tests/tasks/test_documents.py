@@ -8,10 +8,10 @@ from collections import Counter
 import pytest
 import torch
 
-from tasks.data import cache, parallel_tokenizer
-from tasks.data.document_sources import Source, source_names
-from tasks.data.documents import Documents
-from tasks.data.mixture import Mixture
+from tasks.data import cache
+from tasks.data.documents import Documents, parallel_tokenizer
+from tasks.data.documents.mixture import Mixture
+from tasks.data.documents.sources import Source, source_names
 from tasks.language_model import LanguageModel
 from tasks.models.gpt import GPT
 
@@ -161,7 +161,7 @@ def test_the_cache_is_used_until_a_shard_changes(tmp_path, monkeypatch):
     write(tmp_path / "0.jsonl", ["one", "two"])
     first = ready(tmp_path)
     with monkeypatch.context() as patch:
-        patch.delattr("tasks.data.document_tokens.tokenize")
+        patch.delattr("tasks.data.documents.reader.tokenize")
         assert ready(tmp_path).fingerprint() == first.fingerprint()
     write(tmp_path / "1.jsonl", ["three"])
     changed = ready(tmp_path)

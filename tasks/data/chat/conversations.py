@@ -6,9 +6,9 @@ from collections.abc import Container
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ..columns import normalize_name
 from ..files import abbreviate
 from ..records import Record
+from ..records.columns import normalize_name
 
 Message = dict[str, Any]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...batches import IGNORED
 from ..files import PREDICT_KEY, abbreviate, locate, walk
-from ..pixels import BrokenImage, Images, as_array, decode_image, is_image
+from .pixels import BrokenImage, Images, as_array, decode_image, is_image
 from .preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from ...extras import require
-from ..pixels import Shape, as_array, as_fractions
 from .augmentation import Augmentation
+from .pixels import Shape, as_array, as_fractions
 from .processor import load_processor, mode_of
 
 # ImageNet's convention: the middle 224 pixels of 256.

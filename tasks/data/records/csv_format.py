@@ -4,9 +4,9 @@ import csv
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from ..columns import normalize_name
-from ..csv_header import LINES_SEARCHED, Header, possible_headers
 from ..decoding import read_text
+from .columns import normalize_name
+from .csv_header import LINES_SEARCHED, Header, possible_headers
 from .record import Record, Request
 
 

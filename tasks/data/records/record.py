@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..columns import Columns
-from ..csv_header import check_separator
 from ..decoding import check_encoding
 from ..files import abbreviate
+from .columns import Columns
+from .csv_header import check_separator
 
 
 class BrokenRecord(ValueError):

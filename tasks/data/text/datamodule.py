@@ -9,13 +9,13 @@ from pydantic import NonNegativeInt, PositiveInt, validate_call
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ..batches import IGNORED
-from .cache import digest
-from .corpus import Corpus, python_manual, read_corpus, text_files
-from .decoding import check_encoding
+from ...batches import IGNORED
+from ..cache import digest
+from ..corpus import Corpus, python_manual, read_corpus, text_files
+from ..decoding import check_encoding
+from ..splits import KEYS, Fraction, Splits
+from ..vocabulary import Tokenized, load_vocabulary
 from .record_warning import check_not_records
-from .splits import KEYS, Fraction, Splits
-from .vocabulary import Tokenized, load_vocabulary
 
 
 class Windows(Dataset):

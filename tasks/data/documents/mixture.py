@@ -7,7 +7,7 @@ from itertools import accumulate, chain, repeat
 import torch
 from torch.utils.data import Sampler
 
-from .splits import Shuffled
+from ..splits import Shuffled
 
 _BLOCK = 1 << 12
 

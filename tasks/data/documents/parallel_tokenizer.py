@@ -9,7 +9,7 @@ from itertools import chain
 
 import numpy as np
 
-from .vocabulary import Vocabulary
+from ..vocabulary import Vocabulary
 
 # A tokenizer holds a few hundred bytes for each character, so a thread gets about this many at a time.
 _CHUNK = 1 << 16

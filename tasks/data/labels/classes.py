@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from .files import abbreviate, natural_sort_key
+from ..files import abbreviate, natural_sort_key
 
 log = logging.getLogger(__name__)
 

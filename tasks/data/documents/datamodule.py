@@ -8,9 +8,16 @@ from typing import Any
 from pydantic import ConfigDict, NonNegativeInt, PositiveInt, validate_call
 from torch.utils.data import ConcatDataset, DataLoader
 
-from .cache import digest
-from .corpus import Corpus
-from .document_sources import (
+from ..cache import digest
+from ..corpus import Corpus
+from ..records import TextOptions, without_held_out
+from ..splits import KEYS, Fraction, Splits
+from ..text import Windows
+from ..vocabulary import Tokenized, load_vocabulary
+from .mixture import Mixture, windows_per_epoch
+from .parallel_tokenizer import end_token
+from .reader import DocumentReader
+from .sources import (
     Source,
     check_weights,
     default_name,
@@ -18,13 +25,6 @@ from .document_sources import (
     source_names,
     start_of_document,
 )
-from .document_tokens import DocumentReader
-from .mixture import Mixture, windows_per_epoch
-from .parallel_tokenizer import end_token
-from .records import TextOptions, without_held_out
-from .splits import KEYS, Fraction, Splits
-from .text import Windows
-from .vocabulary import Tokenized, load_vocabulary
 
 log = logging.getLogger(__name__)
 

@@ -9,14 +9,14 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from .cache import Metadata, cached
-from .columns import normalize_name
-from .corpus import Corpus
-from .decoding import read_text
-from .files import abbreviate
+from ..cache import Metadata, cached
+from ..corpus import Corpus
+from ..decoding import read_text
+from ..files import abbreviate
+from ..records import BrokenRecord, Record, TextOptions, file_format, read_records
+from ..records.columns import normalize_name
+from ..vocabulary import Vocabulary
 from .parallel_tokenizer import Document, tokenize
-from .records import BrokenRecord, Record, TextOptions, file_format, read_records
-from .vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from .columns import Columns, Row, is_flat_list, normalize_name
-from .files import abbreviate
+from ..files import abbreviate
+from ..records.columns import Columns, Row, is_flat_list, normalize_name
 
 # Objects become tuples of pairs, so that a repeated key is noticed. Numbers stay as they were written.
 _DECODER = json.JSONDecoder(

@@ -8,8 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from .files import abbreviate
-from .labels import Samples, normalize_label
+from ..files import abbreviate
+from .classes import Samples, normalize_label
 
 log = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from .columns import Columns
-from .csv_header import check_separator
-from .decoding import check_encoding
-from .files import abbreviate
-from .records import record_files, without_held_out
-from .splits import KEYS
-from .tables import has_no_lines, read_table
+from ..decoding import check_encoding
+from ..files import abbreviate
+from ..records import record_files, without_held_out
+from ..records.columns import Columns
+from ..records.csv_header import check_separator
+from ..splits import KEYS
+from .table import has_no_lines, read_table
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from typing import Annotated
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from .corpus import Corpus
-from .records import record_files
+from ..corpus import Corpus
+from ..records import record_files
 
 _TEXT_SUFFIXES = (".txt", ".text", ".md")
 _FILE_SUFFIXES = re.compile(r"(\.[A-Za-z][A-Za-z0-9]{1,6}){1,2}$")

@@ -4,10 +4,10 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from .chat.conversations import COLUMNS, BadConversation, conversation_of
-from .files import abbreviate
-from .records import TextOptions, file_format, read_records
-from .records.reader import format_by_name
+from ..chat.conversations import COLUMNS, BadConversation, conversation_of
+from ..files import abbreviate
+from ..records import TextOptions, file_format, read_records
+from ..records.reader import format_by_name
 
 log = logging.getLogger(__name__)
 

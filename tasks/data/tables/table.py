@@ -8,12 +8,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from .columns import Columns, Row, is_flat_list, normalize_name
-from .csv_header import find_header, missing_column_error, shape_without_header
-from .decoding import read_text
-from .files import COMPRESSED, abbreviate
+from ..decoding import read_text
+from ..files import COMPRESSED, abbreviate
+from ..records import file_format, read_records
+from ..records.columns import Columns, Row, is_flat_list, normalize_name
+from ..records.csv_header import find_header, missing_column_error, shape_without_header
 from .json_rows import json_rows
-from .records import file_format, read_records
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 
-from .files import abbreviate
-from .labels import Samples, find_names, normalize_label, to_targets
+from ..files import abbreviate
+from .classes import Samples, find_names, normalize_label, to_targets
 
 log = logging.getLogger(__name__)
 
