@@ -21,32 +21,39 @@ markdown_extensions:
 nav:
   - Start:
       - Overview: index.md
+      - install.md
       - tutorial.md
       - recipes.md
       - from-lightning.md
       - from-fleet.md
-  - Train and fine-tune:
+  - Fine-tune:
       - fine-tuning.md
-      - pretraining.md
-      - tasks.md
       - chat-data.md
       - lora.md
-      - config.md
-      - commands.md
+      - tasks.md
+      - images.md
+  - Train well and fast:
+      - pretraining.md
+      - optimizers.md
+      - ema.md
+      - precision.md
+      - compile.md
       - sweeps.md
+  - Use the result:
+      - commands.md
+      - compression.md
+      - run-folder.md
   - Fit a larger model:
       - large-models.md
       - planning.md
       - memory.md
       - sharding.md
       - parallelism.md
-  - Train faster:
-      - performance.md
-      - compile.md
-      - gpu.md
   - Use many machines:
       - cluster.md
       - slow-links.md
+      - asynchronous.md
+      - gpu.md
   - Resume:
       - resume.md
       - object-storage.md
@@ -55,8 +62,11 @@ nav:
       - python-api.md
       - own-block.md
       - architecture.md
-  - Reference:
+  - Look something up:
       - reference.md
+      - config.md
+      - data.md
       - blocks.md
       - compatibility.md
+      - performance.md
       - public-api.md

@@ -19,21 +19,22 @@ Generated from the blocks' declarations by `python -m docs.make_compatibility`. 
 A set of blocks runs if each pair in it does, over an optimizer that they all accept. Anything else is
 refused before the first step. The order in which blocks are listed never matters.
 
-## Pairs
+This page is for default settings. Two cases depend on the settings:
 
-A cell names the optimizers that the pair needs, or says `any`. `sgd` includes momentum.
+- `sharding` runs with `dgc`, `fp16_allreduce` and `localsgd` once its `degree` makes
+  [several replicas](sharding.md#with-other-blocks), and with `diloco` once that has
+  [islands](slow-links.md#diloco).
+- `recompute` with a `budget` or `offload` [excludes more blocks](own-block.md#traits).
 
-{pairs}
+## Each block
 
-## Refusals
-
-{refusals}
-
-## What each block needs
-
-This is with default settings. Some settings need more: see [blocks.md](blocks.md).
+`sgd` includes momentum.
 
 {needs}
+
+## Why a pair is refused
+
+{refusals}
 """
 
 
@@ -43,21 +44,20 @@ def table(rows: Iterable[Iterable[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def runs(blocks: list[Block], rule: str) -> bool:
-    return not resolve(blocks, Context((OptimizerFacts(rule),))).problems
+def runs(block: Block, rule: str) -> bool:
+    return not resolve([block], Context((OptimizerFacts(rule),))).problems
 
 
-def optimizers(*blocks: Block) -> str:
-    if runs(list(blocks), "another"):
-        return "any"
-    return ", ".join(rule for rule in RULES if runs(list(blocks), rule)) or "**refused**"
+def optimizers(block: Block) -> str:
+    return "any" if runs(block, "another") else ", ".join(rule for rule in RULES if runs(block, rule))
 
 
-def needs(block: Block) -> list[str]:
+def row(block: Block, blocks: Iterable[Block]) -> list[str]:
     needs = block.requirements()
+    refused = [other for other in blocks if other is not block and resolve([block, other]).problems]
     return [
         f"`{block.name}`",
-        ", ".join(phase.value for phase in block.phases()),
+        ", ".join(f"`{other.name}`" for other in refused),
         optimizers(block),
         ", ".join(f"`{option}`" for option in needs.without_options),
         "no" if needs.automatic else "yes",
@@ -68,11 +68,10 @@ def needs(block: Block) -> list[str]:
 
 def render() -> str:
     blocks = resolve(cls() for cls in BLOCKS.values()).blocks
-    pairs = [[f"`{a.name}`", *("" if a is b else optimizers(a, b) for b in blocks)] for a in blocks]
     refusals = [f"- {problem}" for pair in combinations(blocks, 2) for problem in resolve(pair).problems]
     heads = [
         "Block",
-        "Phase",
+        "Refused with",
         "Optimizer",
         "Refused options",
         "Manual optimization",
@@ -80,9 +79,8 @@ def render() -> str:
         "Fewest processes",
     ]
     return TEMPLATE.format(
-        pairs=table([["", *(f"`{block.name}`" for block in blocks)], *pairs]),
         refusals="\n".join(refusals),
-        needs=table([heads, *map(needs, blocks)]),
+        needs=table([heads, *(row(block, blocks) for block in blocks)]),
     )
 
 

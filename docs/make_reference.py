@@ -22,7 +22,7 @@ INTRODUCTION = """\
 # Reference of keys
 
 Generated from the code and the config files by `python -m docs.make_reference`. Do not edit it by hand.
-[config.md](config.md) explains how keys are set. A default of `from_data` comes from the datamodule, and
+[config.md](config.md) explains how keys are set. A default of `from_data` comes from the data module, and
 one like `${...}` follows another key.
 """
 
@@ -52,7 +52,8 @@ def table(keys: Mapping[str, Key], otherwise: str = "") -> str:
     for name, key in keys.items():
         meaning, words = key.description or otherwise, words_in(key.schema)
         if any(word not in meaning for word in words):
-            meaning += f" One of {', '.join(f'`{word}`' for word in words)}."
+            listed = ", ".join(f"`{word}`" for word in words)
+            meaning += f" One of {listed}." if len(words) > 1 else f" It can be {listed}."
         if key.listed:
             rows.append(f"| `{name}` | {default_of(key)} | {cell(meaning.strip())} |\n")
     return "".join(["| Key | Default | Meaning |\n|---|---|---|\n", *rows]) if rows else "It has no keys.\n"
@@ -73,6 +74,8 @@ def render() -> str:
     )
     for name, block in sorted(CHOICES.items()):
         parts += [f"### `{name}`\n", f"{cell(summary_of(block))}\n", table(fields_of(block))]
+        if fixed := getattr(block, "fixed_on_resume", ()):
+            parts.append(f"A resumed run cannot change {', '.join(f'`{key}`' for key in fixed)}.\n")
     for group in TARGET_GROUPS:
         parts.append(f"## `{group}`\n")
         for name, choice in choices_of(loader, ROOT_CONFIG, group).items():
