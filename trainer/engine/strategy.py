@@ -15,12 +15,13 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from trainer.chain import Block, Pace, Refused, Site, Split, conversion, deferred, resolve
+from trainer.chain import Block, Pace, Refused, Site, Split, conversion, resolve
 from trainer.chain.asynchronous.exchange import AsyncChain
 from trainer.chain.chain import Chain
 from trainer.chain.optimizer_modes import OptimizerModes
 from trainer.chain.seeds import SharedGenerators
 from trainer.engine.block_arguments import blocks_from
+from trainer.engine.chain_lifetime import ChainLifetime
 from trainer.engine.checkpoint import contents, hyperparameters
 from trainer.engine.checkpoint.sharded.load import by_name, with_placeholders
 from trainer.engine.data import loaders
@@ -99,16 +100,17 @@ class ChainStrategy(ProcessStrategy):
         self._chain: Chain | None = None
         self._stepper: Stepper | None = None
         self._signals: DeferredSignals | None = None
-        self._as_read: dict[str, Any] | None = None
+        self._checkpoint_copy: dict[str, Any] | None = None
+        """What ``copy_for_second_load`` returned for the checkpoint that is being loaded."""
         self._evaluating = False
-        self._left_running = False
-        self._undo, self._evaluation = ExitStack(), ExitStack()
+        self._evaluation = ExitStack()
+        self._lifetime = ChainLifetime()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy keeps the settings and the blocks' state, but nothing that only a running call uses."""
         running = ("_chain", "_stepper", "_signals", "_callback_state", "resume_state")
-        stacks = {"_undo": ExitStack(), "_evaluation": ExitStack()}
-        return {**super().__getstate__(), **dict.fromkeys(running), **stacks}
+        fresh = {"_lifetime": ChainLifetime(), "_evaluation": ExitStack()}
+        return {**super().__getstate__(), **dict.fromkeys(running), **fresh}
 
     @property
     def chain(self) -> Chain:
@@ -146,8 +148,10 @@ class ChainStrategy(ProcessStrategy):
 
     def setup_distributed(self) -> None:
         super().setup_distributed()
-        self.build_mesh(resolve(self.blocks))
-        trainer, self.checkpoints.pending, self._as_read = self._module.trainer, None, None
+        plan = resolve(self.blocks)
+        self.build_mesh(plan)
+        trainer = self._module.trainer
+        self.checkpoints.pending = self._checkpoint_copy = None
         extend_loops(trainer, self)
         # After a fit, a checkpoint still needs that fit's seed.
         if (self.blocks or self.exact_resume) and (self._fitting or self.checkpoints.fit is None):
@@ -157,7 +161,7 @@ class ChainStrategy(ProcessStrategy):
             if self.validate_every_n_steps is not None:
                 # EarlyStopping and ModelCheckpoint then act after each validation, and not each epoch.
                 trainer.check_val_every_n_epoch = None
-            if resolve(self.blocks).pace is Pace.FREE and self.world_size > 1:
+            if plan.pace is Pace.FREE and self.world_size > 1:
                 make_async(trainer)
             elif self.exact_resume:
                 make_exact(trainer)
@@ -173,12 +177,8 @@ class ChainStrategy(ProcessStrategy):
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
         module, fitting = self._module, self._fitting
-        if deferred.applies_to(module) and self._chain is not None:
-            if fitting or not self._left_running or self.checkpoints.pending is not None:
-                raise Refused(
-                    "This module is never whole, so after its first Trainer call it can only be evaluated as "
-                    "it is. Build a new one."
-                )
+        needs_new_chain = fitting or self.checkpoints.pending is not None
+        if self._chain is not None and self._lifetime.reuses_chain(module, needs_new_chain):
             return
         self.convert_module()
         self.checkpoints.base.forget_changed(module)
@@ -190,12 +190,13 @@ class ChainStrategy(ProcessStrategy):
         weights, generators = dict(module.named_parameters()), SharedGenerators(self.seed)
         site = Site(module, self.root_device, self.ranks, weights, mesh=self.mesh, generators=generators)
         site = replace(site, saved_states=self._saved_block_states)
-        self._undo.callback(self.checkpoints.base.watch, module)
-        self._chain = chain = start_chain(self, site, self.blocks, self.exact_resume, self._undo)
+        undo = self._lifetime.undo
+        undo.callback(self.checkpoints.base.watch, module)
+        self._chain = chain = start_chain(self, site, self.blocks, self.exact_resume, undo)
         if self.mesh.splits_model:
-            self._undo.enter_context(results.metrics_synchronized_over(self.ranks, trainer))
+            undo.enter_context(results.metrics_synchronized_over(self.ranks, trainer))
         self.checkpoints.start(chain, fitting)
-        self._undo.callback(self.checkpoints.base.forget_changed, module)
+        undo.callback(self.checkpoints.base.forget_changed, module)
         if fitting:
             self._start_fit(trainer, chain)
 
@@ -205,9 +206,8 @@ class ChainStrategy(ProcessStrategy):
     def _start_fit(self, trainer: pl.Trainer, chain: Chain) -> None:
         chain.precision.begin_compute()
         self.start_ddp(chain, self.is_stock, self.exact_resume)
-        self._stepper = (StockStepper if self.is_stock else Stepper)(
-            self, chain, self._batch_share, self.batch_weights
-        )
+        stepper = StockStepper if self.is_stock else Stepper
+        self._stepper = stepper(self, chain, self._batch_share, self.batch_weights)
         chain.precision.end_compute()
         if not self.is_stock:
             self._signals = DeferredSignals(trainer)
@@ -220,24 +220,19 @@ class ChainStrategy(ProcessStrategy):
 
     def teardown(self) -> None:
         self.end_evaluation()
-        fitted, self._stepper, self._signals = self._stepper is not None, None, None
-        if deferred.applies_to(self._module):
-            # The ranks cannot gather the weights for the next Trainer call, so they keep their parts.
-            self._left_running = True
-            if internals.was_interrupted(self._module):
-                self.close()
+        fitted = self._stepper is not None
+        self._stepper = self._signals = None
+        if self._lifetime.leave_running(self._module):
             return
         # After a failure the other ranks may be gone, so nothing can be gathered from them.
         lost = (self.spawns or self.splits_weights) and internals.was_interrupted(self._module)
         with self.checkpoints.retaining(self.chain, self.spawns) if fitted and not lost else nullcontext():
-            self._undo.close()
+            self._lifetime.undo.close()
         super().teardown()
 
     def close(self) -> None:
-        """Stops the blocks of a module that is never whole, which keep running between Trainer calls."""
-        if self._left_running:
-            self._left_running = False
-            self._undo.close()
+        """Stops the blocks of a deferred module, which keep running between Trainer calls."""
+        self._lifetime.close()
 
     def before_spawning(self) -> None:
         # The ranks send their weights back to this process, whose module needs the same parameters.
@@ -283,11 +278,9 @@ class ChainStrategy(ProcessStrategy):
     def backward(
         self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
     ) -> Tensor:
-        with (
-            nullcontext(closure_loss)
-            if self._stepper is None
-            else self._stepper.backward(closure_loss) as loss
-        ):
+        if self._stepper is None:
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
+        with self._stepper.backward(closure_loss) as loss:
             return super().backward(loss, optimizer, *args, **kwargs)
 
     def optimizer_step(
@@ -406,7 +399,7 @@ class ChainStrategy(ProcessStrategy):
         self.convert_module()
         checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
         if self.exact_resume and self._fitting:
-            self._as_read = copy_for_second_load(checkpoint, self._module)
+            self._checkpoint_copy = copy_for_second_load(checkpoint, self._module)
         return checkpoint
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
@@ -431,9 +424,9 @@ class ChainStrategy(ProcessStrategy):
             contents.load_blocks(self.chain, checkpoint, fitting=True)
 
     def load_optimizer_state_dict(self, checkpoint: Any) -> None:
-        as_read, self._as_read = self._as_read, None
+        checkpoint_copy, self._checkpoint_copy = self._checkpoint_copy, None
         if self.resume_state is not None:
-            self.resume_state.load(checkpoint, as_read)
+            self.resume_state.load(checkpoint, checkpoint_copy)
         self.checkpoints.load_optimizers(checkpoint, self.is_stock)
 
 

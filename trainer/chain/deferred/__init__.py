@@ -146,7 +146,8 @@ class _DeferAllocations(TorchFunctionMode):
 def mark(module: nn.Module) -> None:
     """Declares that no process may hold all of ``module``, the LightningModule, also after a run.
 
-    Its blocks then keep running from one Trainer call to the next, until ``ChainStrategy.close``.
+    Such a module is called deferred. Its blocks keep running from one Trainer call to the next, until
+    ``ChainStrategy.close``.
     """
     setattr(module, _MARK, True)
 

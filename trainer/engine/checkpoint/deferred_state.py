@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer.chain import Refused, deferred
 from trainer.chain.distributed.group import Ranks
@@ -16,6 +16,7 @@ from trainer.chain.trees import Keys, map_leaves
 from trainer.engine.checkpoint.files import torch_file
 from trainer.engine.checkpoint.files.remote import Location
 from trainer.engine.checkpoint.sharded.lazy_tensor import LazyTensor
+from trainer.engine.checkpoint.sharded.load import open_folder
 
 
 def open_safetensors(path: str | Path) -> dict[str, Tensor]:
@@ -41,11 +42,18 @@ def _read_safetensor(path: Path, version: tuple[int, int], name: str, start: int
         return file.get_tensor(name).view(-1)[start:stop].clone()
 
 
-def open_file(path: Location, ranks: Ranks, weights_only: bool) -> State:
-    """Verifies a checkpoint file, and returns it with the weights and their state still memory-mapped.
+def open_checkpoint(path: Location, ranks: Ranks, weights_only: bool, module: nn.Module) -> State:
+    """Verifies a checkpoint file or folder, and returns it with deferred weights. All ranks call this."""
+    if path.is_dir():
+        checkpoint = open_folder(path, ranks, weights_only, module, splits_weights=True)
+    else:
+        checkpoint = _open_file(path, ranks, weights_only)
+    checkpoint["state_dict"] = defer(checkpoint["state_dict"])
+    return checkpoint
 
-    All ranks call this. A rank then touches only the part that it copies into its own shards.
-    """
+
+def _open_file(path: Location, ranks: Ranks, weights_only: bool) -> State:
+    """Leaves the weights and their state memory-mapped, so that a rank touches only its own shards."""
     if damage := ranks.broadcast_object(torch_file.find_damage(path) if ranks.rank == 0 else None):
         raise Refused(f"{path} is damaged: {damage}. Resume from an earlier checkpoint.")
     checkpoint = torch_file.peek(path, weights_only)

@@ -302,16 +302,11 @@ class ProcessStrategy(DDPStrategy):
             return super().load_checkpoint(checkpoint_path, weights_only)
         module, path, safe = self.lightning_module, location(checkpoint_path), weights_only is not False
         assert module is not None
-        defers = deferred.applies_to(module)
-        if not (path.is_dir() or (defers and path.is_file())):
-            return super().load_checkpoint(checkpoint_path, weights_only)
+        if deferred.applies_to(module) and path.exists():
+            return deferred_state.open_checkpoint(path, self.world, safe, module)
         if path.is_dir():
-            checkpoint = open_folder(path, self.world, safe, module, self.splits_weights or defers)
-        else:
-            checkpoint = deferred_state.open_file(path, self.world, safe)
-        if defers:
-            checkpoint["state_dict"] = deferred_state.defer(checkpoint["state_dict"])
-        return checkpoint
+            return open_folder(path, self.world, safe, module, self.splits_weights)
+        return super().load_checkpoint(checkpoint_path, weights_only)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         writer = self.writer if self.writer is not None and self.writer.defers else None
