@@ -5,6 +5,8 @@ import errno
 import functools
 import os
 import resource
+import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -156,6 +158,32 @@ def test_a_config_as_hyper_parameters_loads_safely(exact, tmp_path):
     assert torch.load(path, weights_only=True)["hyper_parameters"] == plain
     assert run.fit(path).trainer.global_step == 8
     assert Configured.load_from_checkpoint(path).hparams.width == 8
+
+
+LOAD_IN_A_NEW_PROCESS = """
+import sys
+
+import torch
+from omegaconf import DictConfig
+
+import trainer.app.commands.train
+
+assert DictConfig not in torch.serialization.get_safe_globals()
+
+from tests.engine.kit import Net
+from trainer import ChainStrategy
+
+ChainStrategy().connect(Net())
+assert isinstance(torch.load(sys.argv[1], weights_only=True)["hyper_parameters"], DictConfig)
+"""
+
+
+def test_the_command_line_allows_no_configs_but_a_strategy_in_its_process_does(tmp_path):
+    run = Run(module=lambda: Configured(OmegaConf.create(CONFIG)))
+    run.fit(max_steps=1).trainer.save_checkpoint(path := tmp_path / "last.ckpt")
+    command = [sys.executable, "-c", LOAD_IN_A_NEW_PROCESS, path]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 class Mode(enum.Enum):

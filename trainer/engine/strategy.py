@@ -144,6 +144,7 @@ class ChainStrategy(ProcessStrategy):
         super().connect(model)
         data = internals.data_of(model)
         packages.common_package({"the module": model, "the data": data})
+        # The call at import did nothing if the command line was the first to import this module.
         hyperparameters.allow_configs()
 
     def setup_distributed(self) -> None:

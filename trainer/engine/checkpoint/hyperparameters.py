@@ -1,4 +1,7 @@
-"""Saves a module's hyper-parameters so that ``torch.load`` can read them with ``weights_only=True``."""
+"""Saves a module's hyper-parameters so that ``torch.load`` can read them with ``weights_only=True``.
+
+Only this module below ``trainer.app`` imports OmegaConf. docs/architecture.md gives the reason.
+"""
 
 import inspect
 import re
@@ -32,27 +35,28 @@ def make_loadable(checkpoint: State, keep_objects: bool) -> None:
                 # Given any name in place of a class, Lightning makes an AttributeDict.
                 checkpoint[f"{prefix}hparams_type"] = "AttributeDict"
         else:
-            checkpoint[key] = _saved(checkpoint[key], keep_objects)
+            checkpoint[key] = _to_save(checkpoint[key], keep_objects)
 
 
 def allow_configs() -> None:
-    """Lets a user's own program load the configs that we save with ``weights_only=True``."""
+    """Adds to torch's safe globals what a saved config names, unless the command line is the caller."""
     if not on_command_line():
+        # Any is the default of the constructors' type arguments.
         torch.serialization.add_safe_globals([DictConfig, ListConfig, Any])
 
 
-def _saved(value: Any, keep_objects: bool) -> Any:
+def _to_save(value: Any, keep_objects: bool) -> Any:
     if OmegaConf.is_config(value):
-        return _saved_config(value, keep_objects)
+        return _config_to_save(value, keep_objects)
     if isinstance(value, Mapping):
         items = value.items()
-        return {serialize.plain(key, keep_objects): _saved(item, keep_objects) for key, item in items}
+        return {serialize.plain(key, keep_objects): _to_save(item, keep_objects) for key, item in items}
     if type(value) in (list, tuple):
-        return type(value)(_saved(item, keep_objects) for item in value)
+        return type(value)(_to_save(item, keep_objects) for item in value)
     return serialize.plain(value, keep_objects)
 
 
-def _saved_config(config: DictConfig | ListConfig, keep_objects: bool) -> Any:
+def _config_to_save(config: DictConfig | ListConfig, keep_objects: bool) -> Any:
     values, written = serialize.plain(config, keep_objects), OmegaConf.to_container(config)
     if not _is_basic(values) or (keep_objects and OmegaConf.get_type(config) not in (dict, list)):
         # Such a file needs weights_only=False in any case.
