@@ -38,7 +38,7 @@ class Measured(Task):
 
     def training_step(self, batch, index):
         self.calls += 1
-        # A rehearsal gets here too, but what it sets is undone.
+        # A dry run gets here too, but what it sets is undone.
         if self.measuring():
             self.peak = Peak().start()
         loss = super().training_step(batch, index)
@@ -46,7 +46,7 @@ class Measured(Task):
         return {"loss": loss, "wide": batch[0].repeat(1, 16)}
 
     def measuring(self):
-        return type(torch.utils._python_dispatch._get_current_dispatch_mode()).__name__ != "_Recorder"
+        return type(torch.utils._python_dispatch._get_current_dispatch_mode()).__name__ != "TraceRecorder"
 
     def on_after_backward(self):
         self.peaks.append(self.peak.stop())

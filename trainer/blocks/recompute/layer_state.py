@@ -1,7 +1,6 @@
 """Restores a checkpointed layer's state for its recomputation, and undoes what the recomputation changes."""
 
 import random
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.blocks._common.arguments import is_plain_object
 from trainer.blocks.recompute.contents import MAX_ITEMS, Contents
 from trainer.blocks.recompute.inputs import copy_with_strides
+from trainer.blocks.recompute.state_finder import SCALARS, StateFinder
 from trainer.chain import randomness
 from trainer.chain.distributed.dtensor import local
 
@@ -23,7 +22,6 @@ _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 _module_dicts = itemgetter(
     "_parameters", "_buffers", "_modules", *(n for n in _MODULE_ATTRIBUTES if "_forward_" in n)
 )
-_SCALARS = frozenset({bool, int, float, str, type(None)})
 _DEPTH = 4
 # The copy of a smaller buffer is always kept: finding out whether it changed would cost more.
 _LARGE_BUFFER_NUMEL = 1 << 14
@@ -56,9 +54,6 @@ class Snapshot:
     def __init__(self, roots: Iterable[nn.Module], profile: LayerProfile) -> None:
         self.profile = profile
         self.in_first_step = profile.buffers_change is None
-        self.dicts: list[Any] = []
-        self.others: list[Any] = []
-        """The lists, deques and sets that the layer holds."""
         self.copies: dict[int, tuple[Tensor, Tensor]] = {}
         """By id, each tensor that may change, with a copy of its value."""
         self.large_buffers: dict[int, int] = {}
@@ -66,59 +61,21 @@ class Snapshot:
         self.read_only: list[int] = []
         """The ids of the large buffers that the forward pass did not change."""
         self.sums: dict[int, Tensor] = {}
-        """By id, parameters' sums on the first call.
-
-        They reveal writes through ``.data``, as no version does.
-        """
-        self.generators: list[Any] = [random, np.random]
-        self.seen: set[int] = set()
-        self.modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
-        params: dict[int, Tensor] = {}
-        for module in self.modules:
-            attributes = vars(module)
-            self.dicts += [attributes, *_module_dicts(attributes)]
-            params.update((id(param), param) for param in module._parameters.values() if param is not None)
-            self.seen.update(map(id, module._parameters.values()))
-            for buffer in module._buffers.values():
-                self._visit(buffer, _DEPTH)
-            for name, value in attributes.items():
-                if name not in _MODULE_ATTRIBUTES and type(value) not in _SCALARS:
-                    self._visit(value, _DEPTH)
-        self.contents = Contents(self.dicts, self.others)
-        self.params = list(params.values())
+        """By id, each parameter's sum on the first call, which shows a later write through ``.data``."""
+        found, self.params = _find_state(roots)
+        self.contents = Contents(found.dicts, found.others)
+        self.generators: list[Any] = [random, np.random, *found.generators]
+        for tensor in found.tensors:
+            if not tensor.requires_grad and not isinstance(tensor, nn.Parameter):
+                self.copies[id(tensor)] = tensor, copy_with_strides(tensor)
+                if tensor.numel() >= _LARGE_BUFFER_NUMEL and tensor.layout == torch.strided:
+                    self.large_buffers[id(tensor)] = _version(tensor)
         for position, param in enumerate(self.params):
             if profile.written_params is None or position in profile.written_params:
                 self.copies[id(param)] = param, copy_with_strides(param.detach())
         self.trainable = {id(param): param.requires_grad for param in self.params}
         self.versions = {id(param): (param, _version(param)) for param in self.params}
         self.states = [randomness.get_state(generator) for generator in self.generators]
-
-    def _visit(self, value: Any, depth: int) -> None:
-        """Records the tensors, generators and containers that can be reached from an attribute."""
-        if type(value) in _SCALARS or id(value) in self.seen:
-            return
-        self.seen.add(id(value))
-        members: Any = ()
-        if isinstance(value, Tensor):
-            if not value.requires_grad and not isinstance(value, nn.Parameter):
-                self.copies[id(value)] = value, copy_with_strides(value)
-                if value.numel() >= _LARGE_BUFFER_NUMEL and value.layout == torch.strided:
-                    self.large_buffers[id(value)] = _version(value)
-        elif randomness.is_generator(value):
-            self.generators.append(value)
-        elif isinstance(value, tuple):
-            members = value
-        elif isinstance(value, dict):
-            self.dicts.append(value)
-            members = value.values()
-        elif isinstance(value, list | deque | set):
-            self.others.append(value)
-            members = value
-        elif hasattr(value, "__dict__") and is_plain_object(value) and not isinstance(value, nn.Module):
-            members = (vars(value),)
-        if depth and len(members) <= MAX_ITEMS:
-            for member in members:
-                self._visit(member, depth - 1)
 
     def drop_unchanged(self) -> None:
         """Frees the copies of the parameters and large buffers that the forward pass only read."""
@@ -164,7 +121,7 @@ class Snapshot:
             return False
         return tensor.shape == copy.shape
 
-    def _lost_a_value(self) -> bool:
+    def _changed_without_a_copy(self) -> bool:
         """Whether a tensor of which there is no copy has changed since the forward pass."""
         return any(
             _version(tensor) != version or (key in self.sums and _sum_differs(tensor, self.sums[key]))
@@ -182,7 +139,7 @@ class Snapshot:
         if self.in_first_step:
             changed = any(not _equal(*self.copies[key]) for key in self.read_only if key in self.copies)
             self.profile.buffers_change = self.profile.buffers_change or changed
-        if self._lost_a_value():
+        if self._changed_without_a_copy():
             raise RuntimeError(
                 f"recompute: a weight or buffer of {self.profile.name} was changed in place between forward "
                 "and backward, so its old value is lost. Change it after backward, or leave the module out "
@@ -205,6 +162,26 @@ class Snapshot:
                 yield
             finally:
                 live.put_back({})
+
+
+def _find_state(roots: Iterable[nn.Module]) -> tuple[StateFinder, list[Tensor]]:
+    """Returns what the modules hold besides their parameters, and the parameters.
+
+    This runs for every call of a layer, so torch's own attributes are listed without being searched.
+    """
+    found = StateFinder(MAX_ITEMS)
+    params: dict[int, Tensor] = {}
+    for module in dict.fromkeys(module for root in roots for module in root.modules()):
+        attributes = vars(module)
+        found.dicts += [attributes, *_module_dicts(attributes)]
+        params.update((id(param), param) for param in module._parameters.values() if param is not None)
+        found.seen.update(map(id, module._parameters.values()))
+        for buffer in module._buffers.values():
+            found.visit(buffer, _DEPTH)
+        for name, value in attributes.items():
+            if name not in _MODULE_ATTRIBUTES and type(value) not in SCALARS:
+                found.visit(value, _DEPTH)
+    return found, list(params.values())
 
 
 def _version(tensor: Tensor) -> int:

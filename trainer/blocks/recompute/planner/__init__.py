@@ -4,11 +4,11 @@ The model's Python code runs once for each batch, as it would without a budget. 
 a dispatch mode, in four stages:
 
 1. **Trace.** On the first batch, and on any larger one (``shapes``), ``tracing`` makes a dry run of forward
-   and backward. The result is a ``Trace`` (``trace``): every operation with its inputs, outputs and FLOPs,
-   and when each tensor is needed and freed. The dry run uses fake tensors if it can, and otherwise real ones
-   whose activations go to disk (``executors``). Afterwards the model's state is restored (``model_state``).
-   ``kernels`` measures the memory that kernels use internally, and ``outside_writes`` finds the tensors that
-   something other than torch writes to.
+   and backward. From it ``recorder`` builds a ``Trace`` (``trace``): every operation with its inputs, outputs
+   and FLOPs, and when each tensor is needed and freed. The dry run uses fake tensors if it can, and otherwise
+   real ones whose activations go to disk (``executors``). Afterwards the model's state is restored
+   (``model_state``). ``kernels`` measures the memory that kernels use internally, and ``outside_writes``
+   finds the tensors that something other than torch writes to.
 2. **Search.** ``timeline`` simulates the memory over time for any choice of what to recompute and to offload.
    ``moves`` lists the ways to free one tensor, and ``search`` greedily takes those that lower the peak most
    for their cost, until it is within the budget.

@@ -217,6 +217,7 @@ class Budgeted(Runtime):
 
     def state_dict(self) -> State:
         plans = [[asdict(shape), asdict(plan)] for shape, plan in self.plans]
+        # Checkpoints fix these keys.
         return {
             "terms": self._settings_json(),
             "basis": self.highest_plain_peak,

@@ -14,8 +14,9 @@ from trainer.blocks.recompute import Recompute
 from trainer.blocks.recompute.planner import torch_internals
 from trainer.blocks.recompute.planner.moves import Options
 from trainer.blocks.recompute.planner.plan import Plan, Planner
+from trainer.blocks.recompute.planner.recorder import CompiledFunctionError
 from trainer.blocks.recompute.planner.trace import Trace
-from trainer.blocks.recompute.planner.tracing import CompiledFunctionError, trace_pass
+from trainer.blocks.recompute.planner.tracing import trace_pass
 from trainer.chain import Refused
 from trainer.chain.patterns import select_modules
 

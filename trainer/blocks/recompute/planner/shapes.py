@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.blocks._common.arguments import is_plain_object
-from trainer.chain.randomness import derive
+from trainer.chain.seeds import derive
 
 _DEPTH = 6
 _MAX_RECORD_FIELDS = 4
