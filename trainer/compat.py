@@ -9,6 +9,8 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, TypeVar
 
+from wrapt import register_post_import_hook
+
 T = TypeVar("T")
 
 MODULES = {
@@ -157,14 +159,11 @@ NAMES = {
     "doubt_about": "fix_for_typo",
     "find_place": "find_launch_environment",
     "first_ranks_buffers": "rank_zero_buffers",
-    "hand_over": "retarget_schedulers",
     "judge_changes": "check_config_changes",
-    "load_own_state": "load_rank_state",
     "make_free": "make_async",
     "mark": "size_and_checksum",
     "marks_of": "manifest_entries",
     "no_state": "empty_state",
-    "own_part": "prepare_rank_files",
     "own_rows": "own_shard",
     "own_state": "rank_state",
     "plain_paths": "hiding_mode_sensitive",
@@ -187,6 +186,25 @@ NAMES = {
     "witness": "version_alias",
 }
 """Earlier classes and functions of those modules, with their present names."""
+
+MOVED_NAMES = {
+    "blocks.recompute.inputs": {
+        "is_plain_object": "blocks._common.arguments:is_plain_object",
+        "rebuild": "blocks._common.arguments:rebuild",
+    },
+    "blocks.recompute.planner.operations": {"Places": ":OperationIds", "split_place": ":split_op_id"},
+    "blocks.recompute.planner.timeline": {"Way": ":Action"},
+    "blocks.recompute.planner.trace": {"collector_paused": ":gc_paused"},
+    "engine.callbacks.divergence": {"Diverged": "chain.errors:Diverged"},
+    "engine.checkpoint.block_state": {"load_own_state": "engine.checkpoint.ranks.restore:load_rank_state"},
+    "engine.checkpoint.optimizers.optimizer_state": {
+        "hand_over": "engine.scheduler_handover:retarget_schedulers"
+    },
+    "engine.checkpoint.sharded.save": {"own_part": "engine.checkpoint.sharded.parts:prepare_rank_files"},
+    "engine.param_groups": {"apply_rate_scales": ":apply_lr_scales"},
+}
+"""By present module, earlier names that ``NAMES`` does not reach, because the module kept its path or the name
+has left it. Each leads to ``module:name``, where an empty module is the same one."""
 
 HOOKS = {
     "agreed": "averaged_model",
@@ -247,7 +265,16 @@ class _EarlierModules(MetaPathFinder, Loader):
 
 
 def install_earlier_modules() -> None:
+    """Makes the earlier paths importable, and gives each module its earlier names once it is imported."""
     sys.meta_path.append(_EarlierModules())
+    for path in MOVED_NAMES:
+        register_post_import_hook(_add_moved_names, f"trainer.{path}")
+
+
+def _add_moved_names(module: ModuleType) -> None:
+    for old, target in MOVED_NAMES[module.__name__.removeprefix("trainer.")].items():
+        path, _, name = target.partition(":")
+        setattr(module, old, getattr(import_module(f"trainer.{path}") if path else module, name))
 
 
 def add_released_names(cls: type, renamed: Mapping[str, str]) -> None:

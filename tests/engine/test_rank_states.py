@@ -186,7 +186,7 @@ def fail_to_gather(path):
             gather_for_checkpoint(state, ranks, str(path))
         shut_down_sockets()
         return errors
-    with pytest.raises(RuntimeError, match=r"last\.ckpt: rank 1 has stopped.*Earlier checkpoints are whole"):
+    with pytest.raises(RuntimeError, match=r"last\.ckpt: rank 1 has stopped.*Earlier checkpoints are intact"):
         gather_for_checkpoint(state, ranks, str(path))
     return errors
 

@@ -93,6 +93,11 @@ class AccumulationWindow:
         self.unit, self._weighted = state["unit"], state["weighted"]
 
 
+def loss_of(output: Any) -> Any:
+    """Returns the loss in what ``training_step`` returned, or None if that is None."""
+    return output["loss"] if isinstance(output, Mapping) else output
+
+
 def weight_of(output: Any, strict: bool = True) -> float | None:
     """Returns the ``weight`` in what ``training_step`` returned, if there is one.
 

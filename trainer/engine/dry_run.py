@@ -1,24 +1,21 @@
 """Running ``training_step`` outside Lightning's loop, so that a block can look at it first."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import pytorch_lightning as pl
 from torch import Tensor
 
+from trainer.chain.accumulation import loss_of
+from trainer.engine.lightning.internals import method_replaced
+
 
 @contextmanager
 def without_logging(module: pl.LightningModule) -> Iterator[None]:
     """Inside, ``self.log`` and ``self.log_dict`` do nothing."""
-    attributes = vars(module)
-    before: dict[str, Any] = {name: attributes[name] for name in ("log", "log_dict") if name in attributes}
-    attributes.update(log=_ignore, log_dict=_ignore)
-    try:
+    with method_replaced(module, "log", _ignore), method_replaced(module, "log_dict", _ignore):
         yield
-    finally:
-        del attributes["log"], attributes["log_dict"]
-        attributes.update(before)
 
 
 def _ignore(*args: Any, **kwargs: Any) -> None:
@@ -33,6 +30,6 @@ def quiet_forward(
     def forward(batch: Any) -> Any:
         with without_logging(module), precision():
             output = module.training_step(batch, *rest)
-        return output["loss"] if isinstance(output, Mapping) else output
+        return loss_of(output)
 
     return forward

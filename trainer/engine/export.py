@@ -17,6 +17,7 @@ from trainer.chain import Block, Split, conversion, deferred, resolve
 from trainer.chain.checksums import checksums
 from trainer.chain.distributed import dtensor
 from trainer.chain.resolve import mesh_problems
+from trainer.engine.block_arguments import blocks_from
 from trainer.engine.checkpoint import deferred_state
 from trainer.engine.lightning.packages import PYTORCH_LIGHTNING, package_of
 from trainer.engine.strategy import ChainStrategy
@@ -87,8 +88,7 @@ class EvaluationStrategy(ChainStrategy):
     def __init__(
         self, blocks: Iterable[Block], world_size: int, live: bool, streams: bool = False, **kwargs: Any
     ) -> None:
-        # ChainStrategy refuses whatever is not a list of blocks.
-        self.trained_with = ChainStrategy(blocks).blocks
+        self.trained_with = blocks_from(blocks)
         running = [block for block in self.trained_with if not (streams and block.splits() == Split.WEIGHTS)]
         super().__init__(_blocks_that_fit(running, world_size), **kwargs)
         self.live, self.streams = live, streams

@@ -1,6 +1,6 @@
 """Repeats an update's forward and backward passes, for blocks that define ``Runtime.reevaluate``."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +11,7 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from trainer.chain import Refused, randomness
+from trainer.chain.accumulation import loss_of
 from trainer.chain.chain import Chain
 from trainer.engine.distributed.process_strategy import ProcessStrategy
 from trainer.engine.dry_run import without_logging
@@ -73,7 +74,7 @@ class BatchReplay:
         with nullcontext() if is_last else self.strategy.block_backward_sync():
             chain.precision.begin_compute()
             output = chain.around_step(partial(batch.run, *args, **kwargs))
-            loss = output["loss"] if isinstance(output, Mapping) else output
+            loss = loss_of(output)
             if is_last:
                 chain.before_backward()
             if loss is not None:
@@ -89,10 +90,8 @@ class BatchReplay:
         """Batch norm statistics, metrics and logs count each batch once."""
         module, trainer = self.module, self.module.trainer
         buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
-        metrics, random_state = (
-            results.metric_states(trainer),
-            randomness.GlobalState(self.strategy.root_device),
-        )
+        metrics = results.metric_states(trainer)
+        random_state = randomness.GlobalState(self.strategy.root_device)
         with without_logging(module):
             yield
         random_state.restore()

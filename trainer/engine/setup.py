@@ -19,6 +19,7 @@ from trainer.chain.chain import Chain
 from trainer.chain.errors import Problems
 from trainer.chain.optimizers import facts_of, move_state_to_parameters, rule_of
 from trainer.engine.boundary import BoundaryCallback
+from trainer.engine.checkpoint.optimizers.parameter_names import members
 from trainer.engine.distributed.process_strategy import ProcessStrategy
 from trainer.engine.lightning.internals import clips_itself
 from trainer.engine.lightning.packages import adapt, class_like
@@ -119,13 +120,11 @@ def _build_optimizers(
 
 def _use_rank_zero_order(optimizer: Optimizer, site: Site) -> None:
     """Blocks send tensors in the optimizer's order, which differs between ranks if it came from a set."""
-    names = {weight: name for name, weight in site.weights.items()}
-    own = [[names.get(param, "") for param in group["params"]] for group in optimizer.param_groups]
-    for group, mine, first in zip(
-        optimizer.param_groups, own, site.world.broadcast_object(own), strict=False
-    ):
-        if mine != first and sorted(mine) == sorted(first) and "" not in mine:
-            group["params"][:] = [site.weights[name] for name in first]
+    [own] = members([optimizer], site.weights)
+    on_rank_zero = site.world.broadcast_object(own)
+    for group, names, wanted in zip(optimizer.param_groups, own, on_rank_zero, strict=False):
+        if names != wanted and sorted(names) == sorted(wanted) and "" not in names:
+            group["params"][:] = [site.weights[name] for name in wanted]
 
 
 def requested_blocks(

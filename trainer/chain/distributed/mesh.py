@@ -34,6 +34,11 @@ def mesh_shape(world_size: int, axes: Mapping[str, int]) -> dict[str, int]:
     return {"dp_replicate": world_size // math.prod(declared.values()), **declared}
 
 
+def model_axes(shape: Mapping[str, int]) -> list[tuple[str, int]]:
+    """Returns the axes along which a mesh splits the model, with their sizes, outermost first."""
+    return [(axis, size) for axis, size in shape.items() if axis not in DATA_AXES and size > 1]
+
+
 class Mesh:
     """Arranges the ranks as a grid. All ranks must create it, and first ask for a group, at the same point.
 
@@ -103,8 +108,7 @@ class Mesh:
         from torch.distributed.device_mesh import DeviceMesh
 
         data_axes = (DATA_PARALLEL,) if set(names).isdisjoint(DATA_AXES) else DATA_AXES
-        model_axes = [axis for axis in self.shape if axis not in DATA_AXES]
-        axes = tuple(axis for axis in (*data_axes, *model_axes) if self[axis].size > 1)
+        axes = tuple(axis for axis in (*data_axes, *dict(model_axes(self.shape))) if self[axis].size > 1)
         return DeviceMesh.from_group(
             [self[axis].process_group for axis in axes],
             device_type,

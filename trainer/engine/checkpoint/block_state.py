@@ -8,11 +8,10 @@ from torch import nn
 
 from trainer.chain import Block, Phase, Site, deferred
 from trainer.chain.chain import Chain
-from trainer.chain.distributed import dtensor
+from trainer.chain.distributed import dtensor, stages
 from trainer.chain.errors import Problems
 from trainer.chain.runtime import State, overrides
 from trainer.chain.trees import merge_into
-from trainer.engine.checkpoint.ranks.restore import load_rank_state as load_rank_state
 from trainer.engine.checkpoint.sharded.load import by_name, held_part
 from trainer.engine.data.fingerprint import digest
 
@@ -113,7 +112,7 @@ class RetainedState:
         shared = move_data_to_device(dtensor.gathered(shared), torch.device("cpu"))
         if any(weight.is_meta for weight in site.weights.values()):
             # The next call may divide the layers among the stages in another way.
-            for blocks in site.mesh["pp"].all_gather_object(shared["blocks"]):
+            for blocks in stages.ranks_of(site.mesh).all_gather_object(shared["blocks"]):
                 merge_into(shared["blocks"], blocks)
         self.state = {"shared": shared, "ranks": rank_states, "weights": _digest(site.module)}
 

@@ -24,7 +24,8 @@ from trainer.engine.checkpoint.base_reference import BaseReference
 from trainer.engine.checkpoint.optimizers import optimizer_state
 from trainer.engine.checkpoint.optimizers.parameter_names import members
 from trainer.engine.checkpoint.ranks.gather import gather_for_checkpoint
-from trainer.engine.checkpoint.ranks.replicas import ReplicaStates
+from trainer.engine.checkpoint.ranks.replicas import CONTINUES_FROM_AVERAGE, ReplicaStates
+from trainer.engine.checkpoint.ranks.restore import load_rank_state
 from trainer.engine.checkpoint.sharded.load import by_name, for_optimizers, load_weights
 from trainer.engine.checkpoint.versions import FORMAT_VERSION
 
@@ -86,7 +87,7 @@ class ChainCheckpoints:
         elif retained is not None and self._uses_retained:
             block_state.load_shared_state(chain, retained["shared"])
             if fitting and retained["ranks"]:
-                block_state.load_rank_state(chain, retained["ranks"], chain.site.mesh.shape)
+                load_rank_state(chain, retained["ranks"], chain.site.mesh.shape)
         elif retained is not None and any(retained["shared"]["blocks"].values()):
             chain.site.say("The weights have changed since the last fit, so its blocks' state is not used.")
         elif not fitting:
@@ -213,7 +214,7 @@ class ChainCheckpoints:
         if self.fit.replicas is not None:
             self.fit.replicas.load(checkpoint)
         elif saved.get("replicas"):
-            chain.site.say("The ranks continue from their saved average, and the optimizer of rank 0.")
+            chain.site.say(CONTINUES_FROM_AVERAGE)
         if "built" in saved:
             optimizer_state.match_parameters(optimizers, checkpoint, settings, chain.site.weights)
         checkpoint["optimizer_states"] = for_optimizers(
@@ -231,7 +232,7 @@ class ChainCheckpoints:
                 )
         if "ranks" in saved:
             rank_states = [entry["blocks"] for entry in saved["ranks"]]
-            block_state.load_rank_state(chain, rank_states, saved.get("mesh", {}))
+            load_rank_state(chain, rank_states, saved.get("mesh", {}))
         if chain.modes.optimizers:
             chain.modes.train(_training_weights(chain, saved))
             chain.weights_changed()

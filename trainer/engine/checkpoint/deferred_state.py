@@ -54,8 +54,9 @@ def open_checkpoint(path: Location, ranks: Ranks, weights_only: bool, module: nn
 
 def _open_file(path: Location, ranks: Ranks, weights_only: bool) -> State:
     """Leaves the weights and their state memory-mapped, so that a rank touches only its own shards."""
-    if damage := ranks.broadcast_object(torch_file.find_damage(path) if ranks.rank == 0 else None):
-        raise Refused(f"{path} is damaged: {damage}. Resume from an earlier checkpoint.")
+    torch_file.refuse_if_damaged(
+        path, ranks.broadcast_object(torch_file.find_damage(path) if ranks.rank == 0 else None)
+    )
     checkpoint = torch_file.peek(path, weights_only)
     large = {
         key: checkpoint.pop(key) for key in ("state_dict", "optimizer_states", "chain") if key in checkpoint

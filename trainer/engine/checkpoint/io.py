@@ -5,7 +5,6 @@ from typing import IO, Any, cast
 
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
-from trainer.chain import Refused
 from trainer.engine.checkpoint.files import atomic, torch_file, transfer
 from trainer.engine.checkpoint.files.remote import Location, RemotePath, location
 from trainer.engine.checkpoint.files.torch_file import (
@@ -63,8 +62,7 @@ class SafeCheckpointIO(TorchCheckpointIO):
         source = location(path)
         if is_web_address(path) or not source.exists() or _is_legacy_format(source):
             return super().load_checkpoint(str(path), weights_only=weights_only)
-        if damage := find_damage(source):
-            raise Refused(f"{path} is damaged: {damage}. Resume from an earlier checkpoint.")
+        torch_file.refuse_if_damaged(path, find_damage(source))
         checkpoint = peek(source, weights_only is not False)
         if source.is_dir():
             return read_unsharded(checkpoint)

@@ -318,7 +318,9 @@ class ProcessStrategy(DDPStrategy):
             writer.write(partial(self.checkpoint_io.save_checkpoint, path=filepath), checkpoint)
 
     def _save_folder(self, checkpoint: dict[str, Any], filepath: Any, writer: AsyncWriter | None) -> None:
-        from trainer.engine.checkpoint.sharded.save import prepare_rank_files, write_folder
+        # They import DTensor and torch.distributed.checkpoint, which is slow.
+        from trainer.engine.checkpoint.sharded.parts import prepare_rank_files
+        from trainer.engine.checkpoint.sharded.save import write_folder
 
         part = prepare_rank_files(checkpoint, filepath, self.world)
         if writer is None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from trainer.chain import Split
+from trainer.chain.accumulation import loss_of
 from trainer.chain.chain import Chain
 from trainer.chain.distributed import stages
 from trainer.chain.trees import map_leaves
@@ -110,10 +111,10 @@ class MicroBatches:
             own = weight if self.batch_share > 0 else 0.0
             window.choose_unit(own / share)
         # A mean over no targets may be NaN, which a factor of zero would not keep out of the gradients.
-        if not own and not self._reduces_in_backward and not _loss_of(output).isfinite().all():
+        if not own and not self._reduces_in_backward and not loss_of(output).isfinite().all():
             return None
         scale = self.chain.precision.loss_scale() / self.module.trainer.accumulate_grad_batches
-        return _loss_of(output).float() * (window.early_factor(own) * scale)
+        return loss_of(output).float() * (window.early_factor(own) * scale)
 
     def finish(self) -> Any:
         """Gives all stages, which call it together, what the last has seen. Returns the batch's output."""
@@ -132,7 +133,7 @@ class MicroBatches:
             self.module.log(**call)
         output = move_data_to_device(report.output, device)
         if output is not None:
-            _loss_of(output).requires_grad_()
+            loss_of(output).requires_grad_()
         return output
 
     def _report(self) -> _Report:
@@ -152,10 +153,6 @@ def announce_gradient_hooks(module: pl.LightningModule, chain: Chain) -> None:
                 f"{hook} sees only the gradients of its own pipeline stage, so a norm over them is not the "
                 "whole model's. The clip block clips by the whole norm, and logs it as grad_norm."
             )
-
-
-def _loss_of(output: Any) -> Tensor:
-    return output["loss"] if isinstance(output, Mapping) else output
 
 
 def _detached(tree: Any) -> Any:
@@ -181,7 +178,7 @@ def _loss_factors(parts: Sequence[_Part]) -> list[float]:
 def _join_outputs(parts: Sequence[_Part]) -> Any:
     if not parts:
         return None
-    loss = _weighted_sum([_loss_of(part.output) for part in parts], _loss_factors(parts))
+    loss = _weighted_sum([loss_of(part.output) for part in parts], _loss_factors(parts))
     if not isinstance(parts[0].output, Mapping):
         return loss
     joined = {**parts[-1].output}
@@ -225,4 +222,4 @@ def _join_logs(name: str, parts: Sequence[_Part]) -> dict[str, Any]:
 
 
 def _is_loss(value: Any, part: _Part) -> bool:
-    return isinstance(value, Tensor) and part.output is not None and value.is_set_to(_loss_of(part.output))
+    return isinstance(value, Tensor) and part.output is not None and value.is_set_to(loss_of(part.output))

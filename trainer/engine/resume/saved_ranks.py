@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from trainer.chain.distributed.mesh import DATA_AXES
+from trainer.chain.distributed.mesh import DATA_AXES, model_axes
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ def find_saved_rank(saved_shape: Mapping[str, int], shape: Mapping[str, int], ra
         shape: The same in this run.
         rank: A global rank of this run.
     """
-    saved_replicas, saved_model_axes = _split_axes(saved_shape)
-    replicas, model_axes = _split_axes(shape)
-    same_split = saved_model_axes == model_axes
-    replica, part = divmod(rank, math.prod(size for _, size in model_axes))
-    first_rank = (replica % saved_replicas) * math.prod(size for _, size in saved_model_axes)
+    saved_replicas, replicas = _replicas(saved_shape), _replicas(shape)
+    saved_axes, axes = model_axes(saved_shape), model_axes(shape)
+    same_split = saved_axes == axes
+    replica, part = divmod(rank, math.prod(size for _, size in axes))
+    first_rank = (replica % saved_replicas) * math.prod(size for _, size in saved_axes)
     return SavedRank(
         rank=first_rank + part if same_split else first_rank,
         same_replicas=replicas == saved_replicas,
@@ -43,7 +43,5 @@ def find_saved_rank(saved_shape: Mapping[str, int], shape: Mapping[str, int], ra
     )
 
 
-def _split_axes(shape: Mapping[str, int]) -> tuple[int, list[tuple[str, int]]]:
-    """Returns the number of data-parallel replicas, and the axes that split the model, in order."""
-    replicas = math.prod(shape.get(axis, 1) for axis in DATA_AXES)
-    return replicas, [(axis, size) for axis, size in shape.items() if axis not in DATA_AXES and size > 1]
+def _replicas(shape: Mapping[str, int]) -> int:
+    return math.prod(shape.get(axis, 1) for axis in DATA_AXES)

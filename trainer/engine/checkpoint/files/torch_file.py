@@ -5,6 +5,8 @@ import mmap
 import pickle
 import sys
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -30,7 +32,7 @@ class CheckpointNotWritten(OSError):
         super().__init__(
             cause.errno,
             f"Could not write {path}: {str(cause.strerror or cause).rstrip('.')}. Earlier checkpoints are "
-            f"whole: {fix}, then resume",
+            f"intact: {fix}, then resume",
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -55,17 +57,25 @@ class _PageReleasingFile:
         return written
 
 
-def save_with_checksums(checkpoint: dict[str, Any], file: IO[bytes]) -> None:
-    """Calls ``torch.save`` with CRC-32 checksums on, whatever the user's setting is."""
-    checksums = torch.serialization.get_crc32_options()
-    torch.serialization.set_crc32_options(True)
+@contextmanager
+def raising_write_errors() -> Iterator[None]:
+    """Raises the file system's own error, such as that of a full disk, if ``torch.save`` fails inside."""
     try:
-        torch.save(checkpoint, cast(IO[bytes], _PageReleasingFile(file)))
+        yield
     except RuntimeError as error:
         # Closing the archive fails too, and hides the real cause.
         if isinstance(error.__context__, OSError):
             raise error.__context__ from None
         raise
+
+
+def save_with_checksums(checkpoint: dict[str, Any], file: IO[bytes]) -> None:
+    """Calls ``torch.save`` with CRC-32 checksums on, whatever the user's setting is."""
+    checksums = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    try:
+        with raising_write_errors():
+            torch.save(checkpoint, cast(IO[bytes], _PageReleasingFile(file)))
     finally:
         torch.serialization.set_crc32_options(checksums)
 
@@ -86,6 +96,12 @@ def find_damage(path: Location) -> str | None:
     except Exception:
         # A damaged header can make zipfile raise almost anything, even from decompression or decryption.
         return "it is cut short, or is not a checkpoint"
+
+
+def refuse_if_damaged(path: object, damage: str | None) -> None:
+    """Raises ``Refused`` if ``damage``, a result of ``find_damage``, says that something is wrong."""
+    if damage:
+        raise Refused(f"{path} is damaged: {damage}. Resume from an earlier checkpoint.")
 
 
 def peek(path: Location, weights_only: bool) -> dict[str, Any]:

@@ -22,7 +22,6 @@ from trainer.engine.checkpoint.optimizers.parameter_names import (
 )
 from trainer.engine.checkpoint.serialize import plain
 from trainer.engine.data.fingerprint import digest
-from trainer.engine.scheduler_handover import retarget_schedulers as retarget_schedulers
 
 # Schedulers and torch put these in a parameter group, so a change to them is not reported to the user.
 _UNREPORTED_KEYS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "param_names")

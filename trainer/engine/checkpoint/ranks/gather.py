@@ -57,7 +57,7 @@ def _communicating(peer: int, path: str) -> Iterator[None]:
     except RuntimeError as error:
         raise RankLost(
             f"Could not write {path}: rank {peer} has stopped or does not answer. Earlier checkpoints are "
-            f"whole: see that rank's log for the cause, then resume. ({error})"
+            f"intact: see that rank's log for the cause, then resume. ({error})"
         ) from error
 
 

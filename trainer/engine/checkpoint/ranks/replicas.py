@@ -23,6 +23,8 @@ from trainer.engine.checkpoint.ranks.restore import same_replica_layout
 from trainer.engine.checkpoint.sharded.load import by_name
 from trainer.engine.data.fingerprint import digest
 
+CONTINUES_FROM_AVERAGE = "The ranks continue from their saved average, and the optimizer of rank 0."
+
 
 class ReplicaStates:
     """The replicas of one fit under ``Pace.APART``. It outlasts the fit, for checkpoints saved afterwards.
@@ -109,7 +111,7 @@ class ReplicaStates:
             return
         same_split = same_replica_layout(saved.get("mesh", {}), self.chain.site.mesh.shape)
         if len(replicas) != self.world.size or not same_split:
-            self.chain.site.say("The ranks continue from their saved average, and the optimizer of rank 0.")
+            self.chain.site.say(CONTINUES_FROM_AVERAGE)
             return
         own = copy_to_memory(replicas[self.world.rank])
         self.chain.load_weights(by_name(own["weights"], self.chain.site))

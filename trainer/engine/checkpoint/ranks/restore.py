@@ -11,17 +11,12 @@ from torch import Tensor
 from trainer.chain import Refused, Site
 from trainer.chain.chain import Chain
 from trainer.chain.distributed import dtensor
-from trainer.chain.distributed.mesh import DATA_AXES
+from trainer.chain.distributed.mesh import model_axes
 from trainer.chain.runtime import State
 from trainer.chain.trees import Keys, flatten, map_leaves
 from trainer.engine.checkpoint.files.torch_file import copy_to_memory
 from trainer.engine.checkpoint.sharded.lazy_tensor import LazyTensor, read_like
 from trainer.engine.checkpoint.sharded.load import held_part, weight_name
-
-
-def model_axes(mesh_shape: Mapping[str, int]) -> list[tuple[str, int]]:
-    """Returns the axes along which a mesh splits the model, with their sizes, outermost first."""
-    return [(axis, size) for axis, size in mesh_shape.items() if axis not in DATA_AXES and size > 1]
 
 
 def same_replica_layout(first: Mapping[str, int], second: Mapping[str, int]) -> bool:

@@ -20,6 +20,7 @@ from trainer.chain import Refused
 from trainer.chain.distributed.group import Ranks
 from trainer.engine.checkpoint.files.manifest import INDEX, META_FILE, BadManifest, Manifest
 from trainer.engine.checkpoint.files.remote import MANIFEST, Location, RemotePath, StorageError
+from trainer.engine.checkpoint.files.torch_file import raising_write_errors
 from trainer.engine.checkpoint.sharded.remote_files import RemoteFiles
 
 _READ_BYTES = 1 << 22
@@ -113,13 +114,8 @@ class _Writer(dcp.FileSystemWriter):
     """Raises the file system's own error, such as that of a full disk."""
 
     def write_data(self, *args: Any, **kwargs: Any) -> Any:
-        try:
+        with raising_write_errors():
             return super().write_data(*args, **kwargs)
-        except RuntimeError as error:
-            # Closing the archive fails too, and hides the real cause.
-            if isinstance(error.__context__, OSError):
-                raise error.__context__ from None
-            raise
 
 
 class Reader(dcp.FileSystemReader):

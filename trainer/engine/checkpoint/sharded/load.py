@@ -77,8 +77,7 @@ def open_folder(
     from trainer.engine.checkpoint.sharded.folder_format import find_damage
 
     found = ranks.all_gather_object(find_damage(folder, ranks.rank, ranks.size))
-    if damage := next(filter(None, found), None):
-        raise Refused(f"{folder} is damaged: {damage}. Resume from an earlier checkpoint.")
+    torch_file.refuse_if_damaged(folder, next(filter(None, found), None))
     parameters = dict(module.named_parameters(remove_duplicate=False))
 
     def is_needed_now(keys: Keys) -> bool:

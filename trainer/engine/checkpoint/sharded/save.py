@@ -17,7 +17,6 @@ from trainer.engine.checkpoint.files.manifest import META_FILE, Manifest, new_ve
 from trainer.engine.checkpoint.files.remote import MANIFEST, Location, RemotePath, StorageError
 from trainer.engine.checkpoint.files.torch_file import CheckpointNotWritten, save_with_checksums
 from trainer.engine.checkpoint.sharded import folder_format
-from trainer.engine.checkpoint.sharded.parts import prepare_rank_files as prepare_rank_files
 from trainer.engine.checkpoint.sharded.remote_files import RemoteFiles
 
 T = TypeVar("T")
