@@ -141,6 +141,12 @@ def test_what_is_loaded_keeps_its_sharing_and_outlives_the_file(tmp_path):
     assert loaded["whole"][-1] == 9_999
 
 
+@pytest.mark.parametrize("version", ["v2", None, (1, 0)])
+def test_another_programs_format_version_is_left_alone(version, tmp_path):
+    torch.save({"format_version": version, "state_dict": {}}, tmp_path / "other.ckpt")
+    assert IO.load_checkpoint(tmp_path / "other.ckpt") == {"format_version": version, "state_dict": {}}
+
+
 class Configured(Net):
     def __init__(self, config):
         super().__init__()

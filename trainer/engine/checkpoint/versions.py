@@ -22,7 +22,10 @@ def migrate(checkpoint: Any, path: object) -> Any:
     Raises:
         Refused: If a later release wrote it.
     """
-    version = checkpoint.get("format_version", 0) if isinstance(checkpoint, dict) else 0
+    version = checkpoint.get("format_version") if isinstance(checkpoint, dict) else None
+    if not isinstance(version, int):
+        # A module that was trained without this package may use the key for a version of its own.
+        return checkpoint
     if version > FORMAT_VERSION:
         raise Refused(
             f"{path} has checkpoint format version {version}, newer than the version {FORMAT_VERSION} that "
