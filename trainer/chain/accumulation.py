@@ -39,6 +39,7 @@ class AccumulationWindow:
         self.count = 0
         self._total = 0.0
         self.unit = 0.0
+        """The weight whose batch gets the factor 1, until the window closes."""
         self._weighted = False
 
     def add(self, weight: float | None, share: float) -> float:

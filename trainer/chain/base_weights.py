@@ -49,7 +49,7 @@ class BaseWeights:
         self._watched = _signatures({name: weights[name] for name in self.digests if name in weights})
 
     def forget_changed(self, weights: Mapping[str, Tensor]) -> None:
-        """Stops referring to those of ``weights`` that have changed since ``watch``, as after a thaw."""
+        """Stops referring to those of ``weights`` that have changed since ``watch``, as by unfreezing."""
         now = _signatures({name: weights[name] for name in self._watched if name in weights})
         self.forget([name for name, signature in self._watched.items() if now.get(name) != signature])
 

@@ -83,9 +83,9 @@ def resolve(blocks: Iterable[Block], context: Context | None = None) -> Plan:
     """Orders ``blocks`` and finds every reason why they cannot run together in ``context``."""
     context = context or Context()
     given = Plan(tuple(blocks), ())
-    plan = Plan(tuple(sorted((block.on_mesh(given.axes) for block in given.blocks), key=_place)), ())
+    plan = Plan(tuple(sorted((block.on_mesh(given.axes) for block in given.blocks), key=_chain_order)), ())
     problems = [
-        problem for first, second in combinations(plan.blocks, 2) for problem in _clashes(first, second)
+        problem for first, second in combinations(plan.blocks, 2) for problem in _conflicts(first, second)
     ]
     problems += mesh_problems(plan, context.world_size)
     for block in plan.blocks:
@@ -94,7 +94,7 @@ def resolve(blocks: Iterable[Block], context: Context | None = None) -> Plan:
     return Plan(plan.blocks, tuple(dict.fromkeys(problems)))
 
 
-def _place(block: Block) -> tuple[int, int, str]:
+def _chain_order(block: Block) -> tuple[int, int, str]:
     return min(map(_PHASES.index, block.phases()), default=0), block.order, block.name
 
 
@@ -111,7 +111,7 @@ def _runs_across_groups(block: Block, other: Block) -> bool:
     return "dp_shard" in other.mesh_axes() and (synchronizes_groups or block.pace is Pace.APART)
 
 
-def _clashes(first: Block, second: Block) -> Iterator[str]:
+def _conflicts(first: Block, second: Block) -> Iterator[str]:
     if first.name == second.name:
         yield f"{first.name} is listed twice. Keep one."
         return
@@ -168,7 +168,7 @@ def mesh_problems(plan: Plan, world_size: int | None) -> Iterator[str]:
         )
 
 
-def _either(words: Sequence[str]) -> str:
+def _joined_with_or(words: Sequence[str]) -> str:
     return " or ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
@@ -210,7 +210,7 @@ def _rule_problems(block: Block, blocks: Sequence[Block], context: Context) -> I
             if (other.rule or other.name) not in rules:
                 yield (
                     f"{name} and {other.name} cannot run together: {name} has a rule shown to converge over "
-                    f"{_either(rules)} only. Remove one of them."
+                    f"{_joined_with_or(rules)} only. Remove one of them."
                 )
         if replacers:
             return
@@ -218,12 +218,12 @@ def _rule_problems(block: Block, blocks: Sequence[Block], context: Context) -> I
             theirs = other.requirements().rules
             if theirs and set(rules).isdisjoint(theirs):
                 yield (
-                    f"{name} and {other.name} cannot run together: {name} works over {_either(rules)}, and "
-                    f"{other.name} over {_either(theirs)}. Remove one of them."
+                    f"{name} and {other.name} cannot run together: {name} works over {_joined_with_or(rules)}, and "
+                    f"{other.name} over {_joined_with_or(theirs)}. Remove one of them."
                 )
     for optimizer in context.optimizers:
         if optimizer.rule not in rules:
             yield (
-                f"{name} works over {_either(rules)}, but the optimizer is {optimizer.rule}. "
+                f"{name} works over {_joined_with_or(rules)}, but the optimizer is {optimizer.rule}. "
                 f"Choose one of those (optimizer={rules[0]}), or remove {name}."
             )

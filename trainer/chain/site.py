@@ -37,7 +37,7 @@ class Layout:
     apart: set[str] = field(default_factory=set)
     """The mesh axes along which ranks update models of their own. It is known before any block starts."""
     run: int = 0
-    """Which of its runs of layers an interleaved stage of a pipeline is passing through."""
+    """Under an interleaved pipeline, the index of the model chunk that this rank is running."""
 
 
 @dataclass(frozen=True)

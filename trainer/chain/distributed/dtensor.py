@@ -130,9 +130,8 @@ def whole_norms(norms: Tensor, tensors: Sequence[Any], ranks: CountsTraffic | No
     sharded_over: dict[Any, list[bool]] = {}
     for position, tensor in enumerate(tensors):
         for dim in sharded_mesh_dims(tensor):
-            sharded_over.setdefault(tensor.device_mesh.get_group(dim), [False] * len(tensors))[position] = (
-                True
-            )
+            flags = sharded_over.setdefault(tensor.device_mesh.get_group(dim), [False] * len(tensors))
+            flags[position] = True
     squares = norms.double().square()
     for group, sharded in sharded_over.items():
         total = squares.clone()

@@ -47,9 +47,9 @@ class Ranks:
         self.timeout = timedelta(minutes=30)
         """How long to wait for a rank that does not answer."""
         self.collectives_disabled = False
-        """Whether the other ranks are elsewhere in the run, so that none would join a collective."""
+        """Whether the other ranks are at other steps, so that none would join a collective."""
         self.averages_in_rank_order = False
-        """Whether ``average_`` must round a value alike wherever it lies, which an all-reduce does not."""
+        """Whether ``average_`` adds in rank order. An all-reduce's rounding depends on a value's offset."""
         self.members = list(range(size))
         """The global rank of each member."""
         self._partition = [self.members]

@@ -56,6 +56,7 @@ class Mesh:
         """The size of each axis, outermost first."""
         self._groups: dict[tuple[str, ...], Ranks] = {}
         self._device_meshes: dict[tuple[str, ...], DeviceMesh] = {}
+        # Making a group is a collective, so the usual ones are made now, when all ranks are here.
         for name in (DATA_PARALLEL, *self.shape):
             self[name]
 

@@ -14,12 +14,12 @@ from trainer.chain.distributed.dtensor import local
 from trainer.chain.randomness import reachable
 
 # Larger arrays and lists are sampled at even steps.
-_MOST_VALUES = 1 << 20
-_MOST_MAPPED_VALUES = 1 << 10
-_MOST_ITEMS = 1 << 12
+_MAX_VALUES = 1 << 20
+_MAX_MAPPED_VALUES = 1 << 10
+_MAX_ITEMS = 1 << 12
 
 
-def digest(value: Any, max_values: int = _MOST_VALUES) -> str:
+def digest(value: Any, max_values: int = _MAX_VALUES) -> str:
     """Returns a hash of ``value``, which may be nested. It covers at most ``max_values`` of each array."""
     hasher = hashlib.blake2b(digest_size=12)
     _update(hasher, value, depth=8, max_values=max_values)
@@ -49,7 +49,7 @@ def _update(hasher: Any, value: Any, depth: int, max_values: int) -> None:
     elif isinstance(value, np.ndarray):
         if isinstance(value, np.memmap):
             # Each value may cost a read from disk.
-            max_values = min(max_values, _MOST_MAPPED_VALUES)
+            max_values = min(max_values, _MAX_MAPPED_VALUES)
         array = value.flat[:: _stride(value.size, max_values)]
         hasher.update(f"{value.dtype}{value.shape}".encode())
         _update(hasher, array.tolist() if array.dtype.hasobject else array.tobytes(), depth, max_values)
@@ -60,12 +60,12 @@ def _update(hasher: Any, value: Any, depth: int, max_values: int) -> None:
     elif depth == 0:
         return
     elif isinstance(value, Mapping):
-        _update(hasher, list(islice(value.items(), _MOST_ITEMS)), depth, max_values)
+        _update(hasher, list(islice(value.items(), _MAX_ITEMS)), depth, max_values)
     elif isinstance(value, list | tuple | deque):
         hasher.update(f"[{len(value)}".encode())
         # The items of a long list share one budget.
-        each = max(_MOST_MAPPED_VALUES, min(max_values, 64 * max_values // max(1, len(value))))
-        for item in islice(value, 0, None, _stride(len(value), _MOST_ITEMS)):
+        each = max(_MAX_MAPPED_VALUES, min(max_values, 64 * max_values // max(1, len(value))))
+        for item in islice(value, 0, None, _stride(len(value), _MAX_ITEMS)):
             _update(hasher, item, depth - 1, each)
     elif isinstance(value, set | frozenset):
         hasher.update(f"{{{len(value)}".encode())

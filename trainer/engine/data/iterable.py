@@ -24,7 +24,7 @@ from trainer.engine.data.stream_state import signature
 log = logging.getLogger("trainer")
 
 # Leftover batches are counted only up to here, because a stream may be endless.
-_MOST_COUNTED = 1000
+_MAX_COUNTED = 1000
 
 
 class IterableLoader(ResumableLoader):
@@ -103,14 +103,14 @@ class IterableLoader(ResumableLoader):
         found = next(batches, None)
         if not self.ranks.all_reduce_numbers([found is None], "max")[0]:
             return found
-        self._report_leftovers(0 if found is None else 1 + sum(1 for _ in islice(batches, _MOST_COUNTED - 1)))
+        self._report_leftovers(0 if found is None else 1 + sum(1 for _ in islice(batches, _MAX_COUNTED - 1)))
         return None
 
     def _report_leftovers(self, own_count: int) -> None:
         counts = self.ranks.all_gather_object(own_count)
         if any(counts) and self.ranks.rank == 0:
             left = ", ".join(
-                f"{n} or more on rank {rank}" if n == _MOST_COUNTED else f"{n} on rank {rank}"
+                f"{n} or more on rank {rank}" if n == _MAX_COUNTED else f"{n} on rank {rank}"
                 for rank, n in enumerate(counts)
                 if n
             )

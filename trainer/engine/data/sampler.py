@@ -14,9 +14,9 @@ from trainer.engine.data.base import is_stateful
 from trainer.engine.data.fingerprint import digest
 
 # A sampler up to this long is read at once, and any other in chunks.
-_MOST_AT_ONCE = 1 << 20
+_MAX_AT_ONCE = 1 << 20
 _CHUNK = 1024
-_MOST_NESTED_SAMPLERS = 4
+_MAX_NESTED_SAMPLERS = 4
 
 
 class SamplerOrder:
@@ -29,7 +29,7 @@ class SamplerOrder:
         self.sampler = sampler
         self.parts = [sampler]
         """The sampler, and those that it wraps through attributes named ``sampler``."""
-        while len(self.parts) < _MOST_NESTED_SAMPLERS:
+        while len(self.parts) < _MAX_NESTED_SAMPLERS:
             inner = getattr(self.parts[-1], "sampler", None)
             if inner is None:
                 break
@@ -64,7 +64,7 @@ class SamplerOrder:
     @property
     def drawn_at_once(self) -> bool:
         """Whether a pass's whole order is drawn at its start, so that later changes do not affect it."""
-        return 0 < (self.length() or 0) <= _MOST_AT_ONCE
+        return 0 < (self.length() or 0) <= _MAX_AT_ONCE
 
     def state(self) -> dict[str, Any]:
         """Returns everything that decides the sampler's next order, apart from the seed."""

@@ -17,7 +17,7 @@ from trainer.chain import randomness
 T = TypeVar("T")
 
 # Larger shared tensors hold data, which reading does not change.
-_MOST_SHARED_VALUES = 1024
+_MAX_SHARED_VALUES = 1024
 
 
 def in_forked_process(attempt: Callable[[], T], stream: Any, seconds: float) -> T | None:
@@ -69,7 +69,7 @@ def _shared_parts_preserved(stream: Any) -> Iterator[None]:
         if isinstance(value, io.IOBase):
             with suppress(OSError, ValueError):
                 offsets[value.fileno()] = os.lseek(value.fileno(), 0, os.SEEK_CUR)
-        elif isinstance(value, torch.Tensor) and value.numel() <= _MOST_SHARED_VALUES and value.is_shared():
+        elif isinstance(value, torch.Tensor) and value.numel() <= _MAX_SHARED_VALUES and value.is_shared():
             tensors.append((value, value.clone()))
     try:
         yield

@@ -344,4 +344,4 @@ class ProcessStrategy(DDPStrategy):
             raise failure or shared
 
 
-construction.pass_for_a_strategy_of_lightning(ProcessStrategy)
+construction.register_in_other_package(ProcessStrategy)

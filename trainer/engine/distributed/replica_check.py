@@ -11,7 +11,7 @@ from trainer.chain.distributed import dtensor
 from trainer.chain.errors import Diverged
 from trainer.engine.distributed.buffers import ignored_by_ddp
 
-# What different hardware may add up to by rounding differently, relative to a tensor's largest value.
+# The difference that rounding on different hardware may cause, relative to a tensor's largest value.
 _ROUNDING = 1e-4
 
 

@@ -20,7 +20,7 @@ from trainer.engine.lightning import packages
 
 
 class _Connector(_AcceleratorConnector):
-    """Lightning calls every DDPStrategy distributed, and then refuses its tuner and adds samplers."""
+    """One process is not distributed. Lightning would refuse its tuner there, and add samplers."""
 
     @property
     def is_distributed(self) -> bool:
@@ -36,8 +36,8 @@ def _constructor_arguments(cls: type) -> Mapping[str, Any]:
     return {} if frame is None else frame.f_locals
 
 
-def pass_for_a_strategy_of_lightning(cls: type) -> None:
-    """Has ``lightning`` take instances of ``cls`` for strategies, until ``join_trainer`` adapts them."""
+def register_in_other_package(cls: type) -> None:
+    """Makes ``cls`` a virtual subclass of ``lightning``'s Strategy, so that its Trainer accepts one."""
     register_post_import_hook(
         lambda module: module.Strategy.register(cls), f"{packages.LIGHTNING}.strategies"
     )

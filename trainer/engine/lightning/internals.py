@@ -15,8 +15,8 @@ from torch.autograd import Variable
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
-from trainer.engine.lightning.host import host_of
 from trainer.engine.lightning.packages import extend, in_either, is_overridden
+from trainer.engine.lightning.protocols import loop_strategy
 
 C = TypeVar("C")
 
@@ -132,7 +132,7 @@ class _StrategyDataConnector(_DataConnector):
     def _prepare_dataloader(self, dataloader: object, shuffle: bool, mode: RunningStage) -> object:
         shard = self.trainer._accelerator_connector.use_distributed_sampler and self.trainer.world_size > 1
         stock = partial(super()._prepare_dataloader, shuffle=shuffle, mode=mode)
-        return host_of(self.trainer).prepare_loader(dataloader, mode, shard, stock)
+        return loop_strategy(self.trainer).prepare_loader(dataloader, mode, shard, stock)
 
 
 def prepare_loaders_with_strategy(trainer: pl.Trainer) -> None:

@@ -15,20 +15,20 @@ from pytorch_lightning.trainer import call
 
 from trainer.engine.data.evaluation import EvaluationShard
 from trainer.engine.lightning import results
-from trainer.engine.lightning.host import LoopHost, host_of
 from trainer.engine.lightning.internals import (
     is_accumulating,
     prepare_loaders_with_strategy,
     validates_by_time,
 )
 from trainer.engine.lightning.packages import extend
+from trainer.engine.lightning.protocols import LoopStrategy, loop_strategy
 
 
 class FitLoop(_FitLoop):
     """Puts the run's final weights in the module before the ``on_train_end`` hooks."""
 
     def on_run_end(self) -> None:
-        host_of(self.trainer).finish_training()
+        loop_strategy(self.trainer).finish_training()
         super().on_run_end()
 
 
@@ -37,7 +37,7 @@ class Optimization(_AutomaticOptimization):
 
     def _training_step(self, kwargs: Any) -> ClosureResult:
         trainer = self.trainer
-        if not host_of(trainer).chain.lets_ranks_skip:
+        if not loop_strategy(trainer).chain.lets_ranks_skip:
             return super()._training_step(kwargs)
         # The same as Lightning's method, which also refuses None because DDP would hang.
         output = call._call_strategy_hook(trainer, "training_step", *kwargs.values())
@@ -51,8 +51,8 @@ class EpochLoop(_TrainingEpochLoop):
     """``global_step`` when the latest batch began. Under manual optimization a batch makes any number."""
 
     @property
-    def strategy(self) -> LoopHost:
-        return host_of(self.trainer)
+    def strategy(self) -> LoopStrategy:
+        return loop_strategy(self.trainer)
 
     def advance(self, data_fetcher: _DataFetcher) -> None:
         self.step_before = self.global_step
@@ -121,7 +121,7 @@ class EvaluationLoop(_EvaluationLoop):
 
     def _on_evaluation_start(self, *args: Any, **kwargs: Any) -> None:
         # Lightning calls the strategy last, but the hooks should see the weights that are evaluated.
-        host_of(self.trainer).begin_evaluation()
+        loop_strategy(self.trainer).begin_evaluation()
         self.loaders_finished = 0
         super()._on_evaluation_start(*args, **kwargs)
 
@@ -136,7 +136,7 @@ class EvaluationLoop(_EvaluationLoop):
             super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
 
     def _store_dataloader_outputs(self) -> None:
-        strategy = host_of(self.trainer)
+        strategy = loop_strategy(self.trainer)
         if strategy.world.size > 1:
             strategy.chain.after_batches()
             if self._is_sequential and self.num_dataloaders > 1:
@@ -163,17 +163,17 @@ class PredictionLoop(_PredictionLoop):
     """Predicts with the weights that the chain chooses."""
 
     def _on_predict_start(self) -> None:
-        host_of(self.trainer).begin_evaluation()
+        loop_strategy(self.trainer).begin_evaluation()
         super()._on_predict_start()
 
     def on_run_end(self) -> Any:
-        host_of(self.trainer).chain.after_batches()
+        loop_strategy(self.trainer).chain.after_batches()
         return super().on_run_end()
 
 
-def extend_loops(trainer: pl.Trainer, strategy: LoopHost) -> None:
+def extend_loops(trainer: pl.Trainer, strategy: LoopStrategy) -> None:
     """Gives the Trainer's loops the classes of this module, and has ``strategy`` prepare its loaders."""
-    assert host_of(trainer) is strategy
+    assert loop_strategy(trainer) is strategy
     prepare_loaders_with_strategy(trainer)
     epoch_loop = trainer.fit_loop.epoch_loop
     for loop, cls in (

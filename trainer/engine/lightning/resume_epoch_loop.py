@@ -9,9 +9,9 @@ from trainer.chain import randomness
 from trainer.chain.seeds import derive
 from trainer.engine.data.base import Position, ResumableLoader
 from trainer.engine.lightning import results
-from trainer.engine.lightning.host import host_of
 from trainer.engine.lightning.internals import is_accumulating
 from trainer.engine.lightning.loops import EpochLoop, EvaluationLoop
+from trainer.engine.lightning.protocols import loop_strategy
 
 Stage = Literal["epoch", "batch", "batch_end", "validation", "schedulers", "epoch_end"]
 """The first piece of work that a run resumed from this moment has to do. Checkpoints hold these values.
@@ -103,7 +103,7 @@ class ExactValidationLoop(EvaluationLoop):
         trainer = self.trainer
         epoch = trainer.current_epoch if trainer.reload_dataloaders_every_n_epochs else 0  # type: ignore[attr-defined]
         with randomness.preserved():
-            randomness.reseed(derive(host_of(trainer).seed, "validation data", epoch))
+            randomness.reseed(derive(loop_strategy(trainer).seed, "validation data", epoch))
             super().setup_data()
 
     def reset(self) -> None:

@@ -19,10 +19,10 @@ from trainer.engine.boundary import BoundaryCallback
 from trainer.engine.checkpoint.files.remote import location
 from trainer.engine.data.base import ResumableLoader
 from trainer.engine.lightning import results
-from trainer.engine.lightning.host import LoopHost, ResumeHooks, host_of
 from trainer.engine.lightning.internals import callbacks_of
 from trainer.engine.lightning.loops import EpochLoop, FitLoop
 from trainer.engine.lightning.packages import extend
+from trainer.engine.lightning.protocols import LoopStrategy, ResumeHooks, loop_strategy
 from trainer.engine.lightning.resume_epoch_loop import ExactEpochLoop, ExactValidationLoop, Stage
 from trainer.engine.lightning.running_hook import RunningHook
 
@@ -43,8 +43,8 @@ class ExactFitLoop(FitLoop):
     _early_saves: tuple[str, ...] = ()
 
     @property
-    def strategy(self) -> LoopHost:
-        return host_of(self.trainer)
+    def strategy(self) -> LoopStrategy:
+        return loop_strategy(self.trainer)
 
     @property
     def resume_state(self) -> ResumeHooks:
@@ -252,7 +252,12 @@ class ExactFitLoop(FitLoop):
                 self.trainer.save_checkpoint(path, weights_only=False)
 
     def position(self) -> dict[str, Any]:
-        """Returns this rank's position in the run, for a checkpoint."""
+        """Returns this rank's position in the run, for a checkpoint.
+
+        Checkpoints fix its keys. ``owed`` is the pending stage, ``disturbed`` says that a training step was
+        interrupted, ``health`` holds the chain's metrics that are yet to be logged, and ``reloaded`` is the
+        epoch in which the loaders were built.
+        """
         loop = self.epoch_loop
         counters = self.state_dict()
         in_training_step = False

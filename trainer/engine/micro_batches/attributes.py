@@ -69,12 +69,12 @@ class Attributes:
 
 
 # A larger tensor is a table that the step reads, and not a running total.
-_MOST_COPIED_VALUES = 1 << 20
+_MAX_COPIED_VALUES = 1 << 20
 
 
 def _contents(value: Any) -> Any:
     if isinstance(value, Tensor):
-        is_total = type(value) is Tensor and value.numel() <= _MOST_COPIED_VALUES
+        is_total = type(value) is Tensor and value.numel() <= _MAX_COPIED_VALUES
         return (value._version, value.detach().clone()) if is_total and not value.is_inference() else None
     if isinstance(value, dict):
         return {key: (member, _contents(member)) for key, member in value.items()}

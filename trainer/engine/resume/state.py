@@ -15,8 +15,8 @@ from trainer.chain.runtime import State
 from trainer.engine.checkpoint import serialize
 from trainer.engine.checkpoint.io import copy_to_memory
 from trainer.engine.lightning import results
-from trainer.engine.lightning.host import host_of
 from trainer.engine.lightning.packages import is_overridden
+from trainer.engine.lightning.protocols import loop_strategy
 from trainer.engine.lightning.resume_fit_loop import ExactFitLoop
 from trainer.engine.resume import hook_state
 from trainer.engine.resume.callback_state import CallbackState, in_batch_norm_epoch
@@ -33,7 +33,7 @@ _INEXACT = {
     "weights": "The weights changed after the run that wrote this checkpoint had stopped",
 }
 _STANDARD_KEYS = {"state_dict", "optimizer_states", "lr_schedulers", "callbacks", "loops", "chain"}
-_MOST_NAMES_SHOWN = 8
+_MAX_NAMES_SHOWN = 8
 
 
 def copy_for_second_load(checkpoint: State, module: pl.LightningModule) -> State | None:
@@ -66,7 +66,7 @@ class ResumeState:
         assert isinstance(trainer.fit_loop, ExactFitLoop)
         self.trainer = trainer
         self.loop = trainer.fit_loop
-        self.strategy = host_of(trainer)
+        self.strategy = loop_strategy(trainer)
         self.chain = chain
         self.world = chain.site.world
         self.callbacks = callbacks
@@ -292,10 +292,10 @@ class ResumeState:
         for caveat in self.callbacks.caveats(saved_callbacks):
             self.chain.site.say(caveat)
         if changed := self.module_state.load(saved["module"], self.loop.loader_generator_ids):
-            names = ", ".join(changed[:_MOST_NAMES_SHOWN])
-            if len(changed) > _MOST_NAMES_SHOWN:
+            names = ", ".join(changed[:_MAX_NAMES_SHOWN])
+            if len(changed) > _MAX_NAMES_SHOWN:
                 names += ", ..."
-            self.chain.site.say(f"Frozen or thawed from here on: {names}.")
+            self.chain.site.say(f"Frozen or unfrozen from here on: {names}.")
 
     def _restore_accumulation(self, saved: State) -> None:
         self.chain.window.load_state_dict(saved["window"])

@@ -49,7 +49,7 @@ class Manifest(NamedTuple):
     def to_text(self) -> str:
         prefix = f"{self.version}/" if self.version else ""
         return json.dumps(
-            {prefix + name: sums for name, sums in self.files.items()}, indent=1, sort_keys=True
+            {prefix + name: entry for name, entry in self.files.items()}, indent=1, sort_keys=True
         )
 
     def files_in(self, folder: Location) -> Location:

@@ -148,7 +148,7 @@ class RemotePath:
 
 
 class Stream(io.RawIOBase):
-    """An open object. It sums up what is written, which would be costly to download again."""
+    """An open object. It computes the checksum of what is written, which would be costly to download."""
 
     def __init__(self, path: RemotePath, file: Any) -> None:
         self.path = path

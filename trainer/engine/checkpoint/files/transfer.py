@@ -65,7 +65,7 @@ def _erase_unused_versions(folder: RemotePath) -> None:
     except FileNotFoundError:
         used = None
     except BadManifest:
-        # A damaged checkpoint is kept whole, for its owner to repair.
+        # All files of a damaged checkpoint stay, for its owner to repair.
         return
     for path in folder.children():
         if VERSION.fullmatch(path.name) and path.name != used:

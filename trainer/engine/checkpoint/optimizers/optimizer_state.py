@@ -188,7 +188,7 @@ def _replay_if_different(
     checkpoint: State,
     initial: list[list[State]],
 ) -> bool:
-    """Returns whether the schedule has changed, where no digest tells: it then misses the saved state."""
+    """For a checkpoint without a usable digest: whether the replayed schedule differs from the saved one."""
     states, saved = checkpoint["lr_schedulers"], checkpoint["chain"]["built"]
     groups_added = checkpoint["chain"]["members"] != saved["members"]
     if groups_added or any(saved["plateaus"]):

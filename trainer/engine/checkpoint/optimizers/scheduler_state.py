@@ -24,13 +24,14 @@ def describe(schedulers: Sequence[LRSchedulerConfig]) -> State:
     return {
         "schedulers": list(map(_digest, schedulers)),
         "has_functions": any(_has_functions(config.scheduler) for config in schedulers),
+        # When each one steps. Checkpoints fix the key.
         "rhythms": [[config.interval, config.frequency] for config in schedulers],
         "plateaus": [config.reduce_on_plateau for config in schedulers],
     }
 
 
 def digests_comparable(saved: State, present: State) -> bool:
-    """False if a scheduler has functions, and the checkpoint is so old that it hashed their code."""
+    """False if a scheduler has functions and the checkpoint is an older one, which hashed their code."""
     return "has_functions" in saved or not present["has_functions"]
 
 

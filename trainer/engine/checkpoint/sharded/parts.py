@@ -34,21 +34,21 @@ def prepare_rank_files(checkpoint: State, path: str | Location, ranks: Ranks) ->
     rank_state = checkpoint["chain"].pop("ranks", [None])[0]
     states, members = checkpoint.get("optimizer_states", ()), checkpoint["chain"].get("members")
     names = [names_by_index(state, members[number] if members else []) for number, state in enumerate(states)]
-    store = _Store()
-    meta = _extract_shared(checkpoint, names, store)
-    _drop_copies(store.tensors, ranks)
+    stored = _StoredTensors()
+    meta = _extract_shared(checkpoint, names, stored)
+    _drop_copies(stored.tensors, ranks)
     _merge_other_ranks(meta, names, ranks)
     meta["chain"]["rank_files"] = 0 if rank_state is None else ranks.size
-    rank_state = _extract_own(rank_state, ranks.rank, store)
+    rank_state = _extract_own(rank_state, ranks.rank, stored)
     return {
         "target": target,
         "meta": meta if ranks.rank == 0 else None,
-        "tensors": store.tensors,
+        "tensors": stored.tensors,
         "rank_state": rank_state,
     }
 
 
-class _Store:
+class _StoredTensors:
     """The tensors that go into ``torch.distributed.checkpoint``'s files, by key."""
 
     def __init__(self) -> None:
@@ -66,7 +66,7 @@ class _Store:
         return reference(key, tensor)
 
 
-def _extract_shared(checkpoint: State, names: Names, store: _Store) -> State:
+def _extract_shared(checkpoint: State, names: Names, stored: _StoredTensors) -> State:
     """Returns the checkpoint with references in place of its large tensors."""
 
     def extract(keys: Keys, value: Any) -> Any:
@@ -77,7 +77,7 @@ def _extract_shared(checkpoint: State, names: Names, store: _Store) -> State:
             return value
         if keys[0] == "optimizer_states" and len(keys) > 3 and keys[2] == "state":
             keys = (*keys[:3], names[keys[1]].get(keys[3], keys[3]), *keys[4:])
-        return store.add(keys, value)
+        return stored.add(keys, value)
 
     if "optimizer_states" in checkpoint:
         checkpoint = {**checkpoint, "optimizer_states": [*map(_held_state, checkpoint["optimizer_states"])]}
@@ -96,7 +96,7 @@ def _held_state(optimizer_state: State) -> State:
     return {**optimizer_state, "state": held}
 
 
-def _extract_own(rank_state: State | None, rank: int, store: _Store) -> State | None:
+def _extract_own(rank_state: State | None, rank: int, stored: _StoredTensors) -> State | None:
     """Returns a rank's own state with references in place of its blocks' and its replica's tensors.
 
     The ranks that shard such a tensor store it under one key, so that any other layout can read it.
@@ -106,9 +106,9 @@ def _extract_own(rank_state: State | None, rank: int, store: _Store) -> State | 
         if keys[:1] not in (("blocks",), ("replica",)):
             return dtensor.local(value)
         if isinstance(value, DTensor) and not any(placement.is_partial() for placement in value.placements):
-            return store.add(("ranks", _first_rank_sharing(value), *keys), value)
+            return stored.add(("ranks", _first_rank_sharing(value), *keys), value)
         value = dtensor.local(value)
-        return store.add(("ranks", rank, *keys), value) if _is_dense(value) and not value.is_meta else value
+        return stored.add(("ranks", rank, *keys), value) if _is_dense(value) and not value.is_meta else value
 
     return map_leaves(rank_state, extract)
 

@@ -10,7 +10,7 @@ from trainer.engine.checkpoint.files.remote import RemotePath, copy_file
 
 
 class RemoteFiles(FileSystem):
-    """A file system whose paths are URLs as text. torch's own for fsspec is private, and keeps no sums."""
+    """A file system whose paths are URLs. torch's own for fsspec is private, and records no checksums."""
 
     def __init__(self) -> None:
         self.written: dict[str, list[int]] = {}

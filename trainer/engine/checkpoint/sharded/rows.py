@@ -33,7 +33,7 @@ class RowReader:
         items = create_read_items_for_chunk_list(
             source.key, self.index.state_dict_metadata[source.key], [wanted]
         )
-        self.reader.read_data(LoadPlan(items), _Into(rows)).wait()
+        self.reader.read_data(LoadPlan(items), _OneTensorPlanner(rows)).wait()
         values = rows.view(-1)
         return (
             values
@@ -42,7 +42,7 @@ class RowReader:
         )
 
 
-class _Into(DefaultLoadPlanner):
+class _OneTensorPlanner(DefaultLoadPlanner):
     """Directs every read to one tensor."""
 
     def __init__(self, target: Tensor) -> None:

@@ -27,7 +27,7 @@ class ResumeHooks(Protocol):
     def ending(self) -> AbstractContextManager[None]: ...
 
 
-class LoopHost(Protocol):
+class LoopStrategy(Protocol):
     """``ChainStrategy``, as the loops see it. The members are documented there."""
 
     exact_resume: bool
@@ -78,6 +78,6 @@ class LoopHost(Protocol):
     def finish_training(self) -> None: ...
 
 
-def host_of(trainer: pl.Trainer) -> LoopHost:
+def loop_strategy(trainer: pl.Trainer) -> LoopStrategy:
     """Returns the strategy of a Trainer whose loops have been extended."""
-    return cast(LoopHost, trainer.strategy)
+    return cast(LoopStrategy, trainer.strategy)
