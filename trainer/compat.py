@@ -203,8 +203,8 @@ MOVED_NAMES = {
     "engine.checkpoint.sharded.save": {"own_part": "engine.checkpoint.sharded.parts:prepare_rank_files"},
     "engine.param_groups": {"apply_rate_scales": ":apply_lr_scales"},
 }
-"""By present module, earlier names that ``NAMES`` does not reach, because the module kept its path or the name
-has left it. Each leads to ``module:name``, where an empty module is the same one."""
+"""By present module, the earlier names that ``NAMES`` misses: the module kept its path, or the name left it.
+Each leads to ``module:name``, where an empty module is the same one."""
 
 HOOKS = {
     "agreed": "averaged_model",
@@ -268,13 +268,13 @@ def install_earlier_modules() -> None:
     """Makes the earlier paths importable, and gives each module its earlier names once it is imported."""
     sys.meta_path.append(_EarlierModules())
     for path in MOVED_NAMES:
-        register_post_import_hook(_add_moved_names, f"trainer.{path}")
+        register_post_import_hook(_add_moved_names, f"{__package__}.{path}")
 
 
 def _add_moved_names(module: ModuleType) -> None:
-    for old, target in MOVED_NAMES[module.__name__.removeprefix("trainer.")].items():
+    for old, target in MOVED_NAMES[module.__name__.partition(".")[2]].items():
         path, _, name = target.partition(":")
-        setattr(module, old, getattr(import_module(f"trainer.{path}") if path else module, name))
+        setattr(module, old, getattr(import_module(f".{path}", __package__) if path else module, name))
 
 
 def add_released_names(cls: type, renamed: Mapping[str, str]) -> None:

@@ -168,7 +168,7 @@ def mesh_problems(plan: Plan, world_size: int | None) -> Iterator[str]:
         )
 
 
-def _joined_with_or(words: Sequence[str]) -> str:
+def _any_of(words: Sequence[str]) -> str:
     return " or ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
@@ -210,7 +210,7 @@ def _rule_problems(block: Block, blocks: Sequence[Block], context: Context) -> I
             if (other.rule or other.name) not in rules:
                 yield (
                     f"{name} and {other.name} cannot run together: {name} has a rule shown to converge over "
-                    f"{_joined_with_or(rules)} only. Remove one of them."
+                    f"{_any_of(rules)} only. Remove one of them."
                 )
         if replacers:
             return
@@ -218,12 +218,12 @@ def _rule_problems(block: Block, blocks: Sequence[Block], context: Context) -> I
             theirs = other.requirements().rules
             if theirs and set(rules).isdisjoint(theirs):
                 yield (
-                    f"{name} and {other.name} cannot run together: {name} works over {_joined_with_or(rules)}, and "
-                    f"{other.name} over {_joined_with_or(theirs)}. Remove one of them."
+                    f"{name} and {other.name} cannot run together: {name} works over {_any_of(rules)}, and "
+                    f"{other.name} over {_any_of(theirs)}. Remove one of them."
                 )
     for optimizer in context.optimizers:
         if optimizer.rule not in rules:
             yield (
-                f"{name} works over {_joined_with_or(rules)}, but the optimizer is {optimizer.rule}. "
+                f"{name} works over {_any_of(rules)}, but the optimizer is {optimizer.rule}. "
                 f"Choose one of those (optimizer={rules[0]}), or remove {name}."
             )
