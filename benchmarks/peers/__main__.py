@@ -17,7 +17,6 @@ from benchmarks.peers.setting import CPU, CUDA, TOY, Setting
 ROWS = {
     **dict.fromkeys(("lamb", "lars", "muon", "ema", "dgc", "compiled_updates"), "updates"),
     **dict.fromkeys(("step", "short_step", "chain", "short_chain", "compiled_chain", "checkpoint"), "steps"),
-    **dict.fromkeys(("step", "short_step", "chain", "short_chain", "compiled_chain", "checkpoint"), "steps"),
     **dict.fromkeys(("start", "sweep", "shakespeare"), "commands"),
     "more_tensors": "updates",
     "more_steps": "steps",

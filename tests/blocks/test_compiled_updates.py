@@ -58,14 +58,14 @@ class Scheduled(Task):
 
 # The blocks, the optimizer, and the kernels that run on the three tensors in each step.
 CASES = {
-    "lamb": ([Lamb(exclude_from_weight_decay="first.weight")], adamw(), 5),
+    "lamb": ([Lamb(exclude_from_weight_decay="first.weight")], adamw(), 3),
     "lars": ([Lars(coeff=0.1, exclude_from_weight_decay="first.weight")], sgd(), 5),
     "nesterov": ([Lars(coeff=0.1)], sgd(nesterov=True), 6),
     "muon": ([Muon(dtype="fp32")], adamw(), 4),
     "global_norm": ([Clip(max=0.1)], sgd(), 3),
     "value": ([Clip(by="value", max=0.01)], sgd(), 6),
     "ema": ([Ema(decay=0.5)], sgd(), 3),
-    "together": ([Lamb(), Clip(by="norm", max=0.1), Ema(decay=0.5)], adamw(), 12),
+    "together": ([Lamb(), Clip(by="norm", max=0.1), Ema(decay=0.5)], adamw(), 9),
 }
 
 

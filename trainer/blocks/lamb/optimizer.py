@@ -8,7 +8,7 @@ from trainer.blocks._common.layerwise import Chunk, LayerwiseOptimizer, lamb_tru
 from trainer.blocks._common.stacks import Stacks, is_stacked
 from trainer.blocks._common.stacks import laid_out_alike as _fusable
 from trainer.blocks.lamb import Lamb
-from trainer.chain.distributed.dtensor import local_parts
+from trainer.chain.distributed.dtensor import is_split, local_parts
 from trainer.chain.kernels import coefficients, sum_of_squares, widened
 from trainer.chain.optimizers import Group
 
@@ -69,27 +69,32 @@ class LambOptimizer(LayerwiseOptimizer):
     def _compiled_update(
         self, group: Group, chunk: Chunk, tensors: list[tuple[Tensor, ...]], steps: list[Tensor]
     ) -> None:
-        """One pass that only reads, for the norms, and one for the step. Storing r would cost more."""
+        """Steps large tensors with fused kernels, which make two passes over each."""
         beta1, beta2 = map(float, group["betas"])
-        shared = coefficients(tensors[0][0], 1 - beta1, beta2, 1 - beta2, group["eps"], chunk.decay)
+        run, lr = self.kernels.run, float(group["lr"])
+        shared = coefficients(tensors[0][0], 1 - beta1, beta2, 1 - beta2, group["eps"], chunk.decay, lr)
         counts = torch.stack(steps).double()
         corrections = torch.stack([(1 - beta1**counts).reciprocal(), (1 - beta2**counts).rsqrt()], dim=1)
         pairs = list(zip(tensors, corrections.to(shared.dtype), strict=True))
-        if chunk.adapt:
-            sums = [total for own, row in pairs for total in self.kernels.run(_norms, own, shared, row)]
+        if not chunk.adapt:
+            ratios = shared.new_ones(len(tensors))
+        elif any(map(is_split, chunk.params)):
+            # The norms are all-reduced between the passes. Computing r twice saves keeping it for all shards.
+            sums = [total for own, row in pairs for total in run(_norms, own, shared, row)]
             ratios = lamb_trust_ratios(*self.norm_pairs(chunk, *torch.stack(sums).sqrt().view(-1, 2).T))
             self.trust_ratios.append(ratios)
         else:
-            ratios = shared.new_ones(len(tensors))
-        for (own, row), factor in zip(pairs, ratios * -float(group["lr"]), strict=True):
-            self.kernels.run(_step, own, shared, row, factor)
+            self.trust_ratios.append(torch.stack([run(_whole_step, own, shared, row) for own, row in pairs]))
+            return
+        for (own, row), ratio in zip(pairs, ratios, strict=True):
+            run(_step, own, shared, row, ratio)
 
 
 def _moments_and_direction(
     w: Tensor, g: Tensor, m: Tensor, v: Tensor, shared: Tensor, corrections: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the next m and v, and r."""
-    mean_share, beta2, square_share, eps, decay = shared.unbind()
+    mean_share, beta2, square_share, eps, decay, _ = shared.unbind()
     w, g, m, v = widened(w), widened(g), widened(m), widened(v)
     m = m + (g - m) * mean_share
     v = v * beta2 + g * g * square_share
@@ -104,12 +109,22 @@ def _norms(
 
 
 def _step(
-    w: Tensor, g: Tensor, m: Tensor, v: Tensor, shared: Tensor, corrections: Tensor, factor: Tensor
+    w: Tensor, g: Tensor, m: Tensor, v: Tensor, shared: Tensor, corrections: Tensor, ratio: Tensor
 ) -> None:
     mean, square, direction = _moments_and_direction(w, g, m, v, shared, corrections)
-    w.add_(direction * factor)
+    w.sub_(direction * (shared[-1] * ratio))
     m.copy_(mean)
     v.copy_(square)
+
+
+def _whole_step(w: Tensor, g: Tensor, m: Tensor, v: Tensor, shared: Tensor, corrections: Tensor) -> Tensor:
+    """Steps a tensor that is not sharded, and returns its trust ratio. The second pass reads only w and r."""
+    mean, square, direction = _moments_and_direction(w, g, m, v, shared, corrections)
+    m.copy_(mean)
+    v.copy_(square)
+    ratio = lamb_trust_ratios(sum_of_squares(w).sqrt(), sum_of_squares(direction).sqrt())
+    w.sub_(direction * (shared[-1] * ratio))
+    return ratio
 
 
 def _fused_direction(
