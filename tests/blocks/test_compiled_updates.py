@@ -7,7 +7,8 @@ from torch import nn
 from tests.blocks.harness import Task, adamw, assert_same, fit, regression_batches, sgd, snapshot, trainer_for
 from tests.processes import on_ranks
 from trainer.blocks import Clip, Compile, Ema, Lamb, Lars, Muon, Sharding
-from trainer.chain import kernels
+from trainer.chain import Site, kernels
+from trainer.chain.distributed.group import Ranks
 
 FEWEST = 64
 RUNS = []
@@ -100,13 +101,23 @@ def test_inductors_kernels_give_the_eager_result(case, dtype, tolerance):
     found, runtime = train([Compile(), *blocks], optimizer, dtype)
     expected, _ = train(blocks, optimizer, dtype)
     torch.testing.assert_close(found[:2], expected[:2], rtol=tolerance, atol=tolerance)
-    assert runtime.other_graphs == len(runtime.updates.kernels) > 0
+    assert runtime.updates.kernels
+
+
+@pytest.mark.long
+def test_inductor_compiles_one_sum_for_all_large_tensors():
+    site = Site(nn.Identity(), torch.device("cpu"), Ranks(), {})
+    runtime = Compile().start(site)
+    for length in (1 << 18, 300_001, 5_000_000):
+        assert site.kernels.run(kernels.sum_of_squares, [torch.ones(length)]) == length
+    assert runtime.other_graphs == 1
+    runtime.close()
 
 
 def test_a_formula_that_the_backend_fails_on_runs_uncompiled_and_says_so(caplog):
     found, _ = train([Compile(backend="only_for_models"), Lamb()], adamw())
     torch.testing.assert_close(found, train([Lamb()], adamw())[0], rtol=1e-5, atol=1e-6)
-    assert caplog.text.count("the update runs uncompiled") == 2 and "no such kernel" in caplog.text
+    assert caplog.text.count("the update runs uncompiled") == 1 and "no such kernel" in caplog.text
 
 
 def _add(total, part, factor):

@@ -84,7 +84,7 @@ def together_and_alone():
     rules = [(sgd(weight_decay=0.1), []), (adamw(), []), (adamw(), [Lamb(exclude_from_weight_decay="w4")])]
     together = [train(*rule) for rule in rules]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tables, "_MOST_VALUES_ON_CPU", 1)
+        patch.setattr(tables, "_MOST_VALUES", 1)
         return together, [train(*rule) for rule in rules]
 
 

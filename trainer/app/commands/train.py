@@ -43,6 +43,7 @@ from trainer.engine.callbacks.timeline import Timeline
 from trainer.engine.callbacks.token_counter import TokenCounter
 from trainer.engine.checkpoint.async_writer import AsyncWriter
 from trainer.engine.checkpoint.files.remote import for_lightning, location
+from trainer.engine.lightning.internals import skip_unused_hooks
 from trainer.engine.lightning.packages import in_either
 from trainer.engine.lightning.supervision import leave_signals_alone
 
@@ -225,6 +226,9 @@ def _build_trainer(
     own_callbacks = [recorder, supervisor, recorder.meter, timeline, progress]
     if throughput is not None:
         own_callbacks = [throughput.counter, *own_callbacks, throughput]
+    own_callbacks.insert(0, PlateauStepper())
+    for callback in own_callbacks:
+        skip_unused_hooks(callback)
     node = topology.node_rank if topology.nodes > 1 else None
     arguments.update(
         strategy=strategy,
@@ -238,7 +242,7 @@ def _build_trainer(
         accumulate_grad_batches=1,
         default_root_dir=recorder.job.folder.path,
         logger=[*recorder.loggers.values(), supervisor.logger],
-        callbacks=[*callbacks, *configured, PlateauStepper(), *own_callbacks],
+        callbacks=[*callbacks, *configured, *own_callbacks],
         enable_checkpointing=any(isinstance(callback, in_either(Checkpoint)) for callback in configured),
         enable_progress_bar=has_bar,
         plugins=targets.build_all("trainer.plugins", arguments["plugins"]),

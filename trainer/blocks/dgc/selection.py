@@ -9,8 +9,6 @@ _LONGEST_RUN = 128
 _SHORTEST_RUN = 8
 # Below this many candidates, refining them costs more calls than it saves sorting.
 _MIN_CANDIDATES_TO_REFINE = 1 << 15
-# How many values a CPU works on at a time, so that the temporary tensors stay in its cache.
-_CACHED_VALUES = 1 << 18
 
 
 def top_k_indices(values: Tensor, k: int) -> Tensor:
@@ -41,29 +39,19 @@ def top_k_indices(values: Tensor, k: int) -> Tensor:
 
 
 def _largest_magnitudes(runs: Tensor) -> Tensor:
-    """Returns the largest magnitude in each run, in one pass over memory."""
-    if not runs.is_cpu:
-        return torch.linalg.vector_norm(runs, math.inf, dim=2)
-    # That kernel is not vectorized on a CPU.
-    rows, count, run = runs.shape
-    blocks = [runs.view(-1, run)] if runs.is_contiguous() else runs.unbind()
-    pieces = [piece for block in blocks for piece in block.split(_CACHED_VALUES // run)]
-    scratch = torch.empty_like(pieces[0])
-    maxima = []
-    for piece in pieces:
-        out = scratch if len(piece) == len(scratch) else scratch[: len(piece)]
-        maxima.append(torch.abs(piece, out=out).amax(dim=1))
-    return torch.cat(maxima).view(rows, count)
+    """Returns the largest magnitude in each run, without a temporary copy of the values."""
+    if runs.is_cpu:
+        # The norm's kernel is not vectorized there.
+        return torch.maximum(runs.amax(dim=2), runs.amin(dim=2).neg_())
+    return torch.linalg.vector_norm(runs, math.inf, dim=2)
 
 
 def _refined_candidates(runs: Tensor, best: Tensor) -> Tensor:
     """Repeats the search inside the ``best`` runs, by columns, because short rows are slow to reduce."""
     rows, _, run = runs.shape
     width = run // _SHORTEST_RUN
-    maxima = []
-    for piece in best.split(max(1, _CACHED_VALUES // (rows * run)), dim=1) if runs.is_cpu else [best]:
-        chosen_runs = runs.gather(1, piece[..., None].expand(-1, -1, run))
-        maxima.append(chosen_runs.abs_().view(rows, -1, _SHORTEST_RUN, width).amax(dim=2))
-    chosen = torch.cat(maxima, dim=1).view(rows, -1).topk(best.shape[1], sorted=False).indices
+    chosen_runs = runs.gather(1, best[..., None].expand(-1, -1, run))
+    maxima = chosen_runs.abs_().view(rows, -1, _SHORTEST_RUN, width).amax(dim=2)
+    chosen = maxima.view(rows, -1).topk(best.shape[1], sorted=False).indices
     starts = (chosen & (width - 1)).add_(best.gather(1, chosen >> (width.bit_length() - 1)), alpha=run)
     return (starts[..., None] + torch.arange(0, run, width, device=runs.device)).view(rows, -1)

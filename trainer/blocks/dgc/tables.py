@@ -15,8 +15,7 @@ Memory = dict[str, Any]
 """The state of this rank's part of a tensor: flat ``residual``, and ``velocity`` or ``second_moment`` and
 ``step``."""
 
-# An update makes temporary tensors of a table's size. A CPU gains little from large tables.
-_MOST_VALUES_ON_CPU = 1 << 22
+# An update makes temporary tensors of a table's size.
 _MOST_VALUES = 1 << 25
 
 
@@ -77,7 +76,7 @@ def new_tables(params: Mapping[str, Tensor], memories: Mapping[str, Memory]) -> 
         alike[param.shape, placements, param.dtype, memory["residual"].dtype, frozenset(memory)].append(name)
     for names in alike.values():
         first = params[names[0]]
-        rows = max(1, (_MOST_VALUES_ON_CPU if first.is_cpu else _MOST_VALUES) // first.numel())
+        rows = max(1, _MOST_VALUES // first.numel())
         for start in range(0, len(names), rows):
             yield Table({name: params[name] for name in names[start : start + rows]}, memories)
 

@@ -19,11 +19,28 @@ from trainer.engine.lightning.packages import extend, in_either, is_overridden
 from trainer.engine.lightning.protocols import loop_strategy
 
 C = TypeVar("C")
+_STEP_HOOKS = (
+    "on_train_batch_start",
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+)
 
 
 def callbacks_of(trainer: pl.Trainer, kind: type[C]) -> list[C]:
     """Returns the Trainer's callbacks of class ``kind``, in order."""
     return [callback for callback in trainer.callbacks if isinstance(callback, in_either(kind))]  # type: ignore[attr-defined]
+
+
+def skip_unused_hooks(callback: pl.Callback) -> None:
+    """Spares each step Lightning's calls of the hooks that ``callback`` does not define.
+
+    Each call enters the profiler, which shows in a short step. Lightning skips a hook that is None.
+    """
+    for hook in _STEP_HOOKS:
+        if not is_overridden(hook, callback):
+            setattr(callback, hook, None)
 
 
 @contextmanager
