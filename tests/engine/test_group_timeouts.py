@@ -40,7 +40,7 @@ def timeouts_of_groups():
 
 def test_the_groups_that_blocks_make_have_the_strategys_timeout():
     for sharded, asynchronous in on_ranks(2, timeouts_of_groups):
-        # Each strategy has a host group, and each of these blocks one more while it runs.
+        # There is a host group, and each of these blocks has one more while it runs.
         assert sharded == [TIMEOUT] * 2
         assert len(asynchronous) >= 2 and set(asynchronous) == {TIMEOUT}
 

@@ -69,7 +69,7 @@ class DiLoCoRuntime(Runtime):
         self.optimizers = optimizers
         if optimizers and self.settings.overlap:
             # On a common process group, the next step's collectives would wait behind the transfer.
-            self.link = self.site.ranks.with_own_group()
+            self.link = self.site.ranks.with_own_group(self.settings.name)
 
     def exchange(self, step: Step) -> None:
         make_usable(step.optimizer)

@@ -89,6 +89,9 @@ class Links:
         # A stage is at most this far ahead of its neighbour, so waiting for older messages cannot deadlock.
         most_pending = 4 * ranks.size if ring else 1
         groups: dict[tuple[int, bool], Any] = {}
+        self._groups = groups
+        self.header_group = ranks.new_group("gloo")
+        """For the schedule. A failed step leaves messages in its groups, so no other run may share them."""
         self.to: dict[int, Link] = {}
         """The links to the next stage, at 1, and to the one before, at -1."""
         self.of: dict[int, Link] = {}
@@ -111,3 +114,8 @@ class Links:
         """Waits until everything has been sent."""
         for link in self.to.values():
             link.wait()
+
+    def close(self) -> None:
+        """Frees the process groups. No message may be under way."""
+        for group in (self.header_group, *self._groups.values()):
+            dist.destroy_process_group(group)

@@ -138,7 +138,7 @@ class Stage(Scheduler):
         self.layers.survey = survey
         scalars = sum(slot.is_scalar for template in survey.outputs.values() for slot in template.slots)
         length = header_length(max(map(len, survey.carried.values())), scalars)
-        schedule = Schedule(settings, self.ranks, length)
+        schedule = Schedule(settings, self.ranks, self.links.header_group, length)
         check.compare(schedule, self.links)
         owners = {
             name: self.cuts.stage_of(at, settings.stages) for name, at in survey.buffer_positions.items()
@@ -196,3 +196,5 @@ class Stage(Scheduler):
         # After a failure the other stages may be gone, and a broadcast would wait for them.
         failed = error is not self.earlier_error and (self.in_step or not isinstance(error, Refused))
         self.placement.restore(fetch=not failed and not deferred.applies_to(self.site.module))
+        if error is self.earlier_error:
+            self.links.close()

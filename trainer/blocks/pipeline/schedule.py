@@ -26,11 +26,12 @@ class Schedule:
     Args:
         settings: The block.
         ranks: The stages.
+        group: Their process group for the headers.
         length: That of a header.
     """
 
-    def __init__(self, settings: Pipeline, ranks: Ranks, length: int) -> None:
-        self.settings, self.ranks, self.length = settings, ranks, length
+    def __init__(self, settings: Pipeline, ranks: Ranks, group: Any, length: int) -> None:
+        self.settings, self.ranks, self.group, self.length = settings, ranks, group, length
         self._parts = [_Part(part, length) for part in range(ranks.rank, settings.parts, ranks.size)]
         self._schedules: dict[int, Any] = {}
 
@@ -51,7 +52,7 @@ class Schedule:
     def _build(self, slots: int) -> Any:
         settings, host = self.settings, torch.device("cpu")
         stages: list[Any] = [
-            pipelining.PipelineStage(part, part.number, settings.parts, host, group=self.ranks.host_group)
+            pipelining.PipelineStage(part, part.number, settings.parts, host, group=self.group)
             for part in self._parts
         ]
         options: dict[str, Any] = {"loss_fn": lambda header, _: header.sum(), "scale_grads": False}

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,8 @@ T = TypeVar("T")
 
 # Bounds the temporary copy that a flat all-reduce makes.
 _BUCKET_VALUES = 1 << 24
+# The groups of ``Ranks.group_for``, for as long as the default process group lives.
+_KEPT_GROUPS: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -87,20 +90,34 @@ class Ranks:
         part.members, part._partition, part._traffic = members, partition, self._traffic
         part.timeout = self.timeout
         if part.size > 1:
-            part.group, part.host_group = part.new_group(), part.new_group("gloo")
+            part.group, part.host_group = part.group_for("device"), part.group_for("host", "gloo")
         return part
 
     def new_group(self, backend: str | None = None) -> Any:
-        """Makes another process group of these ranks, with the run's timeout. All global ranks call it."""
+        """Makes another process group of these ranks, with the run's timeout. All global ranks call it.
+
+        The caller destroys it.
+        """
         groups = [
             dist.new_group(members, timeout=self.timeout, backend=backend) for members in self._partition
         ]
         return groups[self._partition.index(self.members)]
 
-    def with_own_group(self) -> "Ranks":
-        """Returns these ranks with a new group for device tensors. All global ranks call it."""
+    def group_for(self, purpose: str, backend: str | None = None) -> Any:
+        """Returns these ranks' process group for ``purpose``, made on first use. All global ranks call it.
+
+        Later runs in this process get the same group, because each one holds threads, sockets and GPU memory.
+        """
+        groups = _KEPT_GROUPS.setdefault(dist.group.WORLD, {})
+        key = purpose, backend, self.timeout, tuple(map(tuple, self._partition))
+        if key not in groups:
+            groups[key] = self.new_group(backend)
+        return groups[key]
+
+    def with_own_group(self, purpose: str) -> "Ranks":
+        """Returns these ranks with the device tensors' group for ``purpose``. All global ranks call it."""
         twin = Ranks()
-        vars(twin).update(vars(self), group=self.new_group() if self.size > 1 else self.group)
+        vars(twin).update(vars(self), group=self.group_for(purpose) if self.size > 1 else self.group)
         return twin
 
     @contextmanager

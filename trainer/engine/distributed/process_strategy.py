@@ -163,10 +163,10 @@ class ProcessStrategy(DDPStrategy):
             if self.num_nodes > 1 and dist.get_backend() == "nccl":
                 assert self.cluster_environment is not None
                 choose_gloo_interface(self.cluster_environment.main_address)
-            # Also under gloo, which does not need it, so that CPU runs take the path that GPU runs take.
-            host = dist.new_group(backend="gloo", timeout=self._timeout)
-            world = Ranks(self.global_rank, self.world_size, host)
+            world = Ranks(self.global_rank, self.world_size)
             world.timeout = self._timeout or world.timeout
+            # Also under gloo, which does not need it, so that CPU runs take the path that GPU runs take.
+            world.host_group = world.group_for("host", "gloo")
             self.mesh = Mesh(world)
 
     def build_mesh(self, plan: Plan) -> None:
@@ -328,7 +328,7 @@ class ProcessStrategy(DDPStrategy):
             return
         if self._writing_ranks is None:
             # The writers' collectives must not mix with training's.
-            group = self.world.new_group("gloo") if self.world_size > 1 else None
+            group = self.world.group_for("checkpoint writers", "gloo") if self.world_size > 1 else None
             self._writing_ranks = Ranks(self.world.rank, self.world.size, group)
         writer.write(partial(write_folder, ranks=self._writing_ranks), part)
 

@@ -121,7 +121,7 @@ def metrics_synchronized_over(ranks: Ranks, trainer: pl.Trainer) -> Iterator[Non
     By default it uses all ranks, and so counts a sample once for each rank that holds a part of the model.
     """
     metrics = [metric for metric in find_metrics(trainer).values() if metric.process_group is None]
-    group = ranks.new_group()
+    group = ranks.group_for("metrics")
     for metric in metrics:
         metric.process_group = group
     try:
