@@ -3,6 +3,8 @@ path: ???  # CSV, TSV, JSON or Parquet: a file, a folder, a glob, or a Hugging F
 source_column: source  # a name, or a position from 1 in a table without a header
 target_column: target
 prefix: ""  # goes before each source, such as "summarize: " for T5
+source_language: null  # for NLLB, M2M100 and mBART-50, such as eng_Latn, en or en_XX
+target_language: null
 tokenizer: ${oc.select:model.name_or_path,null}  # a Hugging Face name or folder
 context: 512  # the most tokens in a source
 target_context: 128  # the most tokens in a target

@@ -60,10 +60,11 @@ def read_text(key: str, path: Path, fallback: str | None) -> Iterator[str]:
         NotText: At once, for a file of another kind.
         ValueError: While iterating, at a line that cannot be decoded.
     """
-    # ASCII says nothing about the encoding, and the first other character may come late in a large file.
     blocks = read_blocks(key, path, _SAMPLE_BLOCK)
-    not_ascii = (block for block in blocks if not block.isascii())
-    sample = next(blocks, b"") + b"".join(islice(not_ascii, _SAMPLE_BLOCKS - 1))
+    sample = next(blocks, b"")
+    if fallback:
+        # ASCII fits both encodings, and the first other character may come late in a large file.
+        sample += b"".join(islice((block for block in blocks if not block.isascii()), _SAMPLE_BLOCKS - 1))
     # A short file is repeated, because chardet needs ten bytes and takes a bad last byte for a truncation.
     size = _SAMPLE_BLOCK * _SAMPLE_BLOCKS
     found = chardet.detect(sample * 5, max_bytes=size, include_encodings=_UNICODE, no_match_encoding=None)

@@ -12,9 +12,6 @@ from typing import Any
 from xopen import xopen
 
 PREDICT_KEY = "predict.input"
-COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst)$")
-"""Matches the suffix of a compressed file."""
-
 _SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "icon\r"}
 
 

@@ -111,7 +111,7 @@ class ImageFolder(Labelled):
     ) -> None:
         paths, fractions = (path, val_path, test_path), (val_fraction, test_fraction)
         super().__init__(paths, fractions, batch_size, num_workers, labels, split_seed, case_sensitive)
-        require("PIL.Image", "data._target_")
+        require("PIL.Image", "data=image_folder")
         self.channels = channels
         size = (image_size, image_size) if isinstance(image_size, int) else image_size
         self.preprocessing = Preprocessing(size, (64, 64), crop, rand_augment, processor)

@@ -88,8 +88,7 @@ class Labelled(Splits):
         return None if self.labels is None else len(self.labels)
 
     def setup(self, stage: str) -> None:
-        wanted = {"fit": "train", "validate": "val", "test": "test"}.get(stage)
-        if wanted is None or wanted in self.parts or "train" in self.parts:
+        if (wanted := self.part_to_read(stage)) is None:
             return
         if wanted != "train" and wanted in self.paths and self.labels is not None:
             self.parts[wanted] = self._dataset_of_all(self.read(*self._key_and_path(wanted)))
@@ -102,6 +101,7 @@ class Labelled(Splits):
         train = self.read(*sources.pop("train"))
         if self.labels is None:
             self.labels = self.find_labels(train)
+        targets = self.targets(train)
         parts, known = {}, set(train.digests)
         for part, (key, path) in sources.items():
             samples = self.read(key, path)
@@ -113,7 +113,6 @@ class Labelled(Splits):
                     f"data too, which inflates the metrics. The first is {samples.place(shared[0])}."
                 )
         fractions = {part: share for part, share in self.fractions.items() if share and part not in sources}
-        targets = self.targets(train)
         self.parts |= parts | self._split(train, targets, fractions)
         sizes = ", ".join(f"{len(self.parts[part]):,} {part}" for part in KEYS if part in self.parts)
         log.info(f"Samples: {sizes}. {self.describe(targets)}")
@@ -130,10 +129,11 @@ class Labelled(Splits):
         parts = split(samples.digests, strata, fractions, self.split_seed)
         for part in fractions:
             if not parts[part]:
+                cause = ", because each label keeps one to train on. Check the labels, raise"
                 raise ValueError(
                     f"data.{part}_fraction: {fractions[part]} of the {len(set(samples.digests))} different "
-                    f"samples in {self.paths['train']} leaves none to hold out, because each label keeps "
-                    "one to train on. Check the labels, raise the fraction, or set it to 0."
+                    f"samples in {self.paths['train']} leaves none to hold out"
+                    f"{cause if any(strata) else '. Raise'} the fraction, or set it to 0."
                 )
         contents = content_digest(b"".join(samples.digests[index] for index in parts["train"])).hex()
         self._fingerprint = digest(contents, [targets[index] for index in parts["train"]])

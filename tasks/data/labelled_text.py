@@ -17,7 +17,7 @@ from ..batches import IGNORED
 from .files import PREDICT_KEY
 from .labelled import NUMBERS_AS_TEXT, Labelled
 from .labels import Samples, content_digest
-from .labels.scores import DecimalMark, describe_scores, to_scores, warn_of_scores
+from .labels.scores import DecimalMark, describe_scores, shown_decimal_mark, to_scores, warn_of_scores
 from .labels.sets import LabelSets, flag_of, warn_of_label_sets
 from .splits import KEYS, Fraction
 from .tables import PlacedRow, RowReader
@@ -66,8 +66,8 @@ class LabelledText(Tokenized, Labelled):
         path: A CSV, TSV, JSON Lines, JSON or Parquet file, a folder or a glob of them, or a Hugging Face data
             set as ``owner/name[:config][@split]``. It is held in memory.
         text_column: The text column's name, or its position from 1 in a table without a header.
-        label_column: The same for the label column. Under ``multi_label`` it may be a list of columns, each
-            of which says whether the label of its name applies.
+        label_column: The label column's name or position. Under ``multi_label`` it may be a list of columns,
+            each of which says whether the label of its name applies.
         tokenizer: A Hugging Face name or folder. None uses the bytes of UTF-8 as tokens.
         context: The maximum sequence length. Longer texts are truncated, with a warning.
         encoding: The encoding of a file that is not Unicode.
@@ -77,7 +77,8 @@ class LabelledText(Tokenized, Labelled):
         multi_label: Whether a text has any number of labels. The targets are then multi-hot rows.
         label_separator: What stands between a cell's labels. None finds it.
         regression: Whether the labels are numbers to predict. ``task=regression`` sets this.
-        decimal: Those numbers' decimal mark, "point" or "comma". None finds it.
+        decimal: The decimal mark of the scores under ``task=regression``, "point" or "comma". None finds it
+            in each file. A file that does not show it has that of the training data.
 
     The other arguments are described in ``Splits`` and ``Labelled``.
     """
@@ -115,6 +116,7 @@ class LabelledText(Tokenized, Labelled):
             raise ValueError(f"{key} is for classes, and regression has none. Remove it.")
         self.regression, self.multi_label = regression, multi_label
         self.context, self.decimal, self.label_separator = context, decimal, label_separator
+        self._training_decimal: str | None = None
         self.flag_columns = label_column if isinstance(label_column, list) else []
         label_columns = self._label_columns(label_column)
         if str(text_column).casefold() in (str(column).casefold() for column in label_columns.values()):
@@ -204,7 +206,9 @@ class LabelledText(Tokenized, Labelled):
 
     def targets(self, samples: Samples) -> list[Any]:
         if self.regression:
-            return to_scores(samples, self.decimal)
+            if samples.key == KEYS["train"]:
+                self._training_decimal = shown_decimal_mark(samples)
+            return to_scores(samples, self.decimal, self._training_decimal)
         if self.multi_label:
             sets = LabelSets(samples, self.label_separator, self.labels)
             return sets.targets(self.labels or (), self.case_sensitive)
@@ -233,8 +237,11 @@ class LabelledText(Tokenized, Labelled):
         return [values[0] for _, values in rows], self.loader(dataset)
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), **self.vocabulary.state()}
+        # An evaluation on val_path or test_path does not read the training data.
+        decimal = {"decimal": self._training_decimal} if self._training_decimal else {}
+        return {**super().state_dict(), **self.vocabulary.state(), **decimal}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.vocabulary.check(state_dict)
         super().load_state_dict(state_dict)
+        self._training_decimal = self._training_decimal or state_dict.get("decimal")

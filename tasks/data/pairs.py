@@ -53,12 +53,16 @@ class Pairs(Tokenized, Splits):
             set as ``owner/name[:config][@split]``. It is held in memory.
         tokenizer: A Hugging Face name or folder.
         source_column: The source column's name, or its position from 1 in a table without a header.
-        target_column: The same for the target column.
+        target_column: The target column's name or position.
         prefix: Goes before each source, also in prediction.
         context: The most tokens that a source may have.
         target_context: The most tokens that a target may have.
         too_long: Whether to "refuse" texts that are too long, "cut" their ends off, or "skip" their rows.
         split_seed: Chooses the held-out pairs. Pairs with the same source stay in one split.
+        source_language: The sources' language, for a tokenizer that marks it with a token, as NLLB's does
+            with ``eng_Latn``. None is the one that the tokenizer was saved with.
+        target_language: The targets' language, such as ``deu_Latn``.
+        skip_broken: Whether to skip rows that have no source or no target, with a warning.
 
     The other arguments are described in ``Splits`` and ``RowReader``.
     """
@@ -85,6 +89,8 @@ class Pairs(Tokenized, Splits):
         quoted: bool | None = None,
         skip_broken: bool = False,
         num_workers: NonNegativeInt | None = None,
+        source_language: str | None = None,
+        target_language: str | None = None,
     ) -> None:
         super().__init__((path, val_path, test_path), (val_fraction, test_fraction), batch_size, num_workers)
         if tokenizer is None or names_bytes(tokenizer):
@@ -100,12 +106,34 @@ class Pairs(Tokenized, Splits):
         self.context, self.longest = context, max(context, target_context)
         self.limits = {"source": context, "target": target_context}
         self.vocabulary = Pretrained(tokenizer)
+        self._set_languages(source_language, target_language)
         self.collate = partial(collate, pad=self.vocabulary.pad)
         self._fingerprint = ""
 
+    def _set_languages(self, source: str | None, target: str | None) -> None:
+        tokenizer, name = self.tokenizer, self.vocabulary.name
+        marks_languages = hasattr(tokenizer, "set_tgt_lang_special_tokens")
+        for key, attribute, code in (
+            ("data.source_language", "src_lang", source),
+            ("data.target_language", "tgt_lang", target),
+        ):
+            if code is None:
+                continue
+            if not marks_languages:
+                raise ValueError(f"{key}: {name} has no tokens for languages. Remove it, or use data.prefix.")
+            # M2M100 spells a language's token as __en__.
+            if code not in tokenizer.all_special_tokens and f"__{code}__" not in tokenizer.get_vocab():
+                raise ValueError(f"{key}: {name} has no language {code}. Its model card lists the codes.")
+            setattr(tokenizer, attribute, code)
+        # The tokenizer would mark the targets as being in the sources' language.
+        if marks_languages and tokenizer.tgt_lang is None:
+            raise ValueError(
+                f"data.target_language: {name} marks each text with its language. Set data.source_language "
+                "and data.target_language to codes from its model card."
+            )
+
     def setup(self, stage: str) -> None:
-        wanted = {"fit": "train", "validate": "val", "test": "test"}.get(stage)
-        if wanted is None or wanted in self.parts or "train" in self.parts:
+        if (wanted := self.part_to_read(stage)) is None:
             return
         # Evaluating on a split that has its own path needs no training data.
         if wanted != "train" and wanted in self.paths:

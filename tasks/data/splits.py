@@ -83,6 +83,12 @@ class Splits(pl.LightningDataModule):
         self.batch_size, self.num_workers = batch_size, num_workers
         self.parts: dict[str, Any] = {}
 
+    def part_to_read(self, stage: str) -> str | None:
+        """Returns the split that Lightning's ``stage`` needs, or None if ``setup`` has nothing to do."""
+        wanted = {"fit": "train", "validate": "val", "test": "test"}.get(stage)
+        # All splits are read with the training data.
+        return None if wanted in self.parts or "train" in self.parts else wanted
+
     def training_files(self, files: dict[str, list[Path]]) -> list[Path]:
         """Given the files of each split, returns those of "train" that no other split has."""
         held_out = {file.resolve() for part in files.keys() - {"train"} for file in files[part]}

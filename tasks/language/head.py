@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from ..batches import IGNORED, call_options, logits_of
 from ..models.gpt import GPT
 from .chunked_loss import LogitTransform, LossOptions, linear_cross_entropy
-from .stand_ins import Unsupported, has_values, is_fake, sharing_weights, without_layers
+from .probe_models import Unsupported, has_values, is_fake, sharing_weights, without_layers
 
 # A chunk is this part of the batch, within bounds that keep the matrix products efficient and a chunk small.
 _CHUNKS = 16

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..batches import call_options, logits_of
 from ..models.gpt import GPT
 from .packing import pack
-from .stand_ins import Unsupported, has_values, is_fake, narrowed, sharing_weights
+from .probe_models import Unsupported, has_values, is_fake, narrowed, sharing_weights
 
 _PROBE_LENGTHS = (5, 8, 3)
 _TOLERANCE = 1e-4

@@ -11,7 +11,7 @@ from torch import nn
 from .head import ChunkedHead, head_of, vocabulary_of
 from .kernel_check import is_kernel_sound
 from .packer import Packer
-from .stand_ins import Unsupported
+from .probe_models import Unsupported
 
 log = logging.getLogger(__name__)
 

@@ -171,7 +171,7 @@ def _with_labels(config: Any, labels: list[str]) -> Any:
 
 
 def _config(name: str, changes: dict[str, Any] | None) -> Any:
-    auto = require("transformers", "model._target_").AutoConfig
+    auto = require("transformers", "model").AutoConfig
     with pretrained_source(_KEY, name) as source:
         config, unknown = auto.from_pretrained(
             source, trust_remote_code=False, return_unused_kwargs=True, **changes or {}
@@ -182,7 +182,7 @@ def _config(name: str, changes: dict[str, Any] | None) -> Any:
 
 def _new_config(changes: dict[str, Any], from_data: dict[str, int | None], pretrained: bool) -> Any:
     """Returns the config of the architecture ``changes["model_type"]``, which needs no file."""
-    transformers = require("transformers", "model._target_")
+    transformers = require("transformers", "model")
     values = dict(changes)
     kind = values.pop("model_type", None)
     if pretrained or kind is None:
@@ -229,7 +229,7 @@ def _load(
     loading: Loading | None,
     **options: Any,
 ) -> Any:
-    auto = getattr(require("transformers", "model._target_"), kind)
+    auto = getattr(require("transformers", "model"), kind)
     with pretrained_source(_KEY, name) as source:
         if not pretrained:
             return auto.from_config(config, dtype=named_dtype(dtype), trust_remote_code=False)

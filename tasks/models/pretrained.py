@@ -70,7 +70,7 @@ def from_pretrained(
 
 def _weight_files(source: str, config: Any) -> list[Path]:
     """Returns the model's safetensors files, or none if loading it takes more than reading those."""
-    utils = require("transformers.utils", "model._target_")
+    utils = require("transformers.utils", "model")
     is_special = any(getattr(config, key, None) for key in ("quantization_config", "transformers_weights"))
     if is_special or Path(source, utils.ADAPTER_CONFIG_NAME).exists():
         return []

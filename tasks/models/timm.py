@@ -51,7 +51,7 @@ def classifier(
     Returns:
         The model, in training mode.
     """
-    timm = require("timm", "model._target_")
+    timm = require("timm", "model=timm")
     name = name.removeprefix("timm/")
     if ":" not in name and not timm.is_model(name):
         near = difflib.get_close_matches(name.casefold(), timm.list_models(), n=3)

@@ -72,9 +72,9 @@ def test_how_a_table_was_saved_makes_no_difference(tmp_path, name):
         ('{"text": "a", "label": 1}\n{"text": "b", "label": 0\n', "line 2, is not valid JSON"),
         ('{"text": "a", "label": 1}\n{"text": "b", "label": NaN}\n', "line 2, has no label"),
         ('{"text": "a", "label": [1, 2]}\n', "line 1, has several values for label"),
-        ('{"text": "a", "label": 1, "label": 2}\n', "line 1, has 2 columns named label"),
+        ('{"text": "a", "label": 1, "label": 2}\n', "line 1, has the key label twice"),
         ('{"text": "\\ud83d", "label": 1}\n', "line 1, has half"),
-        ('{"text": "a", "class": 1}\n', "data.label_column: .* They have text, class"),
+        ('{"text": "a", "class": 1}\n', "data.label_column: .* It has text, class"),
     ],
 )
 def test_what_is_unclear_is_refused_with_its_place(tmp_path, content, message):

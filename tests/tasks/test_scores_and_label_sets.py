@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from tasks.classification import Classification
 from tasks.data.labelled_text import LabelledText
+from tasks.data.records import read_records
 from tasks.regression import Regression
 
 
@@ -85,6 +86,50 @@ def test_an_ambiguous_number_is_not_guessed_silently(tmp_path, caplog):
     assert read(tmp_path, ["2", "1,250"], regression=True, decimal="comma")[1].tolist() == [2, 1.25]
     assert read(tmp_path, ["2", "1.250"], regression=True)[1].tolist() == [2, 1.25]
     assert "set data.decimal=comma" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("trained", "held_out", "expected"),
+    [
+        ("2,5", ["1.250", "1,250"], [1250, 1.25]),
+        ("2.5", ["1,250"], [1250]),
+        ("2,5", ["1.250", "0.5"], [1.25, 0.5]),
+    ],
+)
+def test_held_out_scores_that_show_no_decimal_mark_take_the_trained_one(
+    tmp_path, trained, held_out, expected
+):
+    (path := tmp_path / "val.tsv").write_text("text\tlabel\n" + "".join(f"v\t{cell}\n" for cell in held_out))
+    data, _ = read(tmp_path, ["1", trained], regression=True, val_path=path)
+    assert data.parts["val"].targets.tolist() == expected
+    later = LabelledText(tmp_path / "gone.tsv", regression=True, val_path=path)
+    later.load_state_dict(data.state_dict())
+    later.setup("validate")
+    assert later.parts["val"].targets.tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("a.csv", "text,label\np,a\nq,b"),
+        ("a.jsonl", '{"text": "p", "label": "a"}\n{"text": "q", "label": "b"}'),
+    ],
+)
+def test_a_markdown_fence_is_no_row(tmp_path, name, rows):
+    (path := tmp_path / name).write_text(f"\n```{path.suffix[1:]}\n{rows}\n```\n\n")
+    assert loaded(path, multi_label=True)[1].tolist() == [[1, 0], [0, 1]]
+    records = list(read_records("data.path", path, ["text"]))
+    assert [record.values["text"] for record in records] == ["p", "q"]
+    assert "q" in path.read_text().split("\n")[records[-1].line - 1]
+
+
+def test_json_keeps_numbers_as_written_and_ignores_faults_in_other_columns(tmp_path):
+    row = '{{"text": "{0}", "label": {0}, "note": 1, "note": "\\ud83d"}}\n'
+    (path := tmp_path / "a.jsonl").write_text(row.format("1.10") + row.format("1.1"))
+    assert loaded(path)[0].labels == ["1.1", "1.10"]
+    path.write_text('{"text": "p", "label": "a", "label": "b"}')
+    with pytest.raises(ValueError, match="line 1, has the key label twice"):
+        loaded(path, multi_label=True)
 
 
 @pytest.mark.parametrize(

@@ -85,3 +85,23 @@ def test_a_source_stays_in_one_split_and_the_fingerprint_follows_the_targets(tmp
     assert (len(train), len(val), len(train | val)) == (8, 2, 10)
     changed = [(source, "name") for source, _ in rows]
     assert pairs(tmp_path, pretrained, changed, val_fraction=0.2).fingerprint() != data.fingerprint()
+
+
+def test_a_translation_tokenizer_marks_each_side_with_its_language(tmp_path, pretrained):
+    words = ["<s>", "<pad>", "</s>", "<unk>", "\u2581", "a"]
+    tokenizer = transformers.NllbTokenizer({word: number for number, word in enumerate(words)}, [])
+    tokenizer.add_special_tokens({"extra_special_tokens": ["eng_Latn", "fra_Latn", "deu_Latn"]})
+    tokenizer.save_pretrained(tmp_path / "nllb")
+    folders, rows = {"bert": str(tmp_path / "nllb")}, [("a", "a")]
+    with pytest.raises(ValueError, match=r"^data\.target_language: .* marks each text"):
+        pairs(tmp_path, folders, rows)
+    with pytest.raises(ValueError, match="has no language de"):
+        pairs(tmp_path, folders, rows, target_language="de")
+    with pytest.raises(ValueError, match="no tokens for languages"):
+        pairs(tmp_path, pretrained, rows, target_language="de")
+    data = pairs(tmp_path, folders, rows, source_language="fra_Latn", target_language="deu_Latn")
+    [pair] = data.parts["train"]
+    assert tokenizer.convert_ids_to_tokens([pair.source[0], pair.target[0]]) == ["fra_Latn", "deu_Latn"]
+    data.tokenizer.save_pretrained(tmp_path / "export")
+    plain = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")("a", text_target="a")
+    assert (plain["input_ids"], plain["labels"]) == (pair.source.tolist(), pair.target.tolist())

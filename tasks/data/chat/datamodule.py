@@ -94,8 +94,7 @@ class Chat(Tokenized, Splits):
         self._fingerprint = ""
 
     def setup(self, stage: str) -> None:
-        wanted = {"fit": "train", "validate": "val", "test": "test"}.get(stage)
-        if wanted is None or wanted in self.parts or "train" in self.parts:
+        if (wanted := self.part_to_read(stage)) is None:
             return
         # Evaluating on a split that has its own path needs no training data.
         own_path = wanted != "train" and wanted in self.paths

@@ -47,7 +47,8 @@ class Documents(Tokenized, Splits):
 
     Args:
         path: A file, a folder, a glob, or a Hugging Face data set as ``owner/name[:config][@split]``.
-        sources: Several of those, in place of ``path``. See ``Source``.
+        sources: A list of sources, in place of ``path``. Each has a ``path``, and may have a ``weight`` (its
+            share of the tokens), a ``name``, and its own ``text_column`` and ``val_path``.
         text_column: The column that holds the text.
         tokenizer: A Hugging Face name or folder. None uses the bytes of UTF-8 as tokens.
         context: The sequence length.
@@ -102,8 +103,7 @@ class Documents(Tokenized, Splits):
         self._windows_per_epoch: list[int] = []
 
     def setup(self, stage: str) -> None:
-        wanted = {"fit": "train", "validate": "val", "test": "test"}.get(stage)
-        if wanted is None or wanted in self.parts or "train" in self.parts:
+        if (wanted := self.part_to_read(stage)) is None:
             return
         parts: dict[str, list[SourceWindows]] = {part: [] for part in KEYS}
         held_out: set[Path] = set()

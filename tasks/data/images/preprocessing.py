@@ -83,9 +83,9 @@ class Preprocessing:
 
 
 def _as_pillow(image: np.ndarray) -> Any:
-    pillow = require("PIL.Image", "data._target_")
+    pillow = require("PIL.Image", "data")
     return pillow.fromarray(image[0] if len(image) == 1 else image.transpose(1, 2, 0))
 
 
 def _resized(image: Any, size: Any, box: tuple[float, ...] | None = None) -> Any:
-    return image.resize(tuple(size), require("PIL.Image", "data._target_").BICUBIC, box)
+    return image.resize(tuple(size), require("PIL.Image", "data").BICUBIC, box)

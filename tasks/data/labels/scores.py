@@ -4,6 +4,7 @@ import logging
 import math
 import re
 import unicodedata
+from collections.abc import Iterable
 from typing import Literal
 
 import numpy as np
@@ -50,12 +51,13 @@ def readings_of(label: str) -> dict[str, float]:
     return readings
 
 
-def to_scores(samples: Samples, decimal: DecimalMark | None) -> list[float]:
+def to_scores(samples: Samples, decimal: DecimalMark | None, usual: str | None = None) -> list[float]:
     """Returns each sample's label as a number.
 
     Args:
         samples: The samples of one file or folder.
         decimal: The decimal mark. With None, a number such as 1,234 is read with the mark of the others.
+        usual: The mark to take if none of the others shows one.
 
     Raises:
         ValueError: If a label is not a number, or nothing shows which of two numbers it is.
@@ -74,7 +76,7 @@ def to_scores(samples: Samples, decimal: DecimalMark | None) -> list[float]:
         # The loss squares it in fp32.
         if max(map(abs, own.values())) > _LARGEST:
             raise ValueError(f"{_describe(samples, label)}, which is too large to train on. Correct it.")
-    mark = decimal or _decimal_mark(samples, readings)
+    mark = decimal or _decimal_mark(samples, readings, usual)
     scores = {label: own.get(mark, next(iter(own.values()))) for label, own in readings.items()}
     found = [scores[label] for label in samples.labels]
     _warn_of_total(samples, found)
@@ -90,9 +92,21 @@ def _warn_of_total(samples: Samples, scores: list[float]) -> None:
         )
 
 
-def _decimal_mark(samples: Samples, readings: dict[str, dict[str, float]]) -> str:
+def shown_decimal_mark(samples: Samples) -> str | None:
+    """Returns the decimal mark that the labels show, if they show one and only one."""
+    shown = _shown_marks(map(readings_of, set(samples.labels)))
+    return shown.pop() if len(shown) == 1 else None
+
+
+def _shown_marks(readings: Iterable[dict[str, float]]) -> set[str]:
+    return {next(iter(own)) for own in readings if len(own) == 1}
+
+
+def _decimal_mark(samples: Samples, readings: dict[str, dict[str, float]], usual: str | None) -> str:
     """The mark for the labels that are two different numbers, from those that fit only one mark."""
-    shown = {next(iter(own)) for own in readings.values() if len(own) == 1}
+    shown = _shown_marks(readings.values())
+    if usual and not shown:
+        return usual
     unclear = [label for label, own in readings.items() if len(set(own.values())) > 1]
     if len(shown) == 1 or not unclear:
         return next(iter(shown), "point")

@@ -4,6 +4,7 @@ import ast
 import json
 import logging
 import re
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -22,7 +23,7 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 
 def flag_of(cell: str) -> bool | None:
     """Returns whether a cell of a label's own column says that the label applies, or None if unclear."""
-    return _FLAGS.get(normalize_label(cell).casefold())
+    return _FLAGS.get(normalize_label(unicodedata.normalize("NFKC", cell)).casefold())
 
 
 class LabelSets:

@@ -16,11 +16,6 @@ def normalize_name(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", name.casefold()).strip()
 
 
-def is_flat_list(value: object) -> bool:
-    """Whether ``value`` is a list of texts, numbers or truth values."""
-    return isinstance(value, list) and all(isinstance(item, str | int | float) for item in value)
-
-
 @dataclass
 class Columns:
     """The columns to read from one file.

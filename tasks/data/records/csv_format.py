@@ -4,22 +4,19 @@ import csv
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from ..decoding import read_text
-from .columns import normalize_name
 from .csv_header import LINES_SEARCHED, Header, possible_headers
+from .lines import read_lines
 from .record import Record, Request
 
 
 def csv_records(request: Request) -> Iterator[Record]:
     """Yields a record for each row below the header."""
     csv.field_size_limit(2**31 - 1)
-    lines = _lines(read_text(request.key, request.path, request.options.encoding))
+    lines = read_lines(request.key, request.path, request.options.encoding)
     first = list(islice(lines, LINES_SEARCHED))
     if (header := _find_header(first, request)) is None:
         return
     indices = request.find_in(header.names, header.line)
-    width = max(index for index, name in enumerate(header.names) if name.strip()) + 1
-    names = [normalize_name(name) for name in header.names[:width]]
     reader = csv.reader(
         chain(first[header.line :], lines),
         delimiter=header.separator,
@@ -41,10 +38,10 @@ def csv_records(request: Request) -> Iterator[Record]:
             ) from None
         if cells is None:
             return
-        if any(cell.strip() for cell in cells[width:]):
+        if any(cell.strip() for cell in cells[header.width :]):
             fix = f"Put double quotes around text that contains {header.separator!r}."
-            request.report(line, f"has {len(cells)} fields, not {width}. {fix}")
-        elif any(cell.strip() for cell in cells) and not _repeats_header(cells, names):
+            request.report(line, f"has {len(cells)} fields, not {header.width}. {fix}")
+        elif any(cell.strip() for cell in cells) and not header.is_repeated_in(cells):
             values = {column: cells[index] for column, index in indices.items() if index < len(cells)}
             yield Record(values, header.names, request.key, request.path, line)
 
@@ -58,23 +55,3 @@ def _find_header(lines: list[str], request: Request) -> Header | None:
     if not request.find_in(header.names, header.line):
         raise request.missing_columns(header.names)
     return header
-
-
-def _repeats_header(cells: list[str], names: list[str]) -> bool:
-    """Concatenated files repeat their header. Slicing keeps the comparison cheap for long texts."""
-    return len(cells) >= len(names) and all(
-        normalize_name(cell[:200]) == name for cell, name in zip(cells, names, strict=False)
-    )
-
-
-def _lines(pieces: Iterator[str]) -> Iterator[str]:
-    """Each line with its line feed, without the byte-order marks of concatenated files or a final Ctrl-Z."""
-    start: list[str] = []
-    for piece in pieces:
-        *complete, rest = piece.split("\n")
-        for end in complete:
-            yield "".join([*start, end, "\n"]).lstrip("\ufeff")
-            start = []
-        start.append(rest)
-    if last := "".join(start).lstrip("\ufeff").rstrip("\x1a"):
-        yield last + "\n"

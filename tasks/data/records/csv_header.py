@@ -5,11 +5,12 @@
 
 import csv
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
-from typing import NamedTuple
 
 from ..files import abbreviate
-from .columns import Columns
+from .columns import Columns, normalize_name
 
 _SEPARATORS = "\t,;|"
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
@@ -18,12 +19,26 @@ _NO_SEPARATOR = "\0"
 LINES_SEARCHED = 50
 
 
-class Header(NamedTuple):
+@dataclass
+class Header:
     """A header's line number, its separator and its column names."""
 
     line: int
     separator: str
     names: list[str]
+
+    @cached_property
+    def width(self) -> int:
+        """The number of columns, without those at the end that have no name."""
+        return max(index for index, name in enumerate(self.names) if name.strip()) + 1
+
+    def is_repeated_in(self, cells: list[str]) -> bool:
+        """Whether a row is this header again, as in concatenated files."""
+        # Slicing keeps the comparison cheap for long texts.
+        return len(cells) >= self.width and all(
+            normalize_name(cell[:200]) == normalize_name(name[:200])
+            for cell, name in zip(cells, self.names[: self.width], strict=False)
+        )
 
 
 def check_separator(separator: str | None) -> str | None:
@@ -62,12 +77,14 @@ def missing_column_error(lines: list[str], columns: Columns, separator: str | No
     def likelihood(header: Header) -> tuple[int, bool]:
         return -columns.find_in(header.names, header.line).count(None), sum(map(bool, header.names)) > 1
 
-    line, _, names = max(possible_headers(lines, separator), key=likelihood)
+    likeliest = max(possible_headers(lines, separator), key=likelihood)
+    line, names = likeliest.line, likeliest.names
     key = list(columns.wanted)[columns.find_in(names, line).index(None)]
+    positions = [f"{each}={position}" for position, each in enumerate(list(columns.wanted)[:2], 1)]
     return ValueError(
         f"{key}: {columns.path} has no column {columns.wanted[key]}. Line {line} has "
         f"{abbreviate([repr(name.strip()[:40]) for name in names], 12)}. Name one of those; "
-        "without a header, give positions from 1, such as data.text_column=1 data.label_column=2."
+        f"without a header, give positions from 1, such as {' '.join(positions)}."
     )
 
 
@@ -89,5 +106,5 @@ def shape_without_header(lines: list[str], columns: Columns, separator: str | No
         return _NO_SEPARATOR, 1
     raise ValueError(
         f"data.separator: no single separator gives the rows of {columns.path} {needed} columns or more. "
-        "Set it, and check data.text_column and data.label_column."
+        f"Set it, and check {' and '.join(columns.wanted)}."
     )

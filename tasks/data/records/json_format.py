@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from ..decoding import read_text
+from .lines import read_unfenced
 from .record import Record, Request
 
 # Concatenated files have byte-order marks inside, and old Windows programs end a file with Ctrl-Z.
@@ -61,29 +61,33 @@ class _Buffer:
         self.advance(found.start())
         return True
 
-    def decode(self) -> tuple[Any, int]:
+    def decode(self, decoder: json.JSONDecoder) -> tuple[Any, int]:
         """Returns the value at ``position``, and the index after it."""
         while True:
             try:
-                return _DECODER.raw_decode(self.text, self.position)
+                return decoder.raw_decode(self.text, self.position)
             except json.JSONDecodeError as error:
                 at_end = error.pos > len(self.text) - _LONGEST_LITERAL or "Unterminated" in error.msg
                 if not (at_end and self.extend()):
                     raise
 
 
-def json_records(request: Request) -> Iterator[Record]:
+def json_records(request: Request, decoder: json.JSONDecoder = _DECODER) -> Iterator[Record]:
     """Yields a record for each object that is not empty."""
     find_in = lru_cache(maxsize=256)(lambda names: request.find_in(names, line))
-    for line, row in _objects(request):
+    for line, row, has_surrogates in _objects(request, decoder):
         names = tuple(row)
         found = ((column, row[names[index]]) for column, index in find_in(names).items())
         values = {column: value for column, value in found if value is not None}
-        yield Record(values, names, request.key, request.path, line)
+        if has_surrogates and _has_lone_surrogate(values):
+            request.report(line, "has half of a \\u surrogate pair. Complete or remove it.")
+        else:
+            yield Record(values, names, request.key, request.path, line)
 
 
-def _objects(request: Request) -> Iterator[tuple[int, dict[str, Any]]]:
-    buffer = _Buffer(read_text(request.key, request.path, request.options.encoding))
+def _objects(request: Request, decoder: json.JSONDecoder) -> Iterator[tuple[int, dict[str, Any], bool]]:
+    """Each object, with its first line and whether its text has an escaped surrogate."""
+    buffer = _Buffer(read_unfenced(request.key, request.path, request.options.encoding))
     in_array = False
     while buffer.seek(_NEXT_VALUE):
         if buffer.text[buffer.position] == ("]" if in_array else "["):
@@ -92,7 +96,7 @@ def _objects(request: Request) -> Iterator[tuple[int, dict[str, Any]]]:
             continue
         line = buffer.line
         try:
-            row, end = buffer.decode()
+            row, end = buffer.decode(decoder)
         except (ValueError, RecursionError) as error:
             cause = (
                 error.msg.removesuffix(" starting at") if isinstance(error, json.JSONDecodeError) else error
@@ -106,10 +110,8 @@ def _objects(request: Request) -> Iterator[tuple[int, dict[str, Any]]]:
             continue
         if not isinstance(row, dict):
             request.report(line, 'is not an object. Write each row as {"name": value, ...}.')
-        elif _ESCAPED_SURROGATE.search(buffer.text, buffer.position, end) and _has_lone_surrogate(row):
-            request.report(line, "has half of a \\u surrogate pair. Complete or remove it.")
         elif row:
-            yield line, row
+            yield line, row, bool(_ESCAPED_SURROGATE.search(buffer.text, buffer.position, end))
         buffer.advance(end)
     if in_array:
         raise ValueError(

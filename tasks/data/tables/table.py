@@ -1,19 +1,17 @@
 """Reads chosen columns of a CSV, TSV, JSON, Parquet or Arrow file."""
 
 import csv
-import json
 import logging
-import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..decoding import read_text
-from ..files import COMPRESSED, abbreviate
-from ..records import file_format, read_records
-from ..records.columns import Columns, Row, is_flat_list, normalize_name
-from ..records.csv_header import find_header, missing_column_error, shape_without_header
-from .json_rows import json_rows
+from ..records import file_format
+from ..records.columns import Columns, Row
+from ..records.csv_header import LINES_SEARCHED, find_header, missing_column_error, shape_without_header
+from ..records.lines import read_lines
+from ..records.reader import format_by_name
+from .typed_rows import arrow_rows, json_rows
 
 log = logging.getLogger(__name__)
 
@@ -34,17 +32,14 @@ def read_table(
     """
     key, path = columns.key, columns.path
     if has_no_lines(key, path, encoding):
-        return list(_typed_rows(columns))
-    # Old Windows programs end a file with Ctrl-Z, and concatenated files have byte-order marks inside.
-    text = "".join(read_text(key, path, encoding)).rstrip("\x1a")
-    lines = [line.lstrip("\ufeff") + "\n" for line in text.split("\n")]
-    if not text.strip():
+        return arrow_rows(columns)
+    lines = list(read_lines(key, path, encoding))
+    if not any(line.strip() for line in lines):
         raise ValueError(f"{key}: {path} is empty. Name a file with rows in it.")
     csv.field_size_limit(2**31 - 1)
-    suffix = Path(COMPRESSED.sub("", path.name.casefold())).suffix
-    may_be_plain_text = len(columns.wanted) == 1 and suffix not in (".csv", ".tsv")
-    if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', text):
-        rows = list(json_rows("".join(lines), columns))
+    may_be_plain_text = len(columns.wanted) == 1 and format_by_name(path) != "csv"
+    if format_by_name(path) == "json" or re.match(r'\s*\{\s*"', "".join(lines[:LINES_SEARCHED])):
+        rows = json_rows(columns, encoding)
     elif may_be_plain_text and not find_header(lines[:1], columns, separator):
         rows = [(number, [line.strip()]) for number, line in enumerate(lines, 1) if line.strip()]
     else:
@@ -59,41 +54,16 @@ def has_no_lines(key: str, path: Path, encoding: str | None) -> bool:
     return file_format(key, path, encoding) in ("parquet", "arrow")
 
 
-def _typed_rows(columns: Columns) -> Iterator[Row]:
-    """The rows of a Parquet or Arrow file, with each value as a JSON file would spell it."""
-    wanted = {key: str(column) for key, column in columns.wanted.items()}
-    for record in read_records(columns.key, columns.path, list(wanted.values())):
-        if record.line == 1 and None in (found := columns.find_in(list(record.names), 1)):
-            key = list(wanted)[found.index(None)]
-            raise ValueError(
-                f"{key}: {columns.path} has no column {wanted[key]}. It has {abbreviate(record.names, 12)}. "
-                "Name one of those."
-            )
-        cells = []
-        for key, column in wanted.items():
-            value = record.values.get(column, "")
-            if key in columns.list_keys and is_flat_list(value):
-                value = json.dumps(value, ensure_ascii=False)
-            if isinstance(value, list | dict):
-                raise record.error(columns.several_values(key))
-            if isinstance(value, float) and math.isnan(value):
-                value = ""
-            cells.append(json.dumps(value) if isinstance(value, bool) else str(value).strip())
-        yield record.line, cells
-
-
 def _csv_rows(
     lines: list[str], columns: Columns, separator: str | None, quoted: bool | None
 ) -> Iterator[Row]:
-    start, names = 0, []
+    start, header = 0, None
     indices = [column - 1 for column in columns.wanted.values() if isinstance(column, int)]
     if len(indices) == len(columns.wanted):
         separator, width = shape_without_header(lines, columns, separator)
     elif header := find_header(lines, columns, separator):
-        start, separator = header.line, header.separator
+        start, separator, width = header.line, header.separator, header.width
         indices = [index for index in columns.find_in(header.names, start) if index is not None]
-        width = max(index for index, name in enumerate(header.names) if name.strip()) + 1
-        names = [normalize_name(name[:200]) for name in header.names[:width]]
         if above := sum(bool(line.strip(' \t\n,;|"')) for line in lines[: start - 1]):
             log.info(
                 f"{columns.key}: {columns.path} has its header on line {start}; skipped {above} above it."
@@ -112,8 +82,7 @@ def _csv_rows(
             raise columns.error(line, f"has {len(cells)} fields, not {width}. {fix}")
         if not any(cell.strip() for cell in cells):
             continue
-        # Concatenated files repeat their header. Slicing keeps the comparison cheap for long texts.
-        if [normalize_name(cell[:200]) for cell in cells[:width]] != names:
+        if header is None or not header.is_repeated_in(cells):
             yield line, [cells[index].strip() if index < len(cells) else "" for index in indices]
 
 

@@ -87,8 +87,7 @@ class Text(Tokenized, Splits):
         self.vocabulary = load_vocabulary(tokenizer)
 
     def setup(self, stage: str) -> None:
-        wanted = {"fit": "train", "validate": "val", "test": "test"}.get(stage)
-        if wanted is None or wanted in self.parts or "train" in self.parts:
+        if (wanted := self.part_to_read(stage)) is None:
             return
         # Evaluating on a split that has its own path needs no training data.
         only_wanted = wanted != "train" and wanted in self.paths
