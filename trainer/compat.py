@@ -114,6 +114,9 @@ MODULES = {
 }
 """Earlier modules and packages, with their present paths. A package's other modules moved with it."""
 
+SPLIT_OFF = {"trainer.app.settings": "trainer.app.config.validation"}
+"""Earlier modules, with a second present module that holds some of their names."""
+
 NAMES = {
     "Anchor": "StreamSnapshot",
     "Carried": "RetainedState",
@@ -260,6 +263,8 @@ class _EarlierModules(MetaPathFinder, Loader):
         # A package stays a module of its own. Otherwise its modules would be executed again under both paths.
         if not hasattr(present, "__path__"):
             names = vars(present)
+            if second := SPLIT_OFF.get(module.__name__):
+                names.update(vars(import_module(second)) | names)
             names.update({old: names[new] for old, new in NAMES.items() if new in names and old not in names})
             sys.modules[module.__name__] = present
 

@@ -7,7 +7,8 @@ import pytorch_lightning as pl
 import yaml
 
 from tests.app.running import TOY
-from trainer.app.config.schema import MANAGED_TRAINER_ARGUMENTS, TrainerSettings
+from trainer.app.config.schema import TrainerSettings
+from trainer.app.config.validation import MANAGED_TRAINER_ARGUMENTS
 from trainer.blocks import BLOCKS
 
 
@@ -115,3 +116,10 @@ def test_lightnings_spellings_become_blocks(project):
 def test_every_trainer_argument_is_known():
     arguments = inspect.signature(pl.Trainer.__init__).parameters.keys() - {"self"}
     assert arguments == TrainerSettings().model_dump().keys() | MANAGED_TRAINER_ARGUMENTS.keys()
+
+
+def test_the_released_module_of_the_settings_still_validates():
+    from trainer.app.settings import Settings, unknown_keys, validate
+
+    config = {key: {"_target_": "a.B"} for key in ("data", "task", "optimizer")}
+    assert isinstance(validate(config), Settings) and unknown_keys(config) == []

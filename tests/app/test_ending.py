@@ -7,6 +7,7 @@ import shlex
 import pytest
 
 from tests.app.test_resume_with_callbacks import STOP
+from trainer.app.config.schema import TrainerSettings
 
 HALT = """
 import pytorch_lightning as pl
@@ -41,6 +42,39 @@ def test_the_reason_is_given_and_the_advice_trains_on(project, reason):
     assert after["step"] > before["step"] and after["stop_reason"] in ("max_steps", "max_epochs")
     if reason == "max_time":
         assert after["step"] == 5
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        "max_epochs=2",
+        pytest.param("max_steps=12", marks=pytest.mark.long),
+        pytest.param("max_tokens=384", marks=pytest.mark.long),
+    ],
+)
+def test_the_advice_after_an_early_stop_on_a_limit_lifts_both(project, limit):
+    tiny = ["model.layers=1", "model.width=8", "data.context=8", "data.batch_size=4", "hydra.run.dir=run"]
+    epochs = ["trainer.limit_train_batches=6", "trainer.limit_val_batches=1", "trainer.val_check_interval=6"]
+    stop = [STOP.replace("val_step", "val_loss,min_delta:100"), f"trainer.{limit}"]
+    text = project.run(*tiny, *epochs, *stop).text
+    before = project.summary("run")
+    assert (before["stop_reason"], before["step"]) == ("early_stopping", 12)
+    assert before["limit_reached"] == limit.partition("=")[0]
+    project.run(*shlex.split(re.findall(r"python -m trainer (.*)", text)[-1]))
+    after = project.summary("run")
+    assert after["step"] == 24 and "limit_reached" not in after
+
+
+@pytest.mark.parametrize("value", [0, -1, "00:00:00:00", {"minutes": 0}, {}])
+def test_no_time_at_all_is_refused_with_the_way_to_lift_the_limit(value):
+    with pytest.raises(ValueError, match="longer than 0, or null for no limit"):
+        TrainerSettings(max_time=value)
+
+
+@pytest.mark.parametrize("value", [30, "30m", {"minutes": "half"}, {"years": 1}])
+def test_a_time_of_another_form_is_refused_with_the_form(value):
+    with pytest.raises(ValueError, match="DD:HH:MM:SS"):
+        TrainerSettings(max_time=value)
 
 
 @pytest.mark.long

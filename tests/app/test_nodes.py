@@ -63,7 +63,7 @@ def test_nodes_without_a_shared_disk_train_and_resume_exactly(nodes, devices):
 
 def test_nodes_with_different_configs_are_refused(nodes):
     texts = by_hand(nodes, *TOY, "trainer.num_nodes=2", second=("optimizer.lr=0.5",), code=2)
-    assert all("optimizer.lr is 0.003 on the first node and 0.5" in text for text in texts)
+    assert all("optimizer.lr is 0.003 on node 0 and 0.5" in text for text in texts)
 
 
 def test_a_node_that_never_comes_is_named(project):

@@ -155,7 +155,7 @@ def with_gpus(count, function, *arguments):
 
 @pytest.mark.parametrize(
     ("accelerator", "words"),
-    [("auto", "first node would train on cuda, and process 1 on cpu"), ("cuda", "In process 1: trainer.acc")],
+    [("auto", "Node 0 would train on cuda, and process 1 on cpu"), ("cuda", "In process 1: trainer.acc")],
 )
 def test_a_node_without_a_gpu_is_named_on_all_nodes(nodes, accelerator, words):
     command = [*TOY, f"trainer.accelerator={accelerator}", f"cluster.port={free_port()}"]
@@ -227,6 +227,6 @@ def test_a_process_that_waits_says_for_whom(monkeypatch, caplog):
             rendezvous.LaunchEnvironment("slurm", 0, 3, "127.0.0.1", free_port()), 0.3
         ).gather_nodes(3)
     assert "for process 1, 2 of 3" in caplog.text
-    with pytest.raises(Refused, match="cannot meet"):
+    with pytest.raises(Refused, match="rendezvous failed"):
         rendezvous.Rendezvous(rendezvous.LaunchEnvironment("slurm", 1, 3, "127.0.0.1", free_port()), 0.3)
-    assert "Process 1 is waiting for the first one" in caplog.text
+    assert "Process 1 is waiting for process 0" in caplog.text

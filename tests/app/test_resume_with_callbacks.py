@@ -1,8 +1,6 @@
 """Lightning's callbacks across a resume on the command line."""
 
 from tests.engine.kit import assert_same
-from trainer.app.run.ending import explain_end
-from trainer.app.run.folder import RunFolder
 
 STOP = "+callbacks.stop={_target_:pytorch_lightning.callbacks.EarlyStopping,monitor:val_step,patience:1}"
 AVERAGE = "+callbacks.average={_target_:pytorch_lightning.callbacks.EMAWeightAveraging,decay:0.5}"
@@ -21,9 +19,3 @@ def test_a_finished_run_with_weight_averaging_is_extended_from_its_live_weights(
     project.toy("parts", AVERAGE, "scheduler=constant", "trainer.max_steps=4")
     project.run("resume=parts", "trainer.max_steps=7")
     assert_same(project.checkpoint("parts")["state_dict"], project.checkpoint("whole")["state_dict"])
-
-
-def test_the_advice_after_an_early_stop_at_the_last_step_lifts_that_limit_too(tmp_path):
-    config = {"trainer": {"max_steps": 4}, "callbacks": {"stop": {"_target_": "a.EarlyStopping"}}}
-    at_limit, before = (explain_end("early_stopping", config, RunFolder(tmp_path), at)[1] for at in (4, 2))
-    assert at_limit.endswith("trainer.max_steps=8 callbacks.stop=null") and "max_steps" not in before

@@ -85,3 +85,17 @@ def test_seq2seq(project, pretrained, blocks):  # noqa: F811
     output = exported.generate(**tokenizer(TEXTS, padding=True, return_tensors="pt"), max_new_tokens=30)
     assert [row["prediction"] for row in rows] == tokenizer.batch_decode(output, skip_special_tokens=True)
     assert metrics["val_exact_match"] == 1
+
+
+def test_a_new_head_is_reported_once_and_unused_kernels_never(project, pretrained):  # noqa: F811
+    pytest.importorskip("peft", reason="needs the lora extra")
+    project.write("a.csv", "\n".join(["text,label", *(f"{text},{text[0]}" for text in TEXTS)]))
+    model = ["task=classification", "model=hf_classifier", f"model.name_or_path={pretrained['bert']}"]
+    data = ["data=labelled_text", "data.path=a.csv", "data.context=32", "data.val_fraction=0.3"]
+    options = ["+strategy=lora", "trainer.max_steps=1", "hydra.run.dir=run"]
+    first = project.run_fresh("-m", "trainer", *model, *data, *options).text
+    assert first.count("LOAD REPORT") == 1 and "kernel" not in first
+    for arguments in (["resume=run", "trainer.max_steps=2"], ["command=eval", "run=run"]):
+        assert "LOAD REPORT" not in project.run(*arguments).text
+    log = (project.path / "run/train.log").read_text()
+    assert log.count("LOAD REPORT") == 1 and "\x1b" not in log

@@ -27,9 +27,10 @@ from trainer.app.config.compose import Hydra, get_args_parser, start_hydra
 from trainer.app.config.limits import check_grid_size, limited_interpolation
 from trainer.app.config.saved import RUN_FOLDER, SavedConfig, value_at
 from trainer.app.config.saved_paths import make_new_paths_absolute
-from trainer.app.config.schema import COMMANDS, COMMANDS_ON_A_RUN, Config, cluster_settings, validate
+from trainer.app.config.schema import COMMANDS, COMMANDS_ON_A_RUN, Config, cluster_settings
 from trainer.app.config.start_folder import working_in
 from trainer.app.config.trust import check_saved_calls
+from trainer.app.config.validation import validate
 from trainer.app.config.yaml_files import read_config
 from trainer.app.console import start_logging
 from trainer.app.help import help_text

@@ -1,15 +1,21 @@
 """Logging: messages go to the console at once, and to train.log once the run is accepted."""
 
 import logging
+import re
 import sys
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import ModuleType
 
 from tqdm import tqdm
 from wrapt import register_post_import_hook
 
 log = logging.getLogger("trainer")
+
+# transformers styles some warnings even for a file.
+_TERMINAL_STYLE = re.compile(r"\x1b\[[\d;]*m")
 
 # Advice that does not apply here, and a deprecation between the libraries.
 _IGNORED_WARNINGS = (
@@ -36,6 +42,12 @@ def _show_only_warnings(*names: str) -> None:
         library.propagate = True
 
 
+def _log_through_root(transformers_logging: ModuleType) -> None:
+    """Its own handler would print each warning on every rank, and none to train.log."""
+    transformers_logging.disable_default_handler()
+    transformers_logging.enable_propagation()
+
+
 def _is_error(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.ERROR
 
@@ -50,7 +62,7 @@ class _ConsoleHandler(logging.Handler):
         self.file: Path | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = self.format(record).rstrip()
+        text = _TERMINAL_STYLE.sub("", self.format(record)).rstrip()
         stream = sys.stdout if record.levelno < logging.WARNING else sys.stderr
         # A closed pipe or a full disk must not end the run here.
         with suppress(OSError):
@@ -82,16 +94,34 @@ def start_logging(rank: int = 0) -> None:
         "pytorch_lightning", "lightning_fabric", "hydra", "httpx", "httpx2", "huggingface_hub"
     )
     _show_only_warnings("aiobotocore", "botocore")
-    # transformers imports torchao wherever it is installed, which reports on kernels that we do not use.
-    for name in ("torchao", "torch.utils._pytree"):
+    # transformers and peft import torchao and bitsandbytes wherever they are installed, and on import those
+    # report on inference kernels that training does not use.
+    for name in ("torchao", "torchao.kernel.intmm", "torch.utils._pytree", "bitsandbytes.backends.cpu.ops"):
         logging.getLogger(name).addFilter(_is_error)
     # It sets up its loggers when the user's code imports it.
     register_post_import_hook(
         lambda _: _show_only_warnings("lightning", "lightning.pytorch", "lightning.fabric"), "lightning"
     )
+    register_post_import_hook(_log_through_root, "transformers.utils.logging")
     logging.captureWarnings(True)
     for message in _IGNORED_WARNINGS:
         warnings.filterwarnings("ignore", message)
+
+
+@contextmanager
+def without_load_reports() -> Iterator[None]:
+    """Hides transformers' table of the weights that a model's files lack, or have in excess."""
+    loader = logging.getLogger("transformers.modeling_utils")
+    loader.addFilter(_is_error)
+    try:
+        yield
+    finally:
+        loader.removeFilter(_is_error)
+
+
+def program_name() -> str:
+    """Returns the words that start this program, as the user typed them."""
+    return "chain-trainer" if Path(sys.argv[0]).name == "chain-trainer" else "python -m trainer"
 
 
 def format_table(rows: list[list[str]]) -> str:

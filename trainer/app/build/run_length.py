@@ -5,7 +5,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from trainer.app.build.token_budget import TokenPace
+from trainer.app.build.token_budget import TokenBudget
 from trainer.blocks import CHOICES
 from trainer.chain import Phase
 
@@ -23,7 +23,7 @@ class Trainer(pl.Trainer):
     """What the resumed checkpoint records: its ``step``, and its ``epoch_length()`` under ``pace``."""
     changed: tuple[str, ...] = ()
     """The config keys that differ from the checkpoint's."""
-    token_pace: TokenPace | None = None
+    token_budget: TokenBudget | None = None
     """Turns ``trainer.max_tokens`` into steps, if that is set."""
     _epoch_length: dict[str, int] | None = None
 
@@ -69,11 +69,11 @@ class Trainer(pl.Trainer):
     @property
     def estimated_stepping_batches(self) -> int | float:
         total = self._total_by_steps_and_epochs()
-        if self.token_pace is None:
+        if self.token_budget is None:
             return total
-        by_tokens = self.token_pace.steps(self)
+        by_tokens = self.token_budget.steps(self)
         # A spent budget has lowered max_steps, which must not move the schedule.
-        return by_tokens if total < 0 or self.token_pace.counter.is_spent else min(total, by_tokens)
+        return by_tokens if total < 0 or self.token_budget.counter.is_spent else min(total, by_tokens)
 
     def _total_by_steps_and_epochs(self) -> int | float:
         estimate = super().estimated_stepping_batches

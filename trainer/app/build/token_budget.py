@@ -8,8 +8,8 @@ import pytorch_lightning as pl
 from trainer.engine.callbacks.token_counter import TokenCounter
 
 
-class TokenPace:
-    """How fast a run uses tokens, also when a resume changes the batch size or the number of ranks.
+class TokenBudget:
+    """Turns the budget into steps, also when a resume changes the batch size or the number of ranks.
 
     Args:
         counter: The run's counter, before its first step.
@@ -19,7 +19,7 @@ class TokenPace:
     def __init__(self, counter: TokenCounter, before: dict[str, Any]) -> None:
         self.counter = counter
         self.state: dict[str, Any] | None = before.get("token_pace")
-        """The ``tokens_per_step``, and the ``step`` and ``tokens`` at which the run took on that pace."""
+        """The ``tokens_per_step``, and the ``step`` and ``tokens`` from which that number holds."""
         self._start = {"step": before.get("step", 0), "tokens": counter.total}
         self._is_measured = False
 
@@ -31,7 +31,7 @@ class TokenPace:
         if not self._is_measured:
             self._is_measured = True
             per_step = self.counter.tokens_per_step(trainer)
-            # At an unchanged pace, a resume must come to the same length as the run did at its start.
+            # With unchanged batches, a resume must come to the same length as the run did at its start.
             if self.state is None or self.state["tokens_per_step"] != per_step:
                 self.state = {"tokens_per_step": per_step, **self._start}
         assert self.state is not None and self.counter.budget is not None

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.app.console import without_load_reports
 from trainer.chain import deferred
 
 
@@ -15,13 +16,9 @@ def as_transformers_loads(model: Any, tensors: dict[str, Tensor]) -> dict[str, T
     For example, files name GPT-NeoX's head ``embed_out``, and hold each expert of a mixture apart. Deferred
     tensors stay deferred. If transformers cannot convert them, they are returned as they are.
     """
-    from transformers.utils import logging
-
-    verbosity = logging.get_verbosity()
-    # The caller reports what does not fit.
-    logging.set_verbosity_error()
     try:
-        with torch.random.fork_rng(devices=[]), deferred.building():
+        # The caller reports what does not fit.
+        with without_load_reports(), torch.random.fork_rng(devices=[]), deferred.building():
             loaded, report = type(model).from_pretrained(
                 None,
                 config=copy.deepcopy(model.config),
@@ -32,8 +29,6 @@ def as_transformers_loads(model: Any, tensors: dict[str, Tensor]) -> dict[str, T
             )
     except RuntimeError:
         return tensors
-    finally:
-        logging.set_verbosity(verbosity)
     state = {name: value for name, value in loaded.state_dict().items() if name not in report["missing_keys"]}
     # Only the names and shapes of these matter, because they are not loaded.
     state |= {name: torch.empty(shape, device="meta") for name, shape, _ in report["mismatched_keys"]}

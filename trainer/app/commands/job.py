@@ -172,20 +172,19 @@ def _check_reports(reports: list[dict]) -> None:
     for number, other in enumerate(reports[1:], 1):
         if other["accelerator"] != first["accelerator"]:
             problems.append(
-                f"The first node would train on {first['accelerator']}, and process {number} on "
+                f"Node 0 would train on {first['accelerator']}, and process {number} on "
                 f"{other['accelerator']}. Check the GPUs and the driver of the one on cpu, or set "
                 "trainer.accelerator=cpu."
             )
         elif other["ranks"] != first["ranks"]:
             problems.append(
-                f"trainer.devices gives {first['ranks']} ranks on the first node and {other['ranks']} in "
+                f"trainer.devices gives {first['ranks']} ranks on node 0 and {other['ranks']} in "
                 f"process {number}. Set the same number for all."
             )
         for key, (here, there) in differences(first["config"], other["config"]).items():
             if not key.startswith(_PER_NODE):
                 problems.append(
-                    f"{key} is {here} on the first node and {there} in process {number}. Give all the same "
-                    "config."
+                    f"{key} is {here} on node 0 and {there} in process {number}. Give all the same config."
                 )
     if problems:
         raise Refused(*problems)
@@ -271,7 +270,8 @@ def _report_outcome(job: Job, outcome: Outcome, started: bool) -> None:
         metrics = format_metrics(summary.get("metrics", {}))
         result = f"step {step}: {metrics}" if metrics else f"step {step}"
         log.info(f"Finished at {result}. Results are in {folder}")
-        for line in explain_end(summary.get("stop_reason"), job.saved_config.config, folder, step):
+        stop_reason, limit = summary.get("stop_reason"), summary.get("limit_reached")
+        for line in explain_end(stop_reason, job.saved_config.config, folder, step, limit):
             log.info(line)
     elif outcome.status == "interrupted":
         when = f"after step {step}" if started else "before training"

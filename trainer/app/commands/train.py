@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -24,12 +25,13 @@ from trainer.app.build.task import (
     model_of,
     refuse_if_caused_by_input,
 )
-from trainer.app.build.token_budget import TokenPace
+from trainer.app.build.token_budget import TokenBudget
 from trainer.app.build.trainer import build_trainer
 from trainer.app.commands.plan.command import explain_out_of_memory, resolve_auto
 from trainer.app.commands.plan.machine import room_for_a_copy
 from trainer.app.config import targets
 from trainer.app.config.schema import Settings
+from trainer.app.console import without_load_reports
 from trainer.app.launch.ranks import RankContext
 from trainer.app.launch.topology import Topology, bring_to_every_node
 from trainer.app.run.recorder import Job, Recorder
@@ -78,7 +80,8 @@ def _fit(job: Job, settings: Settings, context: RankContext, callbacks: Sequence
         from trainer.engine.checkpoint.sharded.save import check_shared
 
         check_shared(location(settings.checkpoint.url or job.folder.checkpoints), context.ranks)
-    task, data = build_task(settings, context.ranks, context.local_rank)
+    with without_load_reports() if checkpoint else nullcontext():
+        task, data = build_task(settings, context.ranks, context.local_rank)
     job.initial_state = context.ranks.broadcast_object(initial_state_digest(task))
     _check_task_changes(job)
     install_optimizers(task, settings)
@@ -104,12 +107,12 @@ def _fit(job: Job, settings: Settings, context: RankContext, callbacks: Sequence
         raise
     if not supervisor.started:
         _finish_without_training(trainer, recorder, job)
-    reason = recorder.stop_reason(trainer)
+    ending = recorder.ending(trainer)
     if trainer.enable_validation and supervisor.validated_step != trainer.global_step:
         # A callback, or a lower limit on resume, has ended the run where it had not validated.
         trainer.validate(task, dataloaders=trainer.val_dataloaders, verbose=False)
         supervisor.logger.flush()
-    recorder.write(trainer, stop_reason=reason)
+    recorder.write(trainer, **ending)
     supervisor.check_last_validation(trainer)
 
 
@@ -170,7 +173,8 @@ def _finish_without_training(trainer: pl.Trainer, recorder: Recorder, job: Job) 
     if resume_state is not None and resume_state.stopped_early:
         log.warning(f"Nothing is left to train, at step {trainer.global_step}. {resume_state.stopped_early}")
     else:
-        _explain_reached_limit(trainer, recorder.stop_reason(trainer), job.changed_keys)
+        ending = recorder.ending(trainer)
+        _explain_reached_limit(trainer, ending["limit_reached"] or ending["stop_reason"], job.changed_keys)
     if job.forked_from is not None or not job.folder.summary.exists():
         recorder.open(trainer)
     recorder.supervisor.take_over_folder(trainer)
@@ -253,6 +257,6 @@ def _build_trainer(
     trainer.before = recorder.job.saved
     trainer.changed = recorder.job.changed_keys
     if throughput is not None and throughput.counter.budget is not None:
-        trainer.token_pace = TokenPace(throughput.counter, recorder.job.saved)
+        trainer.token_budget = TokenBudget(throughput.counter, recorder.job.saved)
     leave_signals_alone(trainer)
     return trainer

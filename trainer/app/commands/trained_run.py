@@ -13,6 +13,7 @@ from trainer.app.build.init_from import reload_initial_file
 from trainer.app.build.task import build_task, builds_layers_in_hooks, evaluation_arguments
 from trainer.app.build.trainer import build_trainer
 from trainer.app.config.schema import Settings
+from trainer.app.console import without_load_reports
 from trainer.app.launch.ranks import RankContext
 from trainer.app.launch.topology import JoinedEnvironment
 from trainer.app.run.folder import RunFolder
@@ -46,7 +47,10 @@ class TrainedRun:
             defer = checkpoint.is_dir() or any(map(_is_for_large_models, self.strategy.trained_with))
         else:
             defer = world_size > 1 and self.strategy.splits == Split.WEIGHTS
-        self.task, self.data = build_task(settings, context.ranks, context.local_rank, contents, defer=defer)
+        with without_load_reports():
+            self.task, self.data = build_task(
+                settings, context.ranks, context.local_rank, contents, defer=defer
+            )
         if settings.command == "export" and deferred.applies_to(self.task):
             self.strategy = _CommandStrategy(settings, world_size, streams=True)
         self.trainer = build_trainer(

@@ -22,7 +22,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.app.config.limits import MAX_INCLUDED_FILES, MAX_VALUES, SizeLimit, limited_interpolation
-from trainer.app.config.schema import unknown_keys
+from trainer.app.config.validation import unknown_keys
 from trainer.app.config.yaml_files import YamlFolder, fix_for_typo, plain_scalar
 from trainer.blocks import CHOICES
 from trainer.chain import Refused
@@ -35,7 +35,7 @@ DEFAULT_STEPS = 300
 DEFAULT_VALIDATION_STEPS = 100
 _OPEN_SECTIONS = ("data", "model", "task", "optimizer", "scheduler", "logger", "callbacks")
 # Keys that need no plus. The default task's file cannot list them, as it also serves other `_target_`s.
-_UNLISTED_KEYS = {"trainer.tasks.language_model.LanguageModel": ("aux_loss", "chunked_head")}
+UNLISTED_KEYS = {"trainer.tasks.language_model.LanguageModel": ("aux_loss", "chunked_head")}
 
 
 def start_hydra(folders: list[Path]) -> Hydra:
@@ -213,7 +213,7 @@ def _check_overrides(overrides: list[Override], config: DictConfig) -> Iterator[
             node, path = tree.get(section), section
             for part in rest:
                 if isinstance(node, dict):
-                    node = dict.fromkeys(_UNLISTED_KEYS.get(str(node.get("_target_")), ())) | node
+                    node = dict.fromkeys(UNLISTED_KEYS.get(str(node.get("_target_")), ())) | node
                 if isinstance(node, list | str):
                     break
                 if not isinstance(node, dict) or part not in node:

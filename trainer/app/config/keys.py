@@ -14,6 +14,7 @@ from omegaconf import OmegaConf
 from pydantic import BaseModel, PydanticUserError, TypeAdapter
 
 from trainer.app.config import targets
+from trainer.app.config.compose import UNLISTED_KEYS
 from trainer.app.config.schema import Config
 from trainer.chain import Refused
 
@@ -90,6 +91,8 @@ def _choice(group: str, section: Config) -> Choice:
         target = targets.locate(group, section["_target_"])
     except Refused:
         return Choice(section["_target_"], "", {name: Key({}, "", values[name]) for name in values}, True)
+    for name in UNLISTED_KEYS.get(section["_target_"], ()):
+        values.setdefault(name, targets.parameters(target)[name].default)
     descriptions, hints = _descriptions(target), _annotations(target)
     named = [
         name

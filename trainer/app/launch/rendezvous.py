@@ -175,13 +175,13 @@ def open_store(environment: LaunchEnvironment, timeout: float, hosting: bool = F
     except (RuntimeError, ValueError) as error:
         cause = str(error).splitlines()[0].rstrip(".")
         fix = "Choose another cluster.port." if hosting else "Check cluster.address, and that node 0 runs."
-        raise Refused(f"cluster: cannot meet at {address}:{port}: {cause}. {fix}") from error
+        raise Refused(f"cluster: the rendezvous failed at {address}:{port}: {cause}. {fix}") from error
 
 
 class Rendezvous:
     """Passes small JSON values between a job's processes, before any process group exists.
 
-    On any process but the first, creating it waits until the first one calls ``gather_nodes``.
+    On any other process, creating it waits until process 0 calls ``gather_nodes``.
 
     Args:
         environment: How this process was launched.
@@ -202,10 +202,10 @@ class Rendezvous:
     def _connect(self) -> TCPStore:
         environment = self.environment
         text = (
-            f"Process {environment.index} is waiting for the first one, at "
+            f"Process {environment.index} is waiting for process 0, at "
             f"{environment.address}:{environment.port}."
         )
-        # Connecting blocks this thread until the first process has opened the store.
+        # Connecting blocks this thread until process 0 has opened the store.
         notice = threading.Timer(_QUIET_SECONDS, log.warning, [text])
         notice.start()
         try:
@@ -215,13 +215,13 @@ class Rendezvous:
             notice.join()
 
     def _register(self) -> None:
-        """Asks the first process for the attempt's prefix. A random key keeps an earlier answer out."""
+        """Asks process 0 for the attempt's prefix. A random key keeps an earlier answer out."""
         index = self.environment.index
         if self.store.add(f"claims/{index}", 1) > 1 and self.environment.launcher == "manual":
             raise Refused(f"cluster.node_rank={index} is taken. Give each node its own.")
         request = secrets.token_hex(8)
         self.store.set(f"request/{index}", request)
-        self.attempt = self._wait_for(f"answer/{request}", "the first node", self.timeout)
+        self.attempt = self._wait_for(f"answer/{request}", "node 0", self.timeout)
         self.publish(f"node/{index}", self._node_and_address())
 
     def _node_and_address(self) -> tuple[str, str | None]:
@@ -237,7 +237,7 @@ class Rendezvous:
         return [node for node, _ in everyone], [address for _, address in everyone]
 
     def _answer_registrations(self, count: int) -> None:
-        """On the first process: gives the attempt's prefix to the others, until all have registered."""
+        """On process 0: gives the attempt's prefix to the others, until all have registered."""
         environment = self.environment
         kind = "node" if environment.count is None else "process"
         began = time.monotonic()
@@ -262,7 +262,7 @@ class Rendezvous:
         """Stores ``value`` under ``key``, for any process to receive."""
         self.store.set(f"{self.attempt}/{key}", json.dumps(value))
 
-    def receive(self, key: str, sender: str = "the first node", timeout: float | None = None) -> Any:
+    def receive(self, key: str, sender: str = "node 0", timeout: float | None = None) -> Any:
         """Waits for the value under ``key``, and returns it.
 
         Raises:
@@ -280,7 +280,7 @@ class Rendezvous:
                 time.sleep(_POLL_SECONDS)
             return self.store.get(key).decode()
         except RuntimeError as error:
-            raise Refused("cluster: the first node has left. Its own output says why.") from error
+            raise Refused("cluster: node 0 has left. Its own output says why.") from error
 
     def _no_answer_from(self, who: str) -> Refused:
         return Refused(

@@ -2,7 +2,6 @@
 
 import shlex
 import signal
-import sys
 from pathlib import Path
 
 import pytorch_lightning as pl
@@ -10,6 +9,7 @@ from pytorch_lightning.callbacks import EarlyStopping, Timer
 
 from trainer.app.config import targets
 from trainer.app.config.schema import Config
+from trainer.app.console import program_name
 from trainer.app.run.folder import RunFolder
 from trainer.engine.callbacks.signals import RELAYED_INTERRUPT
 from trainer.engine.lightning.internals import callbacks_of
@@ -28,6 +28,11 @@ def stop_reason(trainer: pl.Trainer, tokens_are_spent: bool, cut_short: bool) ->
     # This comes first, because a run that has also reached a limit would not go on under a higher one.
     if any(each.stopping_reason.name != "NOT_STOPPED" for each in callbacks_of(trainer, EarlyStopping)):
         return "early_stopping"
+    return reached_limit(trainer, tokens_are_spent, cut_short) or "callback"
+
+
+def reached_limit(trainer: pl.Trainer, tokens_are_spent: bool, cut_short: bool) -> str | None:
+    """Returns a limit that the fit has reached, such as "max_steps". The arguments are ``stop_reason``'s."""
     if tokens_are_spent:
         return "max_tokens"
     if 0 <= trainer.max_steps <= trainer.global_step:
@@ -35,7 +40,7 @@ def stop_reason(trainer: pl.Trainer, tokens_are_spent: bool, cut_short: bool) ->
     if not cut_short and 0 <= (trainer.max_epochs or -1) <= trainer.current_epoch:
         return "max_epochs"
     remaining = [timer.time_remaining() for timer in callbacks_of(trainer, Timer)]
-    return "max_time" if any(seconds is not None and seconds <= 0 for seconds in remaining) else "callback"
+    return "max_time" if any(seconds is not None and seconds <= 0 for seconds in remaining) else None
 
 
 def signal_name(number: int) -> str:
@@ -43,7 +48,9 @@ def signal_name(number: int) -> str:
     return "Ctrl-C" if number in (signal.SIGINT, RELAYED_INTERRUPT) else signal.Signals(number).name
 
 
-def explain_end(reason: str | None, config: Config, folder: RunFolder, step: int) -> list[str]:
+def explain_end(
+    reason: str | None, config: Config, folder: RunFolder, step: int, limit: str | None = None
+) -> list[str]:
     """Returns the lines that say why a finished run ended, and which command trains it further.
 
     Args:
@@ -51,6 +58,7 @@ def explain_end(reason: str | None, config: Config, folder: RunFolder, step: int
         config: The run's config.
         folder: The run's folder.
         step: The step that it ended at.
+        limit: What ``reached_limit`` returned, for a run that stopped early.
     """
     limits = {key: value for key in _LIMITS if (value := config["trainer"].get(key)) not in (None, -1)}
     resume = resume_command(folder)
@@ -58,8 +66,8 @@ def explain_end(reason: str | None, config: Config, folder: RunFolder, step: int
         overrides = _higher_limits(str(reason), limits, step)
         return [f"It reached trainer.{reason}={limits[reason]}. To train on: {resume} {overrides}"]
     if reason == "early_stopping":
-        if step >= limits.get("max_steps", step + 1):
-            resume += f" {_higher_limits('max_steps', limits, step)}"
+        if limit in limits:
+            resume += f" {_higher_limits(str(limit), limits, step)}"
         return _explain_early_stop(config, folder, resume)
     cause = "A Timer callback" if reason == "max_time" else "The task or a callback"
     return [f"{cause} ended the run before it reached a limit. To train on, change that, then: {resume}"]
@@ -93,5 +101,4 @@ def _explain_early_stop(config: Config, folder: RunFolder, resume: str) -> list[
 
 def resume_command(folder: RunFolder) -> str:
     """Returns the shell command that resumes the run in ``folder``."""
-    program = "chain-trainer" if Path(sys.argv[0]).name == "chain-trainer" else "python -m trainer"
-    return f"{program} {shlex.quote(f'resume={folder}')}"
+    return f"{program_name()} {shlex.quote(f'resume={folder}')}"

@@ -191,8 +191,9 @@ class RunFolder:
     def update_summary(self, **values: Any) -> dict[str, Any]:
         """Sets ``values`` in summary.json, and returns the whole summary."""
         summary = {**_BLANK_SUMMARY, **read_json(self.summary), **values}
-        if not summary.get("error"):
-            summary.pop("error", None)
+        for key in ("error", "limit_reached"):
+            if not summary.get(key):
+                summary.pop(key, None)
         write_json(self.summary, summary)
         return summary
 

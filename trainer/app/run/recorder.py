@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from trainer.app.config.saved import SavedConfig
 from trainer.app.console import log_to
-from trainer.app.run.ending import stop_reason
+from trainer.app.run.ending import reached_limit, stop_reason
 from trainer.app.run.environment import record_environment
 from trainer.app.run.folder import RunFolder, read_json, save_data_facts
 from trainer.chain import Refused
@@ -101,10 +101,13 @@ class Recorder(pl.Callback):
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
         self._inside_epoch = not trainer.is_last_batch
 
-    def stop_reason(self, trainer: pl.Trainer) -> str:
-        """Returns why the fit has returned. See ``ending.stop_reason``."""
+    def ending(self, trainer: pl.Trainer) -> dict[str, Any]:
+        """Returns the summary's ``stop_reason``, and ``limit_reached`` if an early stop fell on a limit."""
         spent = self.throughput is not None and self.throughput.counter.is_spent
-        return stop_reason(trainer, spent, cut_short=trainer.should_stop and self._inside_epoch)
+        cut_short = trainer.should_stop and self._inside_epoch
+        reason = stop_reason(trainer, spent, cut_short)
+        limit = reached_limit(trainer, spent, cut_short) if reason == "early_stopping" else None
+        return {"stop_reason": reason, "limit_reached": limit}
 
     def on_save_checkpoint(self, trainer: pl.Trainer, module: pl.LightningModule, checkpoint: dict) -> None:
         if self.throughput is not None:
@@ -123,8 +126,8 @@ class Recorder(pl.Callback):
             }
             if self.throughput is not None:
                 checkpoint["run"]["tokens"] = self.throughput.counter.tokens(trainer)
-            if pace := trainer.token_pace:  # type: ignore[attr-defined]
-                checkpoint["run"]["token_pace"] = pace.state
+            if budget := trainer.token_budget:  # type: ignore[attr-defined]
+                checkpoint["run"]["token_pace"] = budget.state
 
     def open(self, trainer: pl.Trainer) -> None:
         """Writes the folder's first files on rank 0, and remembers how to undo that."""
@@ -150,7 +153,7 @@ class Recorder(pl.Callback):
         self.supervisor.requests.before_abort = partial(
             folder.update_summary, status="interrupted", stop_reason="signal"
         )
-        self.write(trainer, status="running", error=None, stop_reason=None)
+        self.write(trainer, status="running", error=None, stop_reason=None, limit_reached=None)
 
     def write(self, trainer: pl.Trainer, **values: Any) -> None:
         """Updates summary.json with the run's progress and ``values``, after any checkpoint being written."""

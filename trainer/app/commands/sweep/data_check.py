@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 from trainer.app.commands.job import set_up_job
 from trainer.app.commands.train import train
 from trainer.app.config.saved import SavedConfig
-from trainer.app.config.schema import validate
+from trainer.app.config.validation import validate
 from trainer.app.launch.outcome import Outcome
 from trainer.app.launch.ranks import RankContext, run_ranks
 from trainer.app.run.folder import RunFolder

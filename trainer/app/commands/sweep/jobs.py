@@ -19,8 +19,9 @@ from pathlib import Path
 from typing import Any
 
 from trainer.app.config.saved import SavedConfig
-from trainer.app.config.schema import Config, validate
-from trainer.app.console import format_table, log_to
+from trainer.app.config.schema import Config
+from trainer.app.config.validation import validate
+from trainer.app.console import format_table, log_to, program_name
 from trainer.app.importing import import_engine
 from trainer.app.launch.outcome import Outcome
 from trainer.app.launch.requeue import let_submitit_requeue
@@ -86,13 +87,13 @@ class Sweep:
                 Path(row["offered"]).rmdir()
         if rows := [row for row in self.rows if "folder" in row]:
             log.info(f"\n{_table(rows)}")
-            overrides = f"hydra.sweep.dir={RunFolder(self.root)}"
+            overrides = shlex.quote(f"hydra.sweep.dir={RunFolder(self.root)}")
             if not self.resumes:
                 overrides = f"resume=auto {overrides}"
             if self.exit_code or any(row["status"] != "finished" for row in rows):
                 log.info(f"To go on with this sweep, repeat its command with: {overrides}")
             named = shlex.quote(f"run={RunFolder(self.root)}")
-            log.info(f"To compare its jobs: python -m trainer command=report {named}")
+            log.info(f"To compare its jobs: {program_name()} command=report {named}")
 
     @property
     def exit_code(self) -> int:
