@@ -113,6 +113,46 @@ class Summed(Plain):
         return self(tokens).square().sum() / 1000
 
 
+class NoisySum(Plain):
+    """As in a variational autoencoder, no two passes give the same loss."""
+
+    def loss(self, tokens, targets):
+        scores = self(tokens)
+        return (scores + torch.randn_like(scores) / 1000).square().sum() / 1000
+
+
+class SelectedMean(Plain):
+    """Averages the values that a mask picks, and logs its loss as a number."""
+
+    def loss(self, tokens, targets):
+        mask = targets != -100
+        return functional.mse_loss(self(tokens)[mask].mean(-1), targets[mask] / VOCABULARY)
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(*batch)
+        self.log("train_loss", loss.item(), batch_size=len(batch[0]))
+        return loss
+
+
+class TwoMeans(Plain):
+    """Its second term counts padding too, and is too small to show in the loss."""
+
+    def loss(self, tokens, targets):
+        logits = self(tokens)
+        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten()) + logits.mean() / 1e6
+
+
+class SlicedPositions(Plain):
+    """Passes a view of a weight to a module."""
+
+    def __init__(self):
+        super().__init__()
+        self.positions, self.norm = nn.Parameter(torch.randn(12, WIDTH)), nn.LayerNorm(WIDTH)
+
+    def trunk(self, x):
+        return super().trunk(x + self.norm(self.positions[: x.size(1)]))
+
+
 class ResidualInLoop(Plain):
     def trunk(self, x):
         for layer in self.layers:

@@ -98,5 +98,10 @@ def test_a_run_with_dropout_resumes_bit_for_bit_and_the_stages_agree(name):
 
 @pytest.mark.parametrize("name", ON_FOUR.parameters(TWO_REPLICAS))
 def test_an_exchange_between_two_pipelines_matches_that_between_two_whole_models_and_resumes(name):
-    for split in ON_FOUR[name]:
-        assert_matches(split, ON_TWO[name][0], TWO_REPLICAS[name][2])
+    for number, split in enumerate(ON_FOUR[name]):
+        whole = ON_TWO[name][number // 2]
+        if name == "dgc":
+            # Each rank reports the residuals that it holds.
+            assert 0 < split["metrics"]["residual_norm"] < whole["metrics"]["residual_norm"]
+            split["metrics"]["residual_norm"] = whole["metrics"]["residual_norm"]
+        assert_matches(split, whole, TWO_REPLICAS[name][2])

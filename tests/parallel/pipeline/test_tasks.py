@@ -30,6 +30,8 @@ EXACT = {
     "mean over tokens, accumulated": (tasks.TokenMean, INTERLEAVED, MERGE),
     "mean over a mask": (tasks.MaskedMean, Pipeline()),
     "mean over a mask whose count is raised to one": (partial(tasks.MaskedMean, least=1), GPIPE),
+    "mean over a selection": (tasks.SelectedMean, Pipeline()),
+    "view of a weight": (tasks.SlicedPositions, Pipeline()),
     "first batch of one row": (tasks.TokenMean, Pipeline()),
     "sum over rows": (tasks.Summed, Pipeline()),
     "residual in the loop": (tasks.ResidualInLoop, INTERLEAVED),
@@ -50,6 +52,7 @@ REFUSED = {
     "auxiliary loss": (tasks.KeptAuxiliaryLoss, Pipeline(), "layers.0 computes and does not return"),
     "penalty on weights": (tasks.WeightPenalty, Pipeline(), "uses layers.0.linear.weight outside"),
     "rows are compared": (tasks.Contrastive, GPIPE, "micro_batches=1"),
+    "means over different counts": (tasks.TwoMeans, Pipeline(), "means over different counts"),
     "counter in the layers": (tasks.HiddenState, Pipeline(), "output of layers.2 differs"),
     "number from an earlier layer": (tasks.NumberFromLayer, Pipeline(), "output of layers.3 differs"),
     "number from between layers": (tasks.LateNumber, Pipeline(), "loss differs"),
@@ -59,7 +62,11 @@ REFUSED = {
     "unknown layers": (tasks.Plain, Pipeline(layers="blocks.*"), "'blocks.*' matches no module"),
     "ragged batch": (tasks.Plain, Pipeline(), "batch[0] has 4 rows and batch[1] has 3"),
 }
-OTHERS = {"batch norm": (tasks.Normalized, Pipeline()), "own generator": (tasks.Denoising, INTERLEAVED)}
+OTHERS = {
+    "batch norm": (tasks.Normalized, Pipeline()),
+    "own generator": (tasks.Denoising, INTERLEAVED),
+    "sum with noise": (tasks.NoisySum, Pipeline()),
+}
 DEEPER = {
     "three stages": (partial(tasks.ReturnedAuxiliaryLoss), Pipeline(stages=3)),
     "three stages, gpipe": (tasks.TiedLayers, Pipeline(stages=3, schedule="gpipe")),
@@ -89,7 +96,7 @@ def run(name, split=True):
 QUICK = [
     *("shapes vary, 1f1b", "weight of tokens, accumulated", "mean over a mask", "weight tied across stages"),
     *("logs, metrics, attributes and a skipped batch", "layers of unequal cost", "batch norm"),
-    *("own checkpoints", "own clipping"),
+    *("own checkpoints", "own clipping", "mean over a selection", "view of a weight", "sum with noise"),
     *("skip", "two calls", "rows are compared", "number from an earlier layer"),
 ]
 ON_TWO, ON_THREE = Cases(2, run, EXACT | REFUSED | OTHERS, QUICK), Cases(3, run, DEEPER)
@@ -119,6 +126,12 @@ def test_batch_norm_over_micro_batches_is_announced_and_its_statistics_are_share
     first, second = ON_TWO["batch norm"]
     assert any("batch norm, as in layers.0.1" in notice for notice in first["said"])
     torch.testing.assert_close(first["result"], second["result"], rtol=0, atol=0)
+
+
+def test_a_sum_is_recognized_through_noise_and_the_run_says_what_it_assumes():
+    split, whole = ON_TWO["sum with noise"][0], run("sum with noise", split=False)
+    assert any("takes the loss for a sum over rows" in notice for notice in split["said"])
+    torch.testing.assert_close(split["result"], whole["result"], rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.long

@@ -92,15 +92,19 @@ class Check:
     def _whole_step(self) -> Any:
         return run_step(self.layers, None, derive(_SEED, 0), self.forward)
 
+    def _record_whole(self) -> Any:
+        with self.layers.recording() as self.whole:
+            output = self._whole_step()
+        if self.layers.ranks.rank == self.layers.ranks.size - 1:
+            _add_loss(self.whole, output)
+        return output
+
     def survey(self) -> Survey | None:
         """Returns what all stages together see of the first micro-batch, or None if the step skips it."""
         layers, site = self.layers, self.layers.site
-        with layers.recording() as self.whole:
-            output = self._whole_step()
+        output = self._record_whole()
         if site.world.all_reduce_numbers([output is None and not self.whole], "max")[0]:
             return None
-        if layers.ranks.rank == layers.ranks.size - 1:
-            _add_loss(self.whole, output)
         surveyor = Surveyor(site.module, layers.modules, cuts.private_weights(site.module, layers.modules))
         with layers.observed_by(surveyor.watching()):
             output = self._whole_step()
@@ -119,12 +123,15 @@ class Check:
         return replace(
             own,
             buffer_positions={name: at for seen in positions for name, at in seen.items()},
-            mean=None if output is None else surveyor.mean_behind(loss_of(output)),
+            means=() if output is None else surveyor.means_behind(loss_of(output)),
         )
 
     def compare(self, schedule: Schedule, links: Links) -> None:
         """Sends the first micro-batch through the stages, and compares each layer's output and the loss."""
         layers = self.layers
+        if layers.survey.generators:
+            # The survey has only now found them, and from here on each pass seeds them.
+            self._record_whole()
         with layers.recording() as split:
             passes = BatchPasses(
                 layers,

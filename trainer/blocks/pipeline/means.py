@@ -1,4 +1,4 @@
-"""Recognises the operation in which a step divides its summed loss by a count."""
+"""Recognizes the operations in which a step divides a summed loss by a count."""
 
 import inspect
 import math
@@ -11,10 +11,13 @@ from torch.nn import functional
 
 Place = tuple[CodeType, int]
 """A function, and the position of an instruction in it."""
+Mean = Place | None
+"""Where a step divides by a count, such as of tokens. None is a mean over all the values of every row."""
 
 _LOSSES = (functional.cross_entropy, functional.nll_loss)
 _LOSS_ARGUMENTS = ("input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction")
 _DIVISIONS = {"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"}
+_ELEMENTWISE_LOSSES = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")
 
 
 def counted_by(func: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
@@ -28,13 +31,23 @@ def counted_by(func: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -
     return None
 
 
-def count_of(func: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> float:
-    """Returns what such a call divides by. For a cross-entropy with class weights, it is their sum."""
+def averages_values(func: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> bool:
+    """Whether this call is ``mean``, or a loss function that ends with it."""
+    name = getattr(func, "__name__", "")
+    is_loss = name.endswith(_ELEMENTWISE_LOSSES) and kwargs.get("reduction") in ("mean", "batchmean")
+    return bool(args) and (name == "mean" or is_loss)
+
+
+def count_of(func: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> float | None:
+    """Returns what this call divides by, or None if it is no mean. With class weights, it is their sum."""
+    counted = counted_by(func, args, kwargs)
+    if counted is None:
+        return float(args[0].numel()) if averages_values(func, args, kwargs) else None
     if func not in _LOSSES:
         # A count of zero is often raised, to avoid dividing by it.
-        return 0.0 if float(args[1]) <= 1 and float(args[0]) == 0 else float(args[1])
+        return 0.0 if float(counted) <= 1 and float(args[0]) == 0 else float(counted)
     given = _named(args, kwargs)
-    counted = given["target"][given["target"] != given.get("ignore_index", -100)]
+    counted = counted[counted != given.get("ignore_index", -100)]
     if given.get("weight") is None:
         return float(len(counted))
     return math.fsum(given["weight"][counted].tolist())

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils.flop_counter import FlopCounterMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from trainer.blocks.pipeline import means
+from trainer.blocks.pipeline.flops import FlopCounter
+from trainer.blocks.pipeline.means import Mean, averages_values, caller, counted_by
 from trainer.blocks.pipeline.values import Call, Template, tensors_in
 from trainer.chain import randomness
 from trainer.chain.trees import Keys
@@ -33,6 +33,7 @@ _DESCRIBES = {
     "new_full",
 }
 _CONVERTS = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
+_SELECTS = {"__getitem__", "masked_select", "index_select"}
 _READS_VALUES = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__", "__setitem__"}
 
 
@@ -55,8 +56,8 @@ class Survey:
     problems: list[str] = field(default_factory=list)
     """Why no cut is possible."""
     in_16_bits: bool = False
-    mean: means.Place | None = None
-    """Where the loss is divided by a number that need not be proportional to the rows, such as of tokens."""
+    means: tuple[Mean, ...] = ()
+    """The first mean in each term of the loss."""
     generators: list[Any] = field(default_factory=list)
     """The model's own random generators, outside the layers, that the step draws from."""
     buffer_positions: dict[str, int] = field(default_factory=dict)
@@ -73,8 +74,10 @@ class _Origin:
     """Whether that layer keeps it to itself."""
     is_view: bool = False
     """Whether it is a view made between layers, so that a stage replaces it as an argument only."""
-    mean: means.Place | None = None
-    """The first mean that it was computed from, since the latest layer."""
+    means: tuple[Mean, ...] = ()
+    """The first mean in each of its terms, since the latest layer."""
+    is_selection: bool = False
+    """Whether the batch's values decide its size, as in ``losses[mask]``."""
     arguments_of: set[int] = field(default_factory=set)
 
 
@@ -103,7 +106,7 @@ class Surveyor(TorchFunctionMode):
         self._buffers = {id(buffer): name for name, buffer in module.named_buffers()}
         self._origins = WeakTensorKeyDictionary()
         self._running: tuple[str, Call] | None = None
-        self._flops = FlopCounterMode(display=False)
+        self._flops = FlopCounter()
         self._is_paused = False
         self._uncounted = 0.0
         """The cost that the FLOP counter does not see."""
@@ -150,7 +153,7 @@ class Surveyor(TorchFunctionMode):
         return len(self.survey.order) - 1
 
     def _cost(self) -> float:
-        return self._flops.get_total_flops() + self._uncounted
+        return self._flops.total + self._uncounted
 
     def _charge(self, until: float) -> None:
         self.survey.costs[-1] += until - self._charged
@@ -222,24 +225,34 @@ class Surveyor(TorchFunctionMode):
         self._note_cost(func, inputs, outputs)
         depends_on_layer = [self._use(tensor) for tensor in inputs]
         if self._running is not None or any(depends_on_layer):
-            mean = next(filter(None, map(self.mean_behind, inputs)), None) or self._mean(func, args, kwargs)
+            is_selection = self._is_selection(name, inputs)
+            means = tuple(dict.fromkeys(mean for tensor in inputs for mean in self.means_behind(tensor)))
+            if not means and self._running is None and outputs and not outputs[0].dim():
+                means = self._mean(func, args, kwargs or {}, is_selection)
             for tensor in outputs:
                 # Conversions such as float() may return their argument, which they have not changed.
                 if name.endswith("_") or not any(tensor is each for each in inputs):
-                    inside = self._running is not None
-                    self._origins[tensor] = _Origin(self._position, inside, tensor._base is not None, mean)
+                    inside, is_view = self._running is not None, tensor._base is not None
+                    self._origins[tensor] = _Origin(self._position, inside, is_view, means, is_selection)
         return result
 
-    def mean_behind(self, tensor: Tensor) -> means.Place | None:
-        """Returns the place of the first mean that ``tensor`` was computed from."""
-        return self._origins[tensor].mean if tensor in self._origins else None
+    def means_behind(self, tensor: Tensor) -> tuple[Mean, ...]:
+        """Returns the first mean in each of the terms that ``tensor`` was computed from."""
+        return self._origins[tensor].means if tensor in self._origins else ()
 
-    def _mean(self, func: Callable[..., Any], args: Any, kwargs: Any) -> means.Place | None:
-        """The place of this call, if it is a mean whose count a stage can find without any layer."""
-        counted = None if self._running else means.counted_by(func, args, kwargs or {})
-        if counted is None or (isinstance(counted, Tensor) and counted in self._origins):
-            return None
-        return means.caller()
+    def _is_selection(self, name: str, inputs: list[Tensor]) -> bool:
+        """Whether this call picks values by indices that need no layer, or computes with such values."""
+        if name in _SELECTS and inputs[1:]:
+            return not any(index in self._origins for index in inputs[1:])
+        return any(self._origins[tensor].is_selection for tensor in inputs if tensor in self._origins)
+
+    def _mean(self, func: Callable[..., Any], args: Any, kwargs: Any, is_selection: bool) -> tuple[Mean, ...]:
+        """This call, if it is a mean whose count a stage can find without any layer."""
+        if (counted := counted_by(func, args, kwargs)) is not None:
+            return () if isinstance(counted, Tensor) and counted in self._origins else (caller(),)
+        if averages_values(func, args, kwargs):
+            return (caller() if is_selection else None,)
+        return ()
 
     def _note_cost(self, func: Callable[..., Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
         self.survey.in_16_bits |= torch.is_autocast_enabled(inputs[0].device.type) if inputs else False

@@ -68,36 +68,73 @@ def find_reduction(
 
     with _deterministic(layers):
         outputs = [*(whole_step(rows, 0) for rows in (*pair, both)), whole_step(both, 1)]
-    weights = [weight_of(output) for output in outputs[:2]]
-    has_weights = all(weight is not None for weight in weights)
-    fitting, targets = [Reduction.ROWS, Reduction.SUM], []
-    if layers.survey.mean is not None and not has_weights:
-        *targets, of_both = (count_targets(layers, 0, forward, rows) for rows in (*pair, both))
-        # A constant is no count.
-        if math.isclose(sum(targets), of_both, rel_tol=1e-3):
+    *parts, whole, again = (math.nan if output is None else float(loss_of(output)) for output in outputs)
+    weights = [weight for output in outputs[:2] if (weight := weight_of(output)) is not None]
+    # The size of each micro-batch, by each mean in the loss. A weight overrules them.
+    sizes = [weights] if len(weights) == 2 else _sizes_by_mean(layers, forward, ranges)
+
+    def joined(reduction: Reduction) -> float:
+        factors = reduction.factors([len(rows) for rows in pair], lambda: sizes[0][:2])
+        return math.fsum(factor * part for factor, part in zip(factors, parts, strict=True) if factor)
+
+    def fits(reduction: Reduction) -> bool:
+        both_ways = torch.tensor([joined(reduction), whole], dtype=torch.float64)
+        return is_close(both_ways[0], both_ways[1], layers.survey.in_16_bits)
+
+    fitting = [Reduction.ROWS, Reduction.SUM]
+    # A step that draws random numbers, such as noise, gives other losses on other rows anyway.
+    is_comparable = math.isfinite(whole) and whole == again
+    if len(weights) == 2:
+        fitting = fitting if not is_comparable or fits(Reduction.TARGETS) else []
+    else:
+        if len(sizes) > (None in layers.survey.means):
             fitting.insert(0, Reduction.TARGETS)
-    if all(output is not None for output in outputs):
-        *parts, whole, again = (loss_of(output).double() for output in outputs)
-
-        def fits(reduction: Reduction) -> bool:
-            factors = reduction.factors([len(rows) for rows in pair], lambda: targets)
-            if has_weights:
-                factors = Reduction.TARGETS.factors([], lambda: [weight or 0.0 for weight in weights])
-            joined = math.fsum(f * float(part) for f, part in zip(factors, parts, strict=True) if f)
-            return is_close(whole.new_tensor(joined).view_as(whole), whole, layers.survey.in_16_bits)
-
-        # A step that draws random numbers, such as noise, gives other losses on other rows anyway.
-        if whole.isfinite().all() and whole == again:
+        # One factor for each micro-batch must suit every term of its loss.
+        has_sum_too = 0 < len(sizes) < len(layers.survey.means)
+        if has_sum_too or not all(_are_proportional(sizes[0], other) for other in sizes[1:]):
+            fitting = []
+        elif is_comparable:
             fitting = list(filter(fits, fitting))
+        elif not sizes and abs(joined(Reduction.SUM) - whole) < abs(joined(Reduction.ROWS) - whole):
+            fitting.reverse()
     everywhere = world.all_gather_object(fitting)
-    if common := [each for each in everywhere[0] if all(each in of_rank for of_rank in everywhere)]:
-        return common[0]
-    raise Refused(
-        "pipeline: the losses of micro-batches do not add up to the loss of their rows together, so the "
-        f"gradient would be wrong. If the loss is a mean over tokens, {_RETURN_A_WEIGHT}. If it compares "
-        "rows with each other, or the batch's first dimension is not its samples, set "
-        f"{settings.key('micro_batches')}=1."
-    )
+    common = [each for each in everywhere[0] if all(each in of_rank for of_rank in everywhere)]
+    whole_batches = f"set {settings.key('micro_batches')}=1"
+    if not common:
+        raise Refused(
+            "pipeline: the losses of micro-batches do not add up to the loss of their rows together, so the "
+            f"gradient would be wrong. If the loss is a mean over tokens, {_RETURN_A_WEIGHT}. If it compares "
+            "rows with each other, has terms that are means over different counts, or the batch's first "
+            f"dimension is not its samples, {whole_batches}."
+        )
+    if not is_comparable and len(weights) < 2:
+        layers.site.say(
+            f"pipeline takes the loss for {common[0].value}. It cannot confirm that, because training_step "
+            "draws random numbers or gave no finite loss. If the loss is something else, as one that "
+            f"compares rows is, {whole_batches}."
+        )
+    return common[0]
+
+
+def _sizes_by_mean(
+    layers: Layers, forward: Callable[[range], Any], ranges: Sequence[range]
+) -> list[Sequence[float]]:
+    """Returns, for each mean in the loss, what each micro-batch divides by. Counts come before rows."""
+    sizes: list[Sequence[float]] = []
+    for place in filter(None, layers.survey.means):
+        counts = [count_targets(layers, 0, forward, rows, place) for rows in ranges]
+        of_both = count_targets(layers, 0, forward, range(ranges[0].start, ranges[1].stop), place)
+        # A constant is no count.
+        if not counts[0] == counts[1] == of_both != 0:
+            sizes.append(counts)
+    if None in layers.survey.means:
+        sizes.append([len(rows) for rows in ranges])
+    return sizes
+
+
+def _are_proportional(first: Sequence[float], second: Sequence[float]) -> bool:
+    pairs = zip(first, second, strict=True)
+    return all(math.isclose(a * sum(second), b * sum(first), rel_tol=1e-3, abs_tol=1e-3) for a, b in pairs)
 
 
 @contextmanager
@@ -118,9 +155,14 @@ def _is_torchs_leaf(module: nn.Module) -> bool:
     return type(module).__module__.startswith("torch.nn.modules") and next(module.children(), None) is None
 
 
-def count_targets(layers: Layers, seed: int, forward: Callable[[range], Any], rows: range) -> float:
-    """Runs the step on ``rows`` without any layer, as far as its mean, and returns what that divides by."""
-    end, counter = len(layers.modules), _TargetCounter(layers.survey.mean)
+def count_targets(
+    layers: Layers, seed: int, forward: Callable[[range], Any], rows: range, place: means.Place | None = None
+) -> float:
+    """Runs the step on ``rows`` without any layer, as far as a mean, and returns what that divides by.
+
+    That is the mean at ``place``, or by default the first one in the loss that has a count.
+    """
+    end, counter = len(layers.modules), _TargetCounter(place or next(filter(None, layers.survey.means), None))
     scalars = itertools.repeat(torch.zeros((), device=layers.site.device))
     # Some losses assert that their input is not NaN.
     without_layers = StagePass(range(end, end), scalars, filler=0.0)
@@ -147,8 +189,8 @@ class _TargetCounter(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if means.counted_by(func, args, kwargs or {}) is not None and means.caller() == self.place:
-            self.count = means.count_of(func, args, kwargs or {})
+        if means.caller() == self.place and (count := means.count_of(func, args, kwargs or {})) is not None:
+            self.count = count
             raise _Counted
         return func(*args, **(kwargs or {}))
 

@@ -1,6 +1,7 @@
 """Runs ``training_step`` on micro-batches, and joins their outputs and logs into those of one batch."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -222,4 +223,10 @@ def _join_logs(name: str, parts: Sequence[_Part]) -> dict[str, Any]:
 
 
 def _is_loss(value: Any, part: _Part) -> bool:
-    return isinstance(value, Tensor) and part.output is not None and value.is_set_to(loss_of(part.output))
+    if part.output is None:
+        return False
+    loss = loss_of(part.output)
+    if isinstance(value, Tensor):
+        return value.is_set_to(loss)
+    # Many tasks log loss.item(), which is NaN for a micro-batch without targets.
+    return value == float(loss) or (math.isnan(value) and math.isnan(loss))
