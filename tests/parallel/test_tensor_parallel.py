@@ -12,6 +12,7 @@ from torch.nn import functional
 from tasks.language_model import LanguageModel
 from tests.engine.kit import notices
 from tests.parallel import odd_models as odd
+from tests.parallel.harness import train
 from tests.parallel.models import LENGTH, VOCABULARY, WIDTH, OwnTask, build, gpt, rows
 from tests.parallel.passes import compare_pass, loss_of, started
 from tests.processes import on_ranks
@@ -38,6 +39,24 @@ def refusal(function, *args):
 class ReadsEmbedding(LanguageModel):
     def forward(self, inputs):
         return self.model.features(inputs) @ self.model.tokens.weight.T
+
+
+class Penalized(OwnTask):
+    def loss(self, batch):
+        penalty = sum(weight.square().sum() + weight.norm() for weight in self.parameters())
+        return super().loss(batch) + penalty / 100
+
+
+class Failing(OwnTask):
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        raise ValueError(f"The task's own error, at a loss of {loss}")
+
+
+def error_of_a_failing_step():
+    with pytest.raises(Exception) as error:
+        train(partial(Failing, layers=1), [AUTO])
+    return repr(error.value)
 
 
 def with_cut_tie():
@@ -92,7 +111,7 @@ def with_loss(name):
 
 
 def quick_cases():
-    models = {"gpt": gpt, "own": OwnTask, **odd.STAY_SPLIT, **odd.GATHERED}
+    models = {"gpt": gpt, "own": OwnTask, "penalty on weights": Penalized, **odd.STAY_SPLIT, **odd.GATHERED}
     found = {name: compare_pass(AUTO, build(model)) for name, model in models.items()}
     found["sequence"] = compare_pass(SEQUENCE, build("gpt"))
     found["mixes tokens"] = compare_pass(SEQUENCE, build(odd.own(odd.MixesTokens)))
@@ -107,6 +126,7 @@ def quick_cases():
         refusal(with_other_batches),
         refusal(compare_pass, AUTO, ReadsEmbedding(build("gpt").model)),
     ]
+    found["error"] = error_of_a_failing_step()
     return found
 
 
@@ -116,7 +136,7 @@ def found():
 
 
 def test_attention_and_mlp_pairs_are_found_and_stay_split(found):
-    for name in ("gpt", "own", "sequence", *odd.STAY_SPLIT):
+    for name in ("gpt", "own", "sequence", "penalty on weights", *odd.STAY_SPLIT):
         assert found[0][name]["said"] == [], name
         assert found[0][name]["held"] < 0.6, name
     # Two layers with one pair each, which all-reduces once in each direction.
@@ -152,6 +172,10 @@ def test_faults_are_refused_on_every_rank(found):
     assert "model.head.weight and model.tokens.weight were one weight" in cut_tie
     assert "different ones" in other_batches
     assert "replicate" in direct_use
+
+
+def test_an_error_in_the_step_reaches_the_caller(found):
+    assert all("The task's own error" in of_rank["error"] for of_rank in found)
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ _ORIGIN = "_view_of"
 """The attribute of a view of a gathered copy that holds that copy and the sharded tensor it stands for."""
 _MESHES: list[DeviceMesh] = []
 """Those of all blocks that have split the model."""
+_WITH_PLAIN_SCALARS: list[DeviceMesh] = []
 
 
 @contextmanager
@@ -47,9 +48,26 @@ def unsharded_semantics(meshes: Collection[DeviceMesh]) -> Iterator[None]:
             _MESHES.remove(mesh)
 
 
+@contextmanager
+def plain_scalars(meshes: Collection[DeviceMesh]) -> Iterator[None]:
+    """Inside, a single number that is computed from DTensors of ``meshes`` is reduced to a plain tensor.
+
+    So a penalty on weights can join a loss. Its gradient is right if the ranks of a mesh have the same loss.
+    """
+    _WITH_PLAIN_SCALARS.extend(meshes)
+    try:
+        yield
+    finally:
+        for mesh in meshes:
+            _WITH_PLAIN_SCALARS.remove(mesh)
+
+
 def _handle(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
-        return _call(_MESHES, function, args, kwargs or {})
+        result = _call(_MESHES, function, args, kwargs or {})
+        if isinstance(result, DTensor) and not result.ndim and result.device_mesh in _WITH_PLAIN_SCALARS:
+            return result.full_tensor()
+        return result
 
 
 def _call(

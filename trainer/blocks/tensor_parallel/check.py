@@ -1,7 +1,7 @@
 """Finds, on a module's first call, the cheapest mode in which it computes what the whole module does."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from trainer.blocks.tensor_parallel.regions import (
     Mode,
     Region,
     hidden_states,
+    kind_of,
     replaced,
     token_shares,
 )
@@ -55,6 +56,8 @@ class Check:
         self.trial_class = trial_class
         self.settings, self.plan, self.device, self._say = settings, plan, device, say
         self.said: set[str] = set()
+        self.gathered: set[Hashable] = set()
+        """The pairs for which no layout has worked, so that the search is not repeated in every layer."""
 
     def __deepcopy__(self, memo: Any) -> "Check":
         return self
@@ -113,6 +116,10 @@ class Check:
 
     def _with_pair(self, region: Region, trial: Trial, mode: Mode, pair: Pair) -> Mode:
         owner, plan = region.module, self.plan
+        shapes = [(_generic(each.name), each.inputs, each.outputs) for each in (*pair.columns, *pair.rows)]
+        description = type(owner), kind_of(trial.arguments), *shapes
+        if description in self.gathered:
+            return mode
         others = [m for m in owner.modules() if m is not owner and (m in plan.pairs or m in plan.styles)]
         skipped = {part for other in others for part in other.modules()}
         mismatch = None
@@ -130,6 +137,7 @@ class Check:
                 f"{mismatch} than the whole module, however its heads are divided. Use colwise_gather_output "
                 "and rowwise_split_input for them, or plan=auto."
             )
+        self.gathered.add(description)
         self._tell(
             column,
             f"has its output all-gathered, so every rank repeats the work from there to {_generic(row)}. "

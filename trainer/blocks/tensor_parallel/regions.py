@@ -68,7 +68,7 @@ class Region:
     ) -> None:
         self.name, self.module, self.pairs, self.state, self.choose = name, module, pairs, state, choose
         self.modes: dict[frozenset[Keys], Mode] = {}
-        """By the arguments that are tensors or True. With others, the module may take another path."""
+        """By the kind of call."""
         self.latest = Mode()
 
     def call(self, forward: Callable[..., Any], arguments: Arguments) -> Any:
@@ -76,8 +76,7 @@ class Region:
         state = self.state
         if state.tokens:
             return self._on_all_tokens(forward, arguments, state.tokens)
-        given = flatten(arguments).items()
-        kind = frozenset(keys for keys, value in given if value is True or isinstance(value, Tensor))
+        kind = kind_of(arguments)
         if kind not in self.modes and (mode := self.choose(self, forward, arguments)):
             self.latest = mode
             if not mode.is_provisional:
@@ -164,6 +163,12 @@ class RegionWrapper(ForwardWrapper):
         if self.region.state.whole:
             return self.inner(*args, **kwargs)
         return self.region.call(self.inner, (args, kwargs))
+
+
+def kind_of(arguments: Arguments) -> frozenset[Keys]:
+    """Returns the arguments that are tensors or True. With others, a module may take another path."""
+    given = flatten(arguments).items()
+    return frozenset(keys for keys, value in given if value is True or isinstance(value, Tensor))
 
 
 def tensors_in(tree: Any) -> dict[Keys, Tensor]:

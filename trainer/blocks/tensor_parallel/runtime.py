@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from trainer.blocks._common.arguments import rebuild
-from trainer.blocks._common.dtensor_writes import unsharded_semantics
+from trainer.blocks._common.dtensor_writes import plain_scalars, unsharded_semantics
 from trainer.blocks._common.tensors import refuse_dtensors, refuse_lazy
 from trainer.blocks._common.wrapping import ForwardWrapper
 from trainer.blocks.tensor_parallel import TensorParallel
@@ -79,6 +80,7 @@ class TensorParallelRuntime(Runtime):
         """For the settings of the whole process, which are restored after a failure too."""
         self.split: dict[Tensor, nn.Parameter] = {}
         """The DTensor for each original weight."""
+        self.meshes: list[DeviceMesh] = []
         self.has_run = False
         self.batches_compared = 0
         self.has_uneven_shards = False
@@ -109,7 +111,8 @@ class TensorParallelRuntime(Runtime):
                 weight.data.copy_(self._of_rank_zero(weight, group))
         for owner, name, weight in self.slots:
             owner._parameters[name] = self.split.get(weight, weight)
-        self.undo_in_torch.enter_context(unsharded_semantics([mesh]))
+        self.meshes = [mesh]
+        self.undo_in_torch.enter_context(unsharded_semantics(self.meshes))
         # torch's fused inference path reads the weights of a layer's submodules without calling them.
         attention = torch.backends.mha
         self.undo_in_torch.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
@@ -175,8 +178,9 @@ class TensorParallelRuntime(Runtime):
     def around_step(self, run: Callable[[], Any]) -> Any:
         self.has_run = True
         try:
-            # What a step returns may be read later, and on one rank only.
-            return gathered_logits(run())
+            with plain_scalars(self.meshes):
+                # What a step returns may be read later, and on one rank only.
+                return gathered_logits(run())
         except RuntimeError as error:
             if self.split and MIXED_TENSORS in str(error):
                 raise Refused(
@@ -216,11 +220,23 @@ class TensorParallelRuntime(Runtime):
     def describe(self) -> str:
         return self.settings.summary(self.split, {weight for _, _, weight in self.slots})
 
+    def _leave_graph(self) -> None:
+        """Gives the module aliases of its shards.
+
+        Lightning calls ``module.cpu()`` next. That fails on a DTensor that the graph of an unfinished step
+        still holds, and its error would replace the real one.
+        """
+        aliases = {w: nn.Parameter(w.detach(), w.requires_grad) for w in self.split.values()}
+        for owner, name, _ in self.slots:
+            if (held := owner._parameters.get(name)) in aliases:
+                owner._parameters[name] = aliases[held]
+
     def close(self) -> None:
         self.undo_in_torch.close()
         error = sys.exception()
         # After a failure the other ranks may be gone, and a gather would wait for them.
         if error is not self.earlier_error and (self.has_run or not isinstance(error, Refused)):
+            self._leave_graph()
             return
         self.undo.close()
         for original, weight in self.split.items():
