@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.app.running import Project
+from tests.app.running import TOY, Project
 from tests.object_store import BUCKET, serving
 from trainer.engine.checkpoint.files import transfer
 from trainer.engine.checkpoint.files.remote import StorageError, location
@@ -121,6 +121,17 @@ def test_a_run_with_single_files_resumes_from_the_store_and_moves_to_shards(stor
     store.run("resume=files", "+strategy=sharding", "trainer.max_steps=5")
     last = location(f"{url}/last.ckpt")
     assert last.is_dir() and SafeCheckpointIO().load_checkpoint(last)["global_step"] == 5
+
+
+@pytest.mark.long
+def test_each_job_of_a_sweep_has_its_own_place_and_resumes_from_it(store):
+    url = f"s3://{BUCKET}/sweeps"
+    sweep = ["-m", *TOY, *STEPS[1:], *SHARDED, "trainer.max_steps=2,4", "hydra.sweep.dir=grid"]
+    store.run(*sweep, f"checkpoint.url={url}")
+    assert not list((store.path / "grid").rglob("*.ckpt"))
+    store.assert_same_state(f"{url}/grid/1", "disk")
+    text = store.run("resume=grid/0", "trainer.max_steps=4").text
+    assert f"Resuming from {url}/grid/0/last.ckpt, at step 2" in text
 
 
 def test_a_copy_that_fails_at_any_file_leaves_the_old_checkpoint(store, monkeypatch):

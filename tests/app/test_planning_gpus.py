@@ -106,10 +106,14 @@ def test_the_matrix_is_kept_only_where_cuda_has_no_fused_kernel(case, fused):
     assert all(tensor.grad is not None for tensor in (query, key, value, bias) if tensor is not None)
 
 
-@pytest.mark.parametrize("chain", ["[recompute,lamb,dgc,ema,amp]", "[localsgd]", "[sharding]"])
+ISLANDS = "[diloco,sharding] strategy.diloco.island_size=2 trainer.devices=4"
+
+
+@pytest.mark.parametrize("chain", ["[recompute,lamb,dgc,ema,amp]", "[localsgd]", "[sharding]", ISLANDS])
 @pytest.mark.long
 def test_the_planned_checkpoint_is_the_size_of_the_real_one(project, chain):
-    config = [*TOY, f"+strategy={chain}", "model.width=512", "trainer.devices=2", "trainer.max_steps=1"]
+    config = [*TOY, "model.width=512", "trainer.devices=2", "trainer.max_steps=1"]
+    config += f"+strategy={chain}".split()
     plan, text = planned(project, *config)
     project.run(*config, "hydra.run.dir=run")
     saved = project.path / "run/checkpoints/last.ckpt"

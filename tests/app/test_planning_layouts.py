@@ -56,6 +56,25 @@ def test_a_plan_shows_each_axis_and_the_bubble_and_reads_no_pretrained_weight(pr
     assert text.count("inside a node") == text.count("between nodes") == 2 and "spans" not in text
 
 
+def test_a_mixture_of_experts_is_planned_in_fp32_without_its_weights(project, plan):
+    sizes = {"num_hidden_layers": 2, "num_experts": 64, "moe_intermediate_size": 1024}
+    config = [*llama(project, model_type="qwen2_moe", **sizes), "data.context=64", "data.batch_size=2"]
+    figures, text = plan(*config, "+strategy=tensor_parallel", "trainer.devices=2")
+    assert figures["weight_bytes"] > 4 * 2 * 64 * 3 * 8192 * 1024 / 2 and "real values" not in text
+    assert figures["bytes_sent_by_axis"]["tp"] > 0
+
+
+@pytest.mark.long
+def test_auto_offloads_the_optimizer_of_a_single_gpu_and_plans_the_same_by_hand(project, plan):
+    config = [*llama(project, num_hidden_layers=16, vocab_size=256), "data.context=8", "data.batch_size=1"]
+    config += ["trainer.accelerator=cuda", "trainer.devices=1"]
+    # 55 GB of weights, as much of gradients, and twice as much of Adam's state.
+    chosen, text = plan(*config, "+strategy=auto", "strategy.auto.memory=140GB")
+    assert "strategy.sharding.offload=True" in text and 110e9 < chosen["total_bytes"] <= 140e9
+    by_hand, _ = plan(*config, "+strategy=sharding", "strategy.sharding.offload=True")
+    assert by_hand["total_bytes"] == chosen["total_bytes"]
+
+
 @pytest.mark.long
 def test_a_plan_warns_of_a_tensor_group_that_spans_nodes(plan):
     config = ["+strategy=tensor_parallel", "model.layers=1", "trainer.devices=3", "trainer.num_nodes=2"]

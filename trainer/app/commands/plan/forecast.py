@@ -24,6 +24,7 @@ from trainer.app.build.init_from import load_initial_weights, note_if_lasting
 from trainer.app.build.optimizer import build_optimizer
 from trainer.app.build.task import build_blocks, build_task, check_targets, refuse_if_caused_by_input
 from trainer.app.commands.plan.gpu_kernels import gpu_kernels
+from trainer.app.commands.plan.grouped_mm import fake_grouped_mm
 from trainer.app.config.schema import Settings
 from trainer.blocks import Auto
 from trainer.blocks.recompute.estimating import estimate, fake_tensors
@@ -259,8 +260,7 @@ class Forecaster:
         size = model + optimizer + self.world_size * costs.saved_rank_state
         if pace is Pace.APART:
             # Each replica's model is saved beside the average. Rank 0's optimizer state is counted above.
-            replicas = costs.world_size
-            size += replicas * model + (replicas - 1) * optimizer
+            size += costs.replicas * model + (costs.replicas - 1) * optimizer
         return round(size)
 
     def _started(self, block: Block, plan: Plan) -> AbstractContextManager[Runtime]:
@@ -314,6 +314,7 @@ class Forecaster:
         """Gives a function that returns a batch's loss, in the plan's precision."""
         with ExitStack() as stack:
             stack.enter_context(self._mock_trainer())
+            stack.enter_context(fake_grouped_mm())
             if self.on_gpu:
                 stack.enter_context(gpu_kernels())
             precision = Runtime()
