@@ -7,7 +7,11 @@ from benchmarks.quality.runs import command, length, parser_for, read, train
 
 STEPS, SEEDS = 900, (0, 1, 2)
 RECIPE = ("+experiment=fashion_mnist", "model.widths=[8,16]", "data.batch_size=64", "trainer.max_epochs=null")
-VARIANTS = {"dense": (), "asp": ("+strategy=asp",)}
+VARIANTS = {
+    "dense": (),
+    "asp": ("+strategy=asp",),
+    "asp-from300": ("+strategy=asp", "strategy.asp.begin_step=300"),
+}
 
 
 def accuracy(folder: Path, name: str, seed: int) -> float:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks.quality.runs import Result, length, parser_for, train, validation_loss
 
-STEPS, SEEDS, LEARNING_RATE = 1000, (0,), 5e-3
-BITS = 4
+STEPS, SEEDS, LEARNING_RATE = 1000, (0, 1, 2), 5e-3
+BITS, BEGIN_STEPS = 4, (0, 700)
 
 
 def exported_loss(result: Result, text: Path, quantize: bool) -> float:
@@ -33,22 +33,26 @@ def main() -> None:
     options = parser_for("qat", __doc__).parse_args()
     words = ["+experiment=shakespeare_quick", f"data.path={options.text}", f"optimizer.lr={LEARNING_RATE}"]
     words += length(STEPS)
-    block = ["+strategy=qat", f"strategy.qat.weight_bits={BITS}"]
-    pairs = [
-        (
-            train(options.folder / f"plain-seed{seed}", *words, f"seed={seed}"),
-            train(options.folder / f"qat-seed{seed}", *words, *block, f"seed={seed}"),
+
+    def losses(name: str, *block: str, quantize: bool) -> float:
+        runs = [
+            train(options.folder / f"{name}-seed{seed}", *words, *block, f"seed={seed}") for seed in SEEDS
+        ]
+        each = [exported_loss(run, options.text, quantize) for run in runs]
+        print(
+            f"{name}, {BITS if quantize else 32} bits: {statistics.mean(each):.4f}",
+            *(f"{loss:.4f}" for loss in each),
         )
-        for seed in SEEDS
-    ]
-    rows = []
-    for plain, aware in pairs:
-        runs = ((plain, False), (plain, True), (aware, True))
-        rows.append([exported_loss(run, options.text, quantize) for run, quantize in runs])
-        print("plain {:.4f}, quantized afterwards {:.4f}, qat {:.4f}".format(*rows[-1]), end="")
-        print(f", qat's own validation {aware.loss:.4f}", flush=True)
-    exact, afterwards, trained = map(statistics.mean, zip(*rows, strict=True))
-    print(f"qat regains {(afterwards - trained) / (afterwards - exact):.0%} of {afterwards - exact:.4f}")
+        return statistics.mean(each)
+
+    exact, afterwards = losses("plain", quantize=False), losses("plain", quantize=True)
+    for step in BEGIN_STEPS:
+        block = "+strategy=qat", f"strategy.qat.weight_bits={BITS}", f"strategy.qat.begin_step={step}"
+        trained = losses(f"qat-from{step}", *block, quantize=True)
+        print(
+            f"It regains {(afterwards - trained) / (afterwards - exact):.0%} of {afterwards - exact:.4f}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
