@@ -16,6 +16,8 @@ _BATCH_VALUES = {"cpu": 1 << 21}
 _ACCELERATOR_BATCH_VALUES = 1 << 25
 # Below this, a product's cost is its dispatch and not its FLOPs.
 _FEWEST_ROWS_FOR_GRAM = 128
+# So matrices with up to this many rows and columns, or their transposes, are padded to share a batch.
+_PADDED_ROWS, _PADDED_COLUMNS = 64, 256
 
 
 def orthogonalize(tensors: Sequence[Tensor], shapes: Sequence[Matrices], steps: int) -> list[Tensor]:
@@ -23,17 +25,36 @@ def orthogonalize(tensors: Sequence[Tensor], shapes: Sequence[Matrices], steps: 
     results = list(tensors)
     by_shape: dict[Matrices, list[int]] = {}
     for index, shape in enumerate(shapes):
-        by_shape.setdefault(shape, []).append(index)
-    for shape, indices in by_shape.items():
+        by_shape.setdefault(_shape_in_batch(shape), []).append(index)
+    for common, indices in by_shape.items():
         limit = _BATCH_VALUES.get(tensors[0].device.type, _ACCELERATOR_BATCH_VALUES)
-        count = max(1, limit // math.prod(shape))
+        count = max(1, limit // math.prod(common))
         for start in range(0, len(indices), count):
             batch = indices[start : start + count]
-            stacks = [tensors[index].view(shape) for index in batch]
-            done = newton_schulz(torch.cat(stacks) if len(stacks) > 1 else stacks[0], steps)
-            for index, result in zip(batch, done.split(shape.depth), strict=True):
-                results[index] = result.view(tensors[index].shape)
+            x = tensors[0].new_empty(len(batch), *common)
+            if any(shapes[index] != common for index in batch):
+                x.zero_()
+            for index, place in zip(batch, x, strict=True):
+                _part(place, shapes[index]).copy_(tensors[index].view(shapes[index]))
+            done = newton_schulz(x.flatten(0, 1), steps).view(x.shape)
+            for index, place in zip(batch, done, strict=True):
+                results[index] = _part(place, shapes[index]).reshape(tensors[index].shape)
     return results
+
+
+def _shape_in_batch(shape: Matrices) -> Matrices:
+    """Columns of zeros stay zero. The padding ignores the other matrices, which vary with the layout."""
+    short, long = sorted(shape[1:])
+    if short <= _PADDED_ROWS and long <= _PADDED_COLUMNS:
+        return Matrices(shape.depth, short, _PADDED_COLUMNS)
+    return shape
+
+
+def _part(place: Tensor, shape: Matrices) -> Tensor:
+    """Returns the view of a place in a batch that holds matrices of ``shape``."""
+    if place.size(1) != shape.rows:
+        place = place.mT
+    return place[:, : shape.rows, : shape.columns]
 
 
 def newton_schulz(x: Tensor, steps: int) -> Tensor:
