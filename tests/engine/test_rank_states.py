@@ -9,6 +9,7 @@ import sys
 import zipfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -159,6 +160,9 @@ def gather_awkward(folder):
     torch.testing.assert_close(mean := mean_over_ranks(block_state(rank()), ranks), expected)
     assert_same(mean, mean_of([block_state(other) for other in range(3)]))
     assert_same(mean["equal"], torch.tensor(0.1))
+    with mock.patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcast:
+        mean_over_ranks({"equal": torch.ones(100), "differs": torch.ones(2) * rank()}, ranks)
+    assert [call.args[0].nbytes for call in broadcast.call_args_list] == [8] * 3
 
 
 def test_values_layouts_ties_and_means_survive_the_journey(tmp_path):

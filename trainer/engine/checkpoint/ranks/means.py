@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainer.chain.checksums import checksums
 from trainer.chain.distributed.group import Ranks
 from trainer.chain.trees import Keys, flatten, map_leaves
 from trainer.engine.checkpoint.memory import spool
@@ -21,6 +22,10 @@ class _TensorSpec(NamedTuple):
 
     shape: torch.Size
     dtype: torch.dtype
+    checksum: int
+
+    def is_like(self, other: Any) -> bool:
+        return isinstance(other, _TensorSpec) and (other.shape, other.dtype) == (self.shape, self.dtype)
 
 
 def mean_of(states: Sequence[Any]) -> Any:
@@ -45,7 +50,7 @@ def mean_over_ranks(state: Any, ranks: Ranks) -> Any:
 
     def describe(_: Keys, value: Any) -> Any:
         if _has_mean(value):
-            return _TensorSpec(value.shape, value.dtype)
+            return _TensorSpec(value.shape, value.dtype, int(checksums([value])))
         return value if ranks.rank == 0 else None
 
     outlines = ranks.all_gather_object(map_leaves(state, describe, is_leaf=_is_leaf))
@@ -56,7 +61,10 @@ def mean_over_ranks(state: Any, ranks: Ranks) -> Any:
         if not isinstance(first, _TensorSpec):
             return first
         sources = [rank for rank in range(ranks.size) if keys in specs[rank]]
-        if any(specs[rank][keys] != first for rank in sources):
+        if all(spec.get(keys) == first for spec in specs):
+            # Such as DiLoCo's shared weights, which would cost a slow link many outer steps' traffic.
+            return own[keys].clone()
+        if not all(first.is_like(specs[rank][keys]) for rank in sources):
             sources = [0]
         return _mean((_broadcast(source, own.get(keys), first, ranks) for source in sources), len(sources))
 
