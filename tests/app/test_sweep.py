@@ -27,6 +27,15 @@ def test_a_two_rank_sweep_leaves_one_folder_a_job(project):
     project.assert_same_run("alone", "sweep/3")
 
 
+def test_a_sweep_over_chains_takes_a_key_of_their_blocks(project):
+    refused = project.run(*SWEEP, "+strategy=[ema],[lamb]", "strategy.ema.decay=0.5", code=2)
+    assert "ema is not in the chain" in refused.text
+    project.run(*SWEEP, "+strategy=[ema],[ema,lamb]", "strategy.ema.decay=0.5")
+    for job in "01":
+        config = yaml.safe_load((project.path / "sweep" / job / "config.yaml").read_text())
+        assert config["strategy"]["ema"]["decay"] == 0.5
+
+
 def test_a_job_that_fails_on_one_rank_is_recorded_and_the_rest_go_on(project):
     project.run(*SWEEP, "trainer.devices=2", "task.fail_on_rank=0,1,null", code=1)
     for rank in (0, 1):

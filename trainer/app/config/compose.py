@@ -67,6 +67,7 @@ class _Loader(ConfigLoaderImpl):
 
     _overrides: list[Override]
     _problems: list[str]
+    _sweeps_chains: bool
 
     def load_configuration(
         self, config_name: str | None, overrides: list[str], *args: Any, **kwargs: Any
@@ -96,6 +97,7 @@ class _Loader(ConfigLoaderImpl):
         parsed, repo = super()._parse_overrides_and_create_caching_repo(config_name, overrides)
         _limit_loading(repo)
         self._overrides = []
+        self._sweeps_chains = any(o.key_or_group == "strategy" and o.is_sweep_override() for o in parsed)
         for override in parsed:
             names_group = repo.group_exists(override.key_or_group) and not isinstance(override.value(), dict)
             if not (names_group or override.is_hydra_override() or override.is_delete() or override.package):
@@ -108,7 +110,13 @@ class _Loader(ConfigLoaderImpl):
     def _compose_config_from_defaults_list(self, defaults: list[Any], repo: Any) -> DictConfig:
         config = super()._compose_config_from_defaults_list(defaults, repo)
         _fill_block_defaults(config)
-        self._problems = [*self._compare_presets(defaults, repo), *_check_overrides(self._overrides, config)]
+        # A sweep's own config lacks the blocks that it sweeps over. Their keys are checked for each job.
+        checked = [
+            override
+            for override in self._overrides
+            if not (self._sweeps_chains and override.key_or_group.startswith("strategy."))
+        ]
+        self._problems = [*self._compare_presets(defaults, repo), *_check_overrides(checked, config)]
         return config
 
     def _load_single_config(self, default: Any, repo: Any) -> Any:
