@@ -25,7 +25,7 @@ import transformers
 
 from tasks.data.chat import Chat
 from tasks.data.documents import Documents
-from trainer.engine.callbacks.progress import peak_resident_bytes
+from trainer.engine.callbacks.meter import peak_resident_bytes
 
 TEXT = " ".join(" ".join(topics.values()).split())
 CHARACTERS, BATCHES = 300, 500

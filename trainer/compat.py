@@ -199,6 +199,10 @@ MOVED_NAMES = {
     "blocks.recompute.planner.timeline": {"Way": ":Action"},
     "blocks.recompute.planner.trace": {"collector_paused": ":gc_paused"},
     "engine.callbacks.divergence": {"Diverged": "chain.errors:Diverged"},
+    "engine.callbacks.progress": {
+        "Meter": "engine.callbacks.meter:Meter",
+        "peak_resident_bytes": "engine.callbacks.meter:peak_resident_bytes",
+    },
     "engine.checkpoint.block_state": {"load_own_state": "engine.checkpoint.ranks.restore:load_rank_state"},
     "engine.checkpoint.optimizers.optimizer_state": {
         "hand_over": "engine.scheduler_handover:retarget_schedulers"

@@ -119,7 +119,7 @@ def test_with_every_checkpoint_damaged_the_run_does_not_start_anew(project):
     project.toy("run", "trainer.max_steps=2")
     for path in (project.path / "run/checkpoints").iterdir():
         path.write_bytes(b"")
-    assert "no whole checkpoint" in project.toy("run", "resume=auto", code=2).text
+    assert "no intact checkpoint" in project.toy("run", "resume=auto", code=2).text
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint_whole(project):

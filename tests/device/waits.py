@@ -12,7 +12,8 @@ from tasks.language_model import LanguageModel
 from tasks.models.gpt import GPT
 from tests.device.cases import README_CHAIN, Case
 from tests.device.training import trainer_on
-from trainer.engine.callbacks.progress import Meter, Progress
+from trainer.engine.callbacks.meter import Meter
+from trainer.engine.callbacks.progress import Progress
 from trainer.engine.callbacks.signals import StopRequests
 from trainer.engine.callbacks.supervisor import Supervisor
 from trainer.engine.checkpoint.policy import CheckpointPolicy

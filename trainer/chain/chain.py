@@ -230,11 +230,9 @@ class Chain:
         return overflow
 
     def _on_any_stage(self, flag: bool) -> bool:
-        return (
-            bool(stages.ranks_of(self.site.mesh).all_reduce_numbers([flag], "max")[0])
-            if self.site.layout.staged
-            else flag
-        )
+        if not self.site.layout.staged:
+            return flag
+        return bool(stages.ranks_of(self.site.mesh).all_reduce_numbers([flag], "max")[0])
 
     def _any_rank(self, flag: Tensor) -> bool:
         return bool(self.site.world.all_reduce_(flag))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytorch_lightning as pl
 import torch
@@ -33,6 +33,12 @@ class _Overflow(Exception):
     """Leaves ``optimizer.step`` from inside its closure, before it has changed anything."""
 
 
+class _Totals(NamedTuple):
+    bytes_sent: float
+    exchange_seconds: float
+    steps: int
+
+
 class Stepper:
     """Runs the training steps of one fit through the chain.
 
@@ -58,7 +64,7 @@ class Stepper:
         self.made_backward = False
         self._dry_running = [each for each in chain.runtimes.values() if overrides(each, "dry_run")]
         self._replay = BatchReplay(strategy, chain) if chain.reevaluating else None
-        self._reported: tuple[float, float, int] | None = None
+        self._reported: _Totals | None = None
         self._held_gradients: dict[Tensor, Tensor] = {}
         if chain.scheduler is not None:
             announce_gradient_hooks(self.module, chain)
@@ -94,7 +100,7 @@ class Stepper:
         if self.module.automatic_optimization:
             if trainer.fit_loop.batch_idx % trainer.accumulate_grad_batches == 0:
                 chain.window.reset()
-            self.loss_factor = self._weigh(output)
+            self.loss_factor = self._loss_factor_for(output)
             self._announce_weight(output)
         if self._replay is not None:
             self._replay.note_factor(self.loss_factor)
@@ -143,7 +149,7 @@ class Stepper:
                 "ignore it, or True to keep it without this warning."
             )
 
-    def _weigh(self, output: Any) -> float:
+    def _loss_factor_for(self, output: Any) -> float:
         """The factor on this batch's loss, from its weight and its place in the accumulation window."""
         trainer, window = self.module.trainer, self.chain.window
         weight = 0.0 if output is None else window.add(self._weight_of(output), self.batch_share())
@@ -202,7 +208,7 @@ class Stepper:
             steps.append(chain.begin_step(optimizer, loss if isinstance(loss, Tensor) else None))
             chain.note_learning_rates()
             if not chain.prepare_update(
-                steps[-1], partial(self._show_gradients, optimizer), self._evaluate_again
+                steps[-1], partial(self._call_gradient_hooks, optimizer), self._evaluate_again
             ):
                 raise _Overflow
             return loss
@@ -234,7 +240,7 @@ class Stepper:
         if chain.ddp_ranks.size > 1 and (params := [p for p in self._outside_ddp if p.requires_grad]):
             chain.ddp_ranks.average_gradients_(params)
 
-    def _show_gradients(self, optimizer: Optimizer) -> None:
+    def _call_gradient_hooks(self, optimizer: Optimizer) -> None:
         self._mark_unscaled(True)
         internals.call_before_optimizer_step_hooks(self.module.trainer, optimizer)
 
@@ -249,28 +255,30 @@ class Stepper:
     def traffic(self) -> dict[str, float]:
         """The bytes and seconds of communication for each step since the last call."""
         before, self._reported = self._reported, self._totals()
-        if before is None or self.chain.site.world.size == 1 or self._reported[2] <= before[2]:
+        if before is None or self.chain.site.world.size == 1 or self._reported.steps <= before.steps:
             return {}
         sent, seconds, steps = (now - then for now, then in zip(self._reported, before, strict=True))
         return {"bytes_sent_per_step": round(sent / steps, 3), "exchange_seconds_per_step": seconds / steps}
 
-    def _totals(self) -> tuple[float, float, int]:
-        return self.chain.site.world.bytes_sent, self.chain.exchange_timer.seconds, self.module.global_step
+    def _totals(self) -> _Totals:
+        return _Totals(
+            self.chain.site.world.bytes_sent, self.chain.exchange_timer.seconds, self.module.global_step
+        )
 
 
 class StockStepper(Stepper):
     """Steps as plain Lightning does, for a run with no blocks. Only a batch's ``weight`` is honoured."""
 
-    _told_short_window = False
+    _warned_of_short_window = False
 
-    def _weigh(self, output: Any) -> float:
+    def _loss_factor_for(self, output: Any) -> float:
         if self._weight_of(output) is not None or self.chain.window.count:
-            return super()._weigh(output)
+            return super()._loss_factor_for(output)
         trainer = self.module.trainer
         k = trainer.accumulate_grad_batches
         count = trainer.fit_loop.batch_idx % k + 1
-        if count < k and not internals.is_accumulating(trainer) and not self._told_short_window:
-            self._told_short_window = True
+        if count < k and not internals.is_accumulating(trainer) and not self._warned_of_short_window:
+            self._warned_of_short_window = True
             self.chain.site.say(
                 f"The epoch's last update has {count} of {k} batches, and Lightning still divides by {k}. "
                 f"To divide by the real count, use GradientMerge(k_steps={k})."

@@ -1,6 +1,7 @@
 """Builds users' Lightning loggers. After a resume, each logger continues the run that it was writing."""
 
 import csv
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from pytorch_lightning.loggers import CSVLogger, Logger, TensorBoardLogger
 
 from trainer.app.config import targets
 from trainer.app.config.schema import Config
+from trainer.blocks._common.extras import require
 from trainer.chain import Refused
 from trainer.engine.lightning.packages import in_either
 
@@ -30,6 +32,8 @@ def build_loggers(config: Any, versions: dict[str, Any], step: int, is_first: bo
         version = versions.get(key) if isinstance(versions.get(key), str | int) else None
         if version is not None:
             section = _resuming_version(key, section, version, step)
+        if section["_target_"].endswith(".TensorBoardLogger") and find_spec("tensorboardX") is None:
+            require("tensorboard", "tensorboard", key)
         logger = targets.build(key, section)
         if not isinstance(logger, in_either(Logger)):  # type: ignore[type-abstract]
             raise Refused(f"{key}._target_ gave a {type(logger).__name__}, which is not a Lightning logger.")

@@ -73,7 +73,7 @@ class Trainer(pl.Trainer):
             return total
         by_tokens = self.token_budget.steps(self)
         # A spent budget has lowered max_steps, which must not move the schedule.
-        return by_tokens if total < 0 or self.token_budget.counter.is_spent else min(total, by_tokens)
+        return by_tokens if total < 0 or self.token_budget.counter.budget_reached else min(total, by_tokens)
 
     def _total_by_steps_and_epochs(self) -> int | float:
         estimate = super().estimated_stepping_batches

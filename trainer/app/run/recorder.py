@@ -19,7 +19,8 @@ from trainer.app.run.ending import reached_limit, stop_reason
 from trainer.app.run.environment import record_environment
 from trainer.app.run.folder import RunFolder, read_json, save_data_facts
 from trainer.chain import Refused
-from trainer.engine.callbacks.progress import Meter, total_steps
+from trainer.engine.callbacks.meter import Meter
+from trainer.engine.callbacks.progress import total_steps
 from trainer.engine.callbacks.supervisor import Supervisor
 from trainer.engine.callbacks.throughput import Throughput
 from trainer.engine.checkpoint.files import atomic
@@ -103,7 +104,7 @@ class Recorder(pl.Callback):
 
     def ending(self, trainer: pl.Trainer) -> dict[str, Any]:
         """Returns the summary's ``stop_reason``, and ``limit_reached`` if an early stop fell on a limit."""
-        spent = self.throughput is not None and self.throughput.counter.is_spent
+        spent = self.throughput is not None and self.throughput.counter.budget_reached
         cut_short = trainer.should_stop and self._inside_epoch
         reason = stop_reason(trainer, spent, cut_short)
         limit = reached_limit(trainer, spent, cut_short) if reason == "early_stopping" else None

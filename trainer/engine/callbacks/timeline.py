@@ -6,8 +6,8 @@ from typing import Any
 
 import pytorch_lightning as pl
 
+from trainer.engine.callbacks.meter import Meter
 from trainer.engine.callbacks.metrics_csv import MetricsCsv
-from trainer.engine.callbacks.progress import Meter
 
 
 class Timeline(pl.Callback):

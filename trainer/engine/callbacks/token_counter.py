@@ -29,7 +29,7 @@ class TokenCounter(BoundaryCallback):
         self.data, self.budget = data, budget
         self.total = saved or 0
         """The run's tokens when the ranks last added them up."""
-        self.is_spent = False
+        self.budget_reached = False
         """Whether the budget has ended the run."""
         self._has_saved_total = saved is not None
         # This rank's tokens and the run's batches since then, and the tokens of the batch under way.
@@ -99,7 +99,7 @@ class TokenCounter(BoundaryCallback):
         )
         if self.budget is not None and (self.tokens(trainer) >= self.budget or has_ended):
             # The run then ends as it does at a limit in steps: logged, validated and saved.
-            self.is_spent = True
+            self.budget_reached = True
             trainer.fit_loop.epoch_loop.max_steps = step
 
     def add_up(self, trainer: pl.Trainer) -> None:

@@ -77,7 +77,7 @@ class CheckpointManager:
                 return path
             damaged.append(f"{path} is damaged: {damage}.")
         raise Refused(
-            *damaged, f"resume: {self.folder} holds no whole checkpoint. Restore one, or start a new run."
+            *damaged, f"resume: {self.folder} holds no intact checkpoint. Restore one, or start a new run."
         )
 
     def record(self, step: int, is_best: bool, keep: int | None) -> None:

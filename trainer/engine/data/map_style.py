@@ -119,6 +119,7 @@ class MapStyleLoader(ResumableLoader):
         first_units = list(islice(units, _COMPARED_UNITS))
         position: Position = {
             "order": state,
+            # A digest of the epoch's first indices, by which a resume checks that it has the same order.
             "opening": fingerprint.digest(first_units),
             "shared": self.shared,
             "unit": self._unit_size(),

@@ -13,7 +13,7 @@ import torch
 
 from trainer.chain.costs import ring_all_reduce_bytes
 from trainer.chain.distributed.group import Ranks
-from trainer.engine.callbacks.progress import peak_resident_bytes
+from trainer.engine.callbacks.meter import peak_resident_bytes
 
 # The fraction of free memory to plan with. The rest is for fragmentation, workspaces and data loaders.
 _USABLE = {"cuda": 0.9, "cpu": 0.7}

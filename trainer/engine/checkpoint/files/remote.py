@@ -88,7 +88,11 @@ class RemotePath:
             raise
         except ImportError as error:
             is_s3 = self.url.startswith(("s3://", "s3a://"))
-            fix = "It needs s3fs: pip install 'chain-trainer[s3]'" if is_s3 else error
+            fix = (
+                'Run pip install ".[s3]" in the clone of chain-trainer, or pip install s3fs'
+                if is_s3
+                else error
+            )
             raise StorageError(self.url, f"its driver is not installed. {fix}.") from error
         except Exception as error:
             # Each store's client has exceptions of its own, such as those for the network and credentials.
