@@ -13,7 +13,10 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.sections, search.highlight]
-plugins: [search]
+extra_css: [site.css]
+plugins:
+  # A key is found whether or not a page writes it with its section or a value.
+  - search: {separator: '[\s\-.,=+]+'}
 markdown_extensions:
   - pymdownx.superfences
   - toc: {permalink: true}

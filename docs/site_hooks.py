@@ -24,3 +24,8 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
 def on_page_markdown(markdown: str, **_: Any) -> str:
     """Leaves only the text of a link to a file outside docs/, which the site does not have."""
     return re.sub(r"\[([^]]+)\]\(\.\./[^)]*\)", r"\1", markdown.replace("](../README.md", "](index.md"))
+
+
+def on_page_content(html: str, **_: Any) -> str:
+    """Removes the backslash before a bar in a table's code, which GitHub needs and Python-Markdown keeps."""
+    return re.sub(r"<td>.*?</td>", lambda cell: cell[0].replace(r"\|", "|"), html)
