@@ -19,7 +19,7 @@ Generated from the blocks' declarations by `python -m docs.make_compatibility`. 
 A set of blocks runs if each pair in it does, over an optimizer that they all accept. Anything else is
 refused before the first step. The order in which blocks are listed never matters.
 
-This page is for default settings. Two cases depend on the settings:
+This page is for default settings. Each block's page says what other settings change, above all:
 
 - `sharding` runs with `dgc`, `fp16_allreduce` and `localsgd` once its `degree` makes
   [several replicas](sharding.md#with-other-blocks), and with `diloco` once that has
