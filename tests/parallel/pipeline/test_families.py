@@ -1,6 +1,7 @@
 """Models of many families under pipeline. Each trains as it does unsplit, or is refused with the reason."""
 
 from functools import partial
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -144,13 +145,15 @@ EXACT = {
         INTERLEAVED,
     ),
     "convnext": (partial(vision, "convnext", hidden_sizes=[8] * 4, depths=[1] * 4), IMAGES, Pipeline()),
-    "timm vit": (partial(timm_model, "test_vit", img_size=32), IMAGES, Pipeline()),
-    "timm efficientnet": (partial(timm_model, "test_efficientnet"), IMAGES, WHOLE_BATCHES),
     "cnn": (lambda: Classifying(CNN(2, 3, 32, (4, 4, 8), 8, dropout=0)), IMAGES, WHOLE_BATCHES),
     "resnet": (lambda: Classifying(ResNet(2, 3, 32, width=4)), IMAGES, WHOLE_BATCHES),
     "nn.Transformer": (TorchTransformer, TEXTS, INTERLEAVED),
     "nn.LSTM": (Recurrent, TEXTS, Pipeline()),
 }
+# The cases share a launch, which a skip in one of them would end.
+if find_spec("timm"):
+    EXACT["timm vit"] = partial(timm_model, "test_vit", img_size=32), IMAGES, Pipeline()
+    EXACT["timm efficientnet"] = partial(timm_model, "test_efficientnet"), IMAGES, WHOLE_BATCHES
 REFUSED = {
     "router loss": (partial(built_in_task, "mixtral", aux_loss=True), TEXTS, "such as an auxiliary loss"),
     "albert": (partial(auto, "MaskedLM", "albert", **SMALL, **TOKENS), TEXTS, "needs at least 2 layers"),

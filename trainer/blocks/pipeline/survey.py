@@ -290,7 +290,7 @@ class Surveyor(TorchFunctionMode):
         if origin.inside:
             return (
                 f"a value that {source} computes and does not return, such as an auxiliary loss, is used "
-                f"{place}. Have the layer return it as a single number"
+                f"{place}. Leave it out of the loss, have the layer return it as a single number"
             )
         return (
             f"a skip connection takes the output of {source} past the layers that follow, and uses it "

@@ -70,8 +70,8 @@ def find_reduction(
         outputs = [*(whole_step(rows, 0) for rows in (*pair, both)), whole_step(both, 1)]
     *parts, whole, again = (math.nan if output is None else float(loss_of(output)) for output in outputs)
     weights = [weight for output in outputs[:2] if (weight := weight_of(output)) is not None]
-    # The size of each micro-batch, by each mean in the loss. A weight overrules them.
-    sizes = [weights] if len(weights) == 2 else _sizes_by_mean(layers, forward, ranges)
+    has_weights = len(weights) == len(pair)
+    sizes = [weights] if has_weights else _sizes_by_mean(layers, forward, ranges)
 
     def joined(reduction: Reduction) -> float:
         factors = reduction.factors([len(rows) for rows in pair], lambda: sizes[0][:2])
@@ -81,22 +81,17 @@ def find_reduction(
         both_ways = torch.tensor([joined(reduction), whole], dtype=torch.float64)
         return is_close(both_ways[0], both_ways[1], layers.survey.in_16_bits)
 
-    fitting = [Reduction.ROWS, Reduction.SUM]
     # A step that draws random numbers, such as noise, gives other losses on other rows anyway.
     is_comparable = math.isfinite(whole) and whole == again
-    if len(weights) == 2:
-        fitting = fitting if not is_comparable or fits(Reduction.TARGETS) else []
+    if has_weights:
+        # The engine applies the weights, so the reduction is not used.
+        fitting = [Reduction.ROWS, Reduction.SUM] if not is_comparable or fits(Reduction.TARGETS) else []
+    elif is_comparable:
+        fitting = list(filter(fits, _possible(layers.survey.means, sizes)))
+    elif sizes:
+        fitting = _possible(layers.survey.means, sizes)
     else:
-        if len(sizes) > (None in layers.survey.means):
-            fitting.insert(0, Reduction.TARGETS)
-        # One factor for each micro-batch must suit every term of its loss.
-        has_sum_too = 0 < len(sizes) < len(layers.survey.means)
-        if has_sum_too or not all(_are_proportional(sizes[0], other) for other in sizes[1:]):
-            fitting = []
-        elif is_comparable:
-            fitting = list(filter(fits, fitting))
-        elif not sizes and abs(joined(Reduction.SUM) - whole) < abs(joined(Reduction.ROWS) - whole):
-            fitting.reverse()
+        fitting = sorted((Reduction.ROWS, Reduction.SUM), key=lambda each: abs(joined(each) - whole))
     everywhere = world.all_gather_object(fitting)
     common = [each for each in everywhere[0] if all(each in of_rank for of_rank in everywhere)]
     whole_batches = f"set {settings.key('micro_batches')}=1"
@@ -107,7 +102,7 @@ def find_reduction(
             "rows with each other, has terms that are means over different counts, or the batch's first "
             f"dimension is not its samples, {whole_batches}."
         )
-    if not is_comparable and len(weights) < 2:
+    if not is_comparable and not has_weights:
         layers.site.say(
             f"pipeline takes the loss for {common[0].value}. It cannot confirm that, because training_step "
             "draws random numbers or gave no finite loss. If the loss is something else, as one that "
@@ -130,6 +125,18 @@ def _sizes_by_mean(
     if None in layers.survey.means:
         sizes.append([len(rows) for rows in ranges])
     return sizes
+
+
+def _possible(found: Sequence[means.Mean], sizes: Sequence[Sequence[float]]) -> list[Reduction]:
+    """Returns the reductions that a loss with these means may be, the most likely first."""
+    # One factor for each micro-batch must suit every term of its loss.
+    has_sum_too = 0 < len(sizes) < len(found)
+    if has_sum_too or not all(_are_proportional(sizes[0], other) for other in sizes[1:]):
+        return []
+    has_count = len(sizes) > found.count(None)
+    return (
+        [Reduction.TARGETS, Reduction.ROWS, Reduction.SUM] if has_count else [Reduction.ROWS, Reduction.SUM]
+    )
 
 
 def _are_proportional(first: Sequence[float], second: Sequence[float]) -> bool:
