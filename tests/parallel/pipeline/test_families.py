@@ -170,7 +170,7 @@ def run(name, split=True):
     return fit(make_task, [pipeline] if split else [], data, predict=True)
 
 
-CASES = Cases(2, run, EXACT | REFUSED, quick=["llama", "llama, packed and chunked"])
+CASES = Cases(2, run, EXACT | REFUSED, quick=["llama", "llama, packed and chunked", "nn.LSTM"])
 
 
 @pytest.mark.parametrize("name", CASES.parameters(EXACT))

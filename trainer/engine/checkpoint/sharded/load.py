@@ -36,6 +36,9 @@ def parameters_hidden(module: nn.Module) -> Iterator[None]:
     finally:
         for submodule, parameters in hidden.items():
             submodule._parameters = parameters
+            if isinstance(submodule, nn.RNNBase):
+                # A move makes it list its weights again, and it has found none.
+                submodule._init_flat_weights()
 
 
 def peek_folder(folder: Location, weights_only: bool) -> State:
