@@ -19,7 +19,7 @@ from trainer import ChainStrategy
 from trainer.blocks import GradientMerge, Pipeline, TensorParallel
 
 VOCABULARY, CONTEXT, LAYERS, WIDTH, HEADS, BATCH = 256, 128, 8, 256, 4, 32
-WARM_UP_STEPS, TIMED_STEPS = 1, 5
+ROUNDS, WARM_UP_STEPS, TIMED_STEPS = 3, 1, 4
 MICRO_BATCHES = Pipeline().micro_batch_count(BATCH)
 # The processes, the blocks, and the batches that make one step. Small batches fit the CPU's cache better.
 RUNS = {
@@ -56,7 +56,12 @@ def run(blocks, batches_per_step):
 
 
 def main():
-    results = {name: on_ranks(size, run, *settings)[0] for name, (size, *settings) in RUNS.items()}
+    # The runs take turns, so that a slow minute of the machine does not fall on one of them.
+    results = {name: ([], None) for name in RUNS}
+    for _ in range(ROUNDS):
+        for name, (size, *settings) in RUNS.items():
+            seconds, weights = on_ranks(size, run, *settings)[0]
+            results[name] = results[name][0] + seconds, weights
     baseline = min(statistics.median(results[name][0]) for name, (size, *_) in RUNS.items() if size == 1)
     whole = results["One process"][1]
     print("| Run | Cores | Seconds a step | Range | Speed | Largest difference |")

@@ -60,9 +60,10 @@ class Lora(Block):
         return summary if costs.module is None else summary + describe_base(costs.module)
 
     def convert(self, module: nn.Module) -> None:
-        require("peft", "lora", f"strategy.{self.name}")
+        # That extra includes the other one.
         if self.quantize:
             require("bitsandbytes", "qlora", self.key("quantize"))
+        require("peft", "lora", f"strategy.{self.name}")
         from trainer.blocks.lora.converting import add_adapters
 
         add_adapters(module, self)

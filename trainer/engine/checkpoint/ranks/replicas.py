@@ -144,7 +144,9 @@ class ReplicaStates:
         with self.chain.exchange.averaged_model():
             averaged = _cpu_copy(self.module.state_dict())
         self.chain.load_weights(averaged)
-        self._load_blocks(self._mean_blocks(own["blocks"]))
+        # Evaluation has no use for the exchange's own state, which may be as large as the model.
+        others = {name: state for name, state in own["blocks"].items() if name != self.chain.exchange_name}
+        self._load_blocks(self._mean_blocks(others))
         self._final = own, self._digest()
 
     def _digest(self) -> str:
