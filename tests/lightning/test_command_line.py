@@ -77,7 +77,6 @@ def test_every_command_takes_such_a_project(project):
     assert [project.summary(f"sweep/{job}")["status"] for job in (0, 1)] == ["finished"] * 2
 
 
-@pytest.mark.long
 def test_built_in_tasks_follow_a_callback_of_that_package(project):
     project.write("text.txt", "abcdefgh " * 400)
     keys = ["data.path=text.txt", "data.context=8", "trainer.max_steps=2", "hydra.run.dir=run"]

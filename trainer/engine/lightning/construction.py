@@ -69,7 +69,8 @@ def join_trainer(strategy: object) -> None:
 def _call_in_one_package(trainer: pl.Trainer, name: str, /, *args: Any, **kwargs: Any) -> Any:
     module = args[0] if args else kwargs.get("model")
     package = packages.common_package({"the Trainer": trainer, "the module": module})
-    packages.adapt_all([*args, *kwargs.values()], package)
+    # A Trainer of the command line is ours, like a built-in task, so a callback has decided its package.
+    packages.adapt_all([*args, *kwargs.values()], packages.package_of(trainer) or package)
     return getattr(type(trainer), name)(trainer, *args, **kwargs)
 
 
