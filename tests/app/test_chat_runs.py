@@ -116,4 +116,6 @@ def test_a_split_run_logs_evaluates_and_predicts_as_one_process(project):
     assert project.summary("split")["metrics"] == pytest.approx(whole["metrics"], abs=1e-5)
     losses = [[float(row["train_loss"]) for row in project.history(name)] for name in ("split", "whole")]
     assert len(losses[0]) == 4 and losses[0] == pytest.approx(losses[1], abs=1e-5)
-    assert f"{whole['metrics']['val_loss']:.3f}"[:-1] in project.run("command=eval", "run=split").text
+    project.run("command=eval", "run=split")
+    evaluated = json.loads((project.path / "split/eval.json").read_text())["metrics"]
+    assert evaluated["val_loss"] == pytest.approx(whole["metrics"]["val_loss"], abs=1e-5)
