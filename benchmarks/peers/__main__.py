@@ -25,8 +25,8 @@ ROWS = {
 }
 """Each row, and the module that has a function of its name."""
 DEVICE_ROWS = ("lamb", "lars", "muon", "ema", "dgc", "step", "chain", "checkpoint", "more_tensors")
-GPU_ROWS = ("compiled_updates", "compiled_chain")
-"""These would only spend minutes compiling at toy size."""
+GPU_ROWS = ("short_step", "compiled_updates", "compiled_chain")
+"""At toy size, these would repeat the step or spend minutes compiling."""
 REUSE = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184"
 
 

@@ -18,7 +18,8 @@ from benchmarks.quality.runs import parser_for, read, validation_loss
 
 STEPS, BATCH, CONTEXT, LAYERS, WIDTH, LEARNING_RATE = 1000, 16, 32, 2, 96, 5e-3
 VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
-    "diloco, k = 40, 4 bits": ("diloco", {"k_steps": 40, "bits": 4}),
+    "diloco, momentum 0.5": ("diloco", {"k_steps": 40, "bits": 4, "outer_momentum": 0.5}),
+    "diloco, momentum 0.9": ("diloco", {"k_steps": 40, "bits": 4}),
     "DDP": ("ddp", {}),
     "localsgd, k = 250": ("localsgd", {"k_steps": 250, "begin_step": 0}),
     "dgc at 0.999": ("dgc", {"min_numel": 4096}),
