@@ -13,7 +13,7 @@ from tests.parallel.harness import BATCH, assert_matches, train, unsplit
 from tests.parallel.layouts import train_and_resume
 from tests.parallel.models import OwnTask, rows
 from tests.processes import on_ranks
-from trainer import ChainStrategy
+from trainer import ChainStrategy, Refused
 from trainer.blocks import (
     Amp,
     Clip,
@@ -81,6 +81,19 @@ def test_a_chain_equals_one_process_resumes_with_dropout_and_keeps_the_ranks_equ
         torch.testing.assert_close(first[name], second[name], rtol=0, atol=0)
 
 
+PARTS = Recompute(checkpoints=["mlp", "attention.out"])
+
+
+def with_parts_recomputed():
+    with pytest.raises(Refused, match="Checkpoint whole layers"):
+        train("gpt", [SEQUENCE, PARTS], steps=1)
+    return train("gpt", [AUTO, PARTS], steps=2)
+
+
+def test_recomputed_parts_of_a_layer_give_the_whole_result_or_are_refused():
+    assert_matches(on_ranks(2, with_parts_recomputed)[0], unsplit("gpt", steps=2))
+
+
 # With each case, how far the weights may be from those of one process.
 WITH_BLOCKS = {
     "bf16": ("llama", (Amp(dtype="bf16"), Recompute()), 5e-3),
@@ -90,16 +103,12 @@ WITH_BLOCKS = {
     "lora on Conv1D": ("gpt2", (Lora(rank=4),), 1e-5),
     "qlora": ("gpt", (Lora(rank=4, quantize="nf4"),), 1e-5),
     "compile": ("gpt", (Compile(backend="aot_eager"), Recompute()), 1e-5),
-    "parts of layers": ("gpt", (Recompute(checkpoints=["mlp", "attention.out"]),), 1e-5),
 }
 
 
 def with_blocks(folder):
     train_and_resume("llama", [AUTO, Lora(dropout=0.2)], "lamb", folder / "saved.ckpt", dropout=0.2)
-    return {
-        name: train(model, [AUTO if name == "parts of layers" else SEQUENCE, *blocks])
-        for name, (model, blocks, _) in WITH_BLOCKS.items()
-    }
+    return {name: train(model, [SEQUENCE, *blocks]) for name, (model, blocks, _) in WITH_BLOCKS.items()}
 
 
 @pytest.mark.long

@@ -19,6 +19,7 @@ from trainer.chain import Refused
 from trainer.chain.distributed import dtensor
 from trainer.chain.trees import map_leaves
 
+_DTENSORS_OWN = vars(DTensor)["__torch_function__"]
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
 _IN_PLACE_OPERATORS = {
@@ -36,16 +37,23 @@ _WITH_PLAIN_SCALARS: list[DeviceMesh] = []
 @contextmanager
 def unsharded_semantics(meshes: Collection[DeviceMesh]) -> Iterator[None]:
     """Inside, operations on the DTensors of ``meshes`` act as on unsharded tensors, on all ranks together."""
-    cls: Any = DTensor
-    before = vars(cls)["__torch_function__"]
-    cls.__torch_function__ = classmethod(_handle)
     _MESHES.extend(meshes)
+    try:
+        with _torch_function(classmethod(_handle)):
+            yield
+    finally:
+        for mesh in meshes:
+            _MESHES.remove(mesh)
+
+
+@contextmanager
+def _torch_function(handler: Any) -> Iterator[None]:
+    cls: Any = DTensor
+    before, cls.__torch_function__ = vars(cls)["__torch_function__"], handler
     try:
         yield
     finally:
         cls.__torch_function__ = before
-        for mesh in meshes:
-            _MESHES.remove(mesh)
 
 
 @contextmanager
@@ -63,6 +71,10 @@ def plain_scalars(meshes: Collection[DeviceMesh]) -> Iterator[None]:
 
 
 def _handle(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    if function in (torch.autograd.grad, torch.autograd.backward):
+        # What a checkpoint recomputes in there may use other tensor subclasses, which must stay enabled.
+        with _torch_function(_DTENSORS_OWN):
+            return function(*args, **(kwargs or {}))
     with torch._C.DisableTorchFunctionSubclass():
         result = _call(_MESHES, function, args, kwargs or {})
         if isinstance(result, DTensor) and not result.ndim and result.device_mesh in _WITH_PLAIN_SCALARS:

@@ -58,6 +58,8 @@ class Check:
         self.said: set[str] = set()
         self.gathered: set[Hashable] = set()
         """The pairs for which no layout has worked, so that the search is not repeated in every layer."""
+        self.checkpointed: set[nn.Module] = set()
+        """Remembered, because a trial takes their wrappers off while inner regions are checked."""
 
     def __deepcopy__(self, memo: Any) -> "Check":
         return self
@@ -78,7 +80,14 @@ class Check:
         elif hidden is not None and (not hidden.numel() or (hidden.ndim > 2 and hidden.size(TOKENS) == 1)):
             return None
         trial = self.trial_class(region, forward, arguments, self.device)
-        return isolated(region, self.device, partial(self._choose, region, trial))
+        checkpointed = self._checkpointed_inside(module)
+        return isolated(region, self.device, partial(self._choose, region, trial, checkpointed))
+
+    def _checkpointed_inside(self, root: nn.Module) -> set[nn.Module]:
+        """Returns the submodules that run again in backward, when the mode of ``root`` no longer applies."""
+        inside = set(root.modules()) - {root}
+        self.checkpointed |= {m for m in inside if any(each.runs_in_backward for each in wrappers_of(m))}
+        return {part for module in inside & self.checkpointed for part in module.modules()}
 
     def _sample(self, region: Region, arguments: Arguments) -> Arguments:
         given = next(iter((*arguments[0], *arguments[1].values())))
@@ -88,7 +97,7 @@ class Check:
         ids = torch.arange(_SAMPLE_ROWS, device=given.device) * (rows - 1) // (_SAMPLE_ROWS - 1)
         return replaced(arguments, given, ids[None])
 
-    def _choose(self, region: Region, trial: Trial) -> Mode:
+    def _choose(self, region: Region, trial: Trial, checkpointed: set[nn.Module]) -> Mode:
         try:
             trial.run_whole()
         except torch.OutOfMemoryError:
@@ -109,21 +118,29 @@ class Check:
             )
             return Mode(gathers_weights=True)
         for pair in region.pairs:
-            mode = self._with_pair(region, trial, mode, pair)
+            mode = self._with_pair(region, trial, mode, pair, checkpointed)
         if self.settings.sequence and region.module in self.plan.layers.values():
+            if checkpointed:
+                raise Refused(
+                    f"{self.settings.key('sequence')} splits the tokens for a whole layer, but only a part "
+                    f"of {region.name} is recomputed in backward. Checkpoint whole layers, or turn sequence "
+                    "off."
+                )
             mode = self._with_sequence(region, trial, mode)
         return mode
 
-    def _with_pair(self, region: Region, trial: Trial, mode: Mode, pair: Pair) -> Mode:
+    def _with_pair(
+        self, region: Region, trial: Trial, mode: Mode, pair: Pair, checkpointed: set[nn.Module]
+    ) -> Mode:
         owner, plan = region.module, self.plan
         shapes = [(_generic(each.name), each.inputs, each.outputs) for each in (*pair.columns, *pair.rows)]
-        description = type(owner), kind_of(trial.arguments), *shapes
+        description = type(owner), kind_of(trial.arguments), checkpointed.isdisjoint(pair.modules), *shapes
         if description in self.gathered:
             return mode
         others = [m for m in owner.modules() if m is not owner and (m in plan.pairs or m in plan.styles)]
         skipped = {part for other in others for part in other.modules()}
         mismatch = None
-        if all(set(pair.modules).isdisjoint(module.modules()) for module in _checkpointed_inside(owner)):
+        if checkpointed.isdisjoint(pair.modules):
             for layout in candidates(owner, pair, self.settings.degree, skipped):
                 result = _attempt(trial, replace(mode, layouts={**mode.layouts, pair: layout}))
                 if isinstance(result, Mode):
@@ -147,11 +164,6 @@ class Check:
         return mode
 
     def _with_sequence(self, region: Region, trial: Trial, mode: Mode) -> Mode:
-        if _checkpointed_inside(region.module):
-            raise Refused(
-                f"{self.settings.key('sequence')} splits the tokens for a whole layer, but only a part of "
-                f"{region.name} is recomputed in backward. Checkpoint whole layers, or turn sequence off."
-            )
         hidden = hidden_states(trial.arguments)
         if hidden is not None and hidden.ndim > 2:
             if token_shares(hidden.size(TOKENS), self.settings.degree) is None:
@@ -183,12 +195,6 @@ def _attempt(trial: Trial, mode: Mode) -> Mode | Exception:
         raise
     except Exception as error:
         return error.with_traceback(None)
-
-
-def _checkpointed_inside(root: nn.Module) -> list[nn.Module]:
-    """The submodules that run again in backward, when the mode of ``root`` no longer applies."""
-    inside = [module for module in root.modules() if module is not root]
-    return [module for module in inside if any(wrapper.runs_in_backward for wrapper in wrappers_of(module))]
 
 
 def _generic(name: str) -> str:
