@@ -36,7 +36,7 @@ class Awkward(nn.Module):
         super().__init__()
         self.replica = replica
         self.table, self.words = nn.Embedding(16, 8, sparse=sparse), nn.Embedding(8, 8)
-        names = ("frozen", "never", "one_rank", "early")
+        names = ("frozen", "always", "never", "one_rank", "early")
         self.layers = nn.ModuleDict({name: nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for name in names})
         self.layers.frozen.requires_grad_(False)
         self.head = nn.Linear(8, 8)
@@ -44,7 +44,7 @@ class Awkward(nn.Module):
 
     def forward(self, batch):
         tokens, index = batch
-        x = self.layers.frozen(self.table(tokens) + self.words(tokens % 8))
+        x = self.layers.always(self.layers.frozen(self.table(tokens) + self.words(tokens % 8)))
         if self.replica == 0:
             x = self.layers.one_rank(x)
         return self.head(self.layers.early(x) if index in (0, 2) else x)
