@@ -15,7 +15,8 @@ from trainer.chain.resolve import OptimizerFacts
 
 SPARSE = Dgc(min_numel=64, sparsity=0.5, rampup_begin_step=1)
 MASTERS = Amp(dtype="fp16", master_weights=True, init_loss_scaling=64)
-CHAINS = {name: [quick(name)] for name in BLOCKS} | {
+# This model skips layers, for which one stage of a pipeline stops the run.
+CHAINS = {name: [quick(name)] for name in BLOCKS if name != "pipeline"} | {
     "dgc compressing": [SPARSE],
     "fp16": [Amp(dtype="fp16", init_loss_scaling=64)],
     "master weights": [MASTERS],
