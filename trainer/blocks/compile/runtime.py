@@ -240,6 +240,9 @@ def _submodules(module: nn.Module) -> Iterator[nn.Module]:
 class _Compiled(ForwardWrapper):
     """Calls the compiled forward. It is installed inside other blocks' wrappers, so that none is traced."""
 
+    # Activation checkpointing searches a wrapper's __dict__ for state, in every call.
+    __slots__ = ("compiled", "runtime")
+
     def __init__(self, module: nn.Module, runtime: CompileRuntime | None) -> None:
         super().__init__(module)
         self.runtime = runtime
@@ -261,9 +264,9 @@ class _Compiled(ForwardWrapper):
         else:
             self.outer.previous = self.previous
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, None]]:
         # A copy of the model runs uncompiled.
-        return {**vars(self), "runtime": None, "compiled": None}
+        return vars(self), dict.fromkeys(self.__slots__)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() and self.previous is None:

@@ -7,10 +7,13 @@ holes from being reused. The process would then grow almost as if nothing had be
 import ctypes
 import mmap
 import sys
+import time
 from contextlib import suppress
 from functools import lru_cache
 
 _MIN_GROWTH_BYTES = 16 << 20
+# Faster than the kernel hands out new pages.
+_GROWTH_BYTES_A_SECOND = 8 << 30
 
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
@@ -34,11 +37,18 @@ class Heap:
         self.enabled = enabled and _trim is not None
         self.slack = max(min_slack, peak // 8)
         self.ceiling = 0
+        self._next_look = 0.0
 
     def trim_if_grown(self) -> None:
-        if self.enabled and _resident_bytes() > self.ceiling:
+        """Reading the process's size takes system calls, so it waits until it can be over the ceiling."""
+        if not self.enabled or (now := time.monotonic()) < self._next_look:
+            return
+        resident = _resident_bytes()
+        if resident > self.ceiling:
             trim()
-            self.ceiling = max(self.ceiling, _resident_bytes() + self.slack)
+            resident = _resident_bytes()
+            self.ceiling = max(self.ceiling, resident + self.slack)
+        self._next_look = now + (self.ceiling - resident) / _GROWTH_BYTES_A_SECOND
 
 
 @lru_cache(16)
