@@ -292,5 +292,9 @@ def is_native(number_format: str, device: torch.device) -> bool:
         return number_format == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
     if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         return True  # torch has no probe for other processors, so nothing is claimed about them.
+    has_onednn = torch.backends.mkldnn.is_available()
+    if number_format == "bf16" and not (has_onednn and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        # ONEDNN_MAX_CPU_ISA can keep matrix products from the instructions that the processor has.
+        return False
     probes = [getattr(torch.cpu, name) for name in _CPU_PROBES[number_format] if hasattr(torch.cpu, name)]
     return any(probe() for probe in probes)
