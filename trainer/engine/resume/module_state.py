@@ -16,6 +16,7 @@ from trainer.engine.lightning.internals import callbacks_of
 
 # These attributes are not searched for generators.
 _BOOKKEEPING = {*vars(nn.Module()), "trainer", "_trainer"}
+_OUR_MODULES = __name__.partition(".")[0] + "."
 _TRACKING = "track_running_stats"
 
 
@@ -59,7 +60,12 @@ class ModuleState:
 
     def _generators(self) -> dict[str, Any]:
         """Returns the generators of the module, the callbacks and the data module, under stable names."""
-        callbacks = callbacks_of(self.trainer, pl.Callback)
+        # Our own callbacks have none, but lead to much of the run, which each save would have to search.
+        callbacks = [
+            callback
+            for callback in callbacks_of(self.trainer, pl.Callback)
+            if not type(callback).__module__.startswith(_OUR_MODULES)
+        ]
         owners: dict[str, Any] = dict(self.module.named_modules(prefix="module"))
         owners |= {f"callback.{callback.state_key}": callback for callback in callbacks}
         owners["data"] = self.trainer.datamodule  # type: ignore[attr-defined]

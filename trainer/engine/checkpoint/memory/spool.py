@@ -26,6 +26,8 @@ def map_file(file: IO[bytes]) -> mmap.mmap:
 
 def is_spooled(tensor: Tensor) -> bool:
     """Whether ``tensor`` lies in a file that ``map_file`` has mapped."""
+    if not _MAPPINGS:
+        return False
     return tensor.is_cpu and any(tensor.data_ptr() in addresses for addresses in list(_MAPPINGS.values()))
 
 
