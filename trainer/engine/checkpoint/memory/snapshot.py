@@ -3,9 +3,9 @@
 import copy
 import mmap
 import weakref
-from contextlib import suppress
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -90,20 +90,13 @@ def snapshot(state: T, pinned: PinnedBuffer | None = None) -> T:
     return copy.deepcopy(state, copies)
 
 
-def _new_memory(nbytes: int) -> mmap.mmap:
-    memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
-    # Faulting in small pages takes longer than the copy. Only Linux has this advice, and not every kernel.
-    with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
-
-
 def _packed_copies(tensors: list[Tensor], pinned: PinnedBuffer | None) -> dict[int, Tensor]:
     packing, gpus = Packing(tensors), _gpus(tensors)
     if pinned is not None and gpus:
         block = Unpacking(pinned.take(packing.nbytes))
     else:
-        block = Unpacking(_new_memory(packing.nbytes))
+        # NumPy asks for huge pages. Faulting in small ones takes longer than the copy.
+        block = Unpacking(np.empty(packing.nbytes, np.uint8))
     for start, source in packing.storages.items():
         block.storage(start, source.nbytes()).copy_(source, non_blocking=source.is_cuda)
     for gpu in gpus:

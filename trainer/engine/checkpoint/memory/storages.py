@@ -4,6 +4,7 @@ import mmap
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -58,7 +59,7 @@ class Packing:
 class Unpacking:
     """Makes tensors that use the block's memory, from ``base`` on, and keep the block alive."""
 
-    def __init__(self, block: mmap.mmap, base: int = 0) -> None:
+    def __init__(self, block: mmap.mmap | np.ndarray, base: int = 0) -> None:
         self._block = block
         self._base = base
         self._storages: dict[int, UntypedStorage] = {}
