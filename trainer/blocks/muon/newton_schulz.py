@@ -16,8 +16,8 @@ _BATCH_VALUES = {"cpu": 1 << 21}
 _ACCELERATOR_BATCH_VALUES = 1 << 25
 # Below this, a product's cost is its dispatch and not its FLOPs.
 _FEWEST_ROWS_FOR_GRAM = 128
-# So matrices with up to this many rows and columns, or their transposes, are padded to share a batch.
-_PADDED_ROWS, _PADDED_COLUMNS = 64, 256
+# So a small layer's matrices, or their transposes, are padded to the shape of its MLP's and share a batch.
+_MOST_PADDED_ROWS, _PADDED_ASPECT = 64, 4
 
 
 def orthogonalize(tensors: Sequence[Tensor], shapes: Sequence[Matrices], steps: int) -> list[Tensor]:
@@ -45,8 +45,8 @@ def orthogonalize(tensors: Sequence[Tensor], shapes: Sequence[Matrices], steps: 
 def _shape_in_batch(shape: Matrices) -> Matrices:
     """Columns of zeros stay zero. The padding ignores the other matrices, which vary with the layout."""
     short, long = sorted(shape[1:])
-    if short <= _PADDED_ROWS and long <= _PADDED_COLUMNS:
-        return Matrices(shape.depth, short, _PADDED_COLUMNS)
+    if short <= _MOST_PADDED_ROWS and long <= _PADDED_ASPECT * short:
+        return Matrices(shape.depth, short, _PADDED_ASPECT * short)
     return shape
 
 
