@@ -5,12 +5,12 @@ import re
 from datetime import timedelta
 from pathlib import Path
 
+import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 
 import trainer
 from tests.blocks.harness import Batches, Task, mlp, quick, regression_batches
-from tests.lightning.package import pl
 from tests.processes import on_ranks
 
 TIMEOUT = timedelta(seconds=777)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.engine.kit import Net, Run, SaveAtBoundaries, assert_same, rank, run_on
-from tests.lightning.package import pl
+from tests.lightning.package import environments, pl
 from trainer.blocks import Clip, Dgc, Ema, Sharding
 from trainer.engine.distributed.replica_check import ReplicasDiffer
 
@@ -75,7 +75,7 @@ class Signalled(pl.Callback):
 def requeued_and_resumed(folder, exact):
     os.environ.update(SLURM_JOB_ID="7", SLURM_PROCID=str(rank()), SLURM_LOCALID=str(rank()), SLURM_NODEID="0")
     os.environ.update(SLURM_NTASKS="2", SLURM_NTASKS_PER_NODE="2", PATH=f"{folder}:{os.environ['PATH']}")
-    strategy = {"cluster_environment": pl.plugins.environments.SLURMEnvironment(), "exact_resume": exact}
+    strategy = {"cluster_environment": environments.SLURMEnvironment(), "exact_resume": exact}
     run = Run([Dgc(min_numel=1), Ema()], strategy=strategy, trainer={"default_root_dir": folder})
     whole = run.fit(callbacks=[Signalled(signal.SIGUSR1)])
     if exact:
