@@ -129,11 +129,15 @@ class Labelled(Splits):
         parts = split(samples.digests, strata, fractions, self.split_seed)
         for part in fractions:
             if not parts[part]:
-                cause = ", because each label keeps one to train on. Check the labels, raise"
+                ending = ". Raise the fraction, or set it to 0."
+                if any(strata):
+                    ending = (
+                        ", because each label keeps one to train on. Check the labels, raise the fraction, "
+                        "or set it to 0."
+                    )
                 raise ValueError(
                     f"data.{part}_fraction: {fractions[part]} of the {len(set(samples.digests))} different "
-                    f"samples in {self.paths['train']} leaves none to hold out"
-                    f"{cause if any(strata) else '. Raise'} the fraction, or set it to 0."
+                    f"samples in {self.paths['train']} leaves none to hold out{ending}"
                 )
         contents = content_digest(b"".join(samples.digests[index] for index in parts["train"])).hex()
         self._fingerprint = digest(contents, [targets[index] for index in parts["train"]])

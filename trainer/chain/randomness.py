@@ -15,7 +15,8 @@ AnyGenerator = torch.Generator | random.Random | np.random.Generator | np.random
 
 # Longer collections hold data and not transforms, so they are not searched.
 _MOST_ITEMS = 64
-_SCALARS = frozenset({bool, int, float, str, type(None)})
+SCALARS = frozenset({bool, int, float, str, type(None)})
+"""The types that hold nothing, so that a search for state can pass over them."""
 
 
 def is_generator(value: object) -> bool:
@@ -42,7 +43,7 @@ def reachable(root: object, depth: int = 5) -> Iterator[Any]:
         else:
             inside = getattr(value, "__dict__", {}).values()
         for item in list(inside):
-            if type(item) not in _SCALARS:
+            if type(item) not in SCALARS:
                 yield from visit(item, depth - 1)
             elif id(item) not in seen:
                 # This runs for each batch, and most of what a data set holds has nothing inside.

@@ -60,7 +60,7 @@ class Lora(Block):
         return summary if costs.module is None else summary + describe_base(costs.module)
 
     def convert(self, module: nn.Module) -> None:
-        # That extra includes the other one.
+        # The qlora extra includes the lora extra, so naming it first saves a second install.
         if self.quantize:
             require("bitsandbytes", "qlora", self.key("quantize"))
         require("peft", "lora", f"strategy.{self.name}")

@@ -31,11 +31,7 @@ def orthogonalize(tensors: Sequence[Tensor], shapes: Sequence[Matrices], steps: 
         count = max(1, limit // math.prod(common))
         for start in range(0, len(indices), count):
             batch = indices[start : start + count]
-            x = tensors[0].new_empty(len(batch), *common)
-            if any(shapes[index] != common for index in batch):
-                x.zero_()
-            for index, place in zip(batch, x, strict=True):
-                _part(place, shapes[index]).copy_(tensors[index].view(shapes[index]))
+            x = _stacked([tensors[index].view(shapes[index]) for index in batch], common)
             done = newton_schulz(x.flatten(0, 1), steps).view(x.shape)
             for index, place in zip(batch, done, strict=True):
                 results[index] = _part(place, shapes[index]).reshape(tensors[index].shape)
@@ -48,6 +44,17 @@ def _shape_in_batch(shape: Matrices) -> Matrices:
     if short <= _MOST_PADDED_ROWS and long <= _PADDED_ASPECT * short:
         return Matrices(shape.depth, short, _PADDED_ASPECT * short)
     return shape
+
+
+def _stacked(stacks: list[Tensor], common: Matrices) -> Tensor:
+    """Returns the ``stacks`` of matrices as one batch, each padded to ``common``."""
+    if all(stack.shape == common for stack in stacks):
+        # A large matrix is alone in its batch, and needs no copy.
+        return torch.stack(stacks) if len(stacks) > 1 else stacks[0][None]
+    batch = stacks[0].new_zeros(len(stacks), *common)
+    for stack, place in zip(stacks, batch, strict=True):
+        _part(place, Matrices(*stack.shape)).copy_(stack)
+    return batch
 
 
 def _part(place: Tensor, shape: Matrices) -> Tensor:

@@ -20,8 +20,9 @@ from trainer.blocks.pipeline.links import Links
 from trainer.blocks.pipeline.passes import BatchPasses, run_step
 from trainer.blocks.pipeline.schedule import Schedule
 from trainer.blocks.pipeline.survey import Survey, Surveyor
-from trainer.blocks.pipeline.values import is_close, loss_of
+from trainer.blocks.pipeline.values import is_close
 from trainer.chain import randomness
+from trainer.chain.accumulation import loss_of
 from trainer.chain.errors import Problems
 from trainer.chain.seeds import derive
 from trainer.chain.site import SampleStep

@@ -88,8 +88,7 @@ class Links:
     def __init__(self, ranks: Ranks, device: torch.device, ring: bool) -> None:
         # A stage is at most this far ahead of its neighbour, so waiting for older messages cannot deadlock.
         most_pending = 4 * ranks.size if ring else 1
-        groups: dict[tuple[int, bool], Any] = {}
-        self._groups = groups
+        self._groups: dict[tuple[int, bool], Any] = {}
         self.header_group = ranks.new_group("gloo")
         """For the schedule. A failed step leaves messages in its groups, so no other run may share them."""
         self.to: dict[int, Link] = {}
@@ -100,14 +99,15 @@ class Links:
             second = (first + 1) % ranks.size
             for step, sender, receiver in ((1, first, second), (-1, second, first)):
                 key = (first % 2 if second else 2), step > 0
-                if key not in groups:
-                    groups[key] = ranks.new_group()
+                if key not in self._groups:
+                    self._groups[key] = ranks.new_group()
+                group = self._groups[key]
                 # NCCL connects at the first message, and blocks the sender's host until it has.
                 if ranks.rank == sender:
-                    link = self.to[step] = Link(ranks, groups[key], receiver, device, most_pending)
+                    link = self.to[step] = Link(ranks, group, receiver, device, most_pending)
                     dist.send(torch.zeros(1, device=link.wire), link.peer, link.group)
                 elif ranks.rank == receiver:
-                    link = self.of[-step] = Link(ranks, groups[key], sender, device, most_pending)
+                    link = self.of[-step] = Link(ranks, group, sender, device, most_pending)
                     dist.recv(torch.zeros(1, device=link.wire), link.peer, link.group)
 
     def wait(self) -> None:

@@ -91,11 +91,6 @@ class Template(NamedTuple):
         return unpack(self.pickled, tensor_for)
 
 
-def loss_of(output: Any) -> Any:
-    """Returns the loss in what ``training_step`` returned."""
-    return output["loss"] if isinstance(output, Mapping) else output
-
-
 def is_close(got: Tensor, wanted: Tensor, in_16_bits: bool) -> bool:
     """Whether two results of a model differ only by rounding."""
     if got.shape != wanted.shape or not wanted.numel():

@@ -15,8 +15,9 @@ from trainer.blocks.pipeline import Pipeline, means
 from trainer.blocks.pipeline.cuts import BATCH_NORMS
 from trainer.blocks.pipeline.layers import Layers, StagePass
 from trainer.blocks.pipeline.passes import run_step
-from trainer.blocks.pipeline.values import is_close, loss_of
+from trainer.blocks.pipeline.values import is_close
 from trainer.chain import Refused
+from trainer.chain.accumulation import loss_of
 
 _RETURN_A_WEIGHT = 'return {"loss": loss, "weight": tokens} from training_step'
 

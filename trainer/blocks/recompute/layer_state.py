@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from trainer.blocks.recompute.contents import MAX_ITEMS, Contents
 from trainer.blocks.recompute.inputs import copy_with_strides
-from trainer.blocks.recompute.state_finder import SCALARS, StateFinder
+from trainer.blocks.recompute.state_finder import StateFinder
 from trainer.chain import randomness
 from trainer.chain.distributed.dtensor import local
 
@@ -179,7 +179,7 @@ def _find_state(roots: Iterable[nn.Module]) -> tuple[StateFinder, list[Tensor]]:
         for buffer in module._buffers.values():
             found.visit(buffer, _DEPTH)
         for name, value in attributes.items():
-            if name not in _MODULE_ATTRIBUTES and type(value) not in SCALARS:
+            if name not in _MODULE_ATTRIBUTES and type(value) not in randomness.SCALARS:
                 found.visit(value, _DEPTH)
     return found, list(params.values())
 

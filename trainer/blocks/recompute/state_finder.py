@@ -9,8 +9,6 @@ from torch import Tensor, nn
 from trainer.blocks._common.arguments import is_plain_object
 from trainer.chain import randomness
 
-SCALARS = frozenset({bool, int, float, str, type(None)})
-
 
 class StateFinder:
     """Lists, once each, what can be reached from the values that it visits. It copies nothing.
@@ -32,7 +30,7 @@ class StateFinder:
 
     def visit(self, value: Any, depth: int, any_length: bool = False) -> None:
         """Searches ``value`` and ``depth`` levels below it. ``any_length`` lifts the limit on its items."""
-        if type(value) in SCALARS or id(value) in self.seen:
+        if type(value) in randomness.SCALARS or id(value) in self.seen:
             return
         self.seen.add(id(value))
         members: Any = ()
