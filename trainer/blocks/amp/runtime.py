@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from trainer.blocks._common.tensors import Statistics, as_real, refuse_lazy
 from trainer.blocks._common.wrapping import ForwardWrapper, callable_layers
 from trainer.blocks.amp import Amp
+from trainer.blocks.amp.buffers import BufferBackup
 from trainer.blocks.amp.masters import MasterWeights
 from trainer.blocks.amp.scaler import LossScaler
 from trainer.blocks.amp.selection import low_precision_weights
@@ -62,7 +63,7 @@ class MixedPrecision(Runtime):
             )
         if settings.master_weights:
             refuse_lazy(settings.key("master_weights"), site.weights.items())
-        self.statistics = Statistics(settings.name, site.module)
+        self.backup = BufferBackup(Statistics(settings.name, site.module))
         self.user_kept = select_modules(site.module, settings.keep_fp32, settings.key("keep_fp32"))
         self.kept = {
             name: module
@@ -82,13 +83,12 @@ class MixedPrecision(Runtime):
         self.stalled = 0
         """The number of steps in a row that were skipped although the loss scale could not shrink."""
         self.checked_wrappers = False
-        self.finite_buffers: dict[str, Tensor] = {}
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
         if self.settings.master_weights:
             self.masters = MasterWeights(self.site, _DTYPES[self.format], self.kept.values(), optimizers)
         if optimizers:
-            self._repair_buffers(overflowed=False)
+            self.backup.refresh()
             if not is_native(self.format, self.site.device):
                 self.site.say(
                     f"amp: this hardware only emulates {self.format}, so the run will be slower than fp32."
@@ -103,7 +103,9 @@ class MixedPrecision(Runtime):
             self.masters.end_compute()
 
     def around_step(self, run: Callable[[], Any]) -> Any:
-        # The engine does this for a training step, whose backward pass needs the same weights.
+        if self.site.module.training and torch.is_grad_enabled():
+            self.backup.before_batch()
+        # For a training step the engine swaps the weights, because its backward pass needs the same ones.
         if self.masters is None or self.masters.computing:
             return run()
         self.masters.begin_compute()
@@ -145,7 +147,7 @@ class MixedPrecision(Runtime):
     def after_overflow_check(self, step: Step, overflowed: bool) -> None:
         if overflowed:
             self.skipped += 1
-        self._repair_buffers(overflowed)
+        self.backup.after_overflow_check(overflowed)
         self._report_stall(overflowed and not (self.scaler and self.scaler.can_shrink))
         if self.scaler is None:
             return
@@ -165,27 +167,6 @@ class MixedPrecision(Runtime):
                 "not finite, and the loss scale cannot fall. Check the data and the learning rate, or name "
                 f"the module that overflows in {self.settings.key('keep_fp32')}."
             )
-
-    def _repair_buffers(self, overflowed: bool) -> None:
-        """Restores the buffers that an overflow has made non-finite, and keeps copies of all for next time.
-
-        An overflow in the forward pass reaches running statistics before the step can be skipped.
-        """
-        goods, buffers = [], []
-        for name in self.statistics.locations:
-            buffer = self.statistics.get(name)
-            good = self.finite_buffers.get(name)
-            if buffer is None:
-                continue
-            if good is None or buffer.shape != good.shape:
-                self.finite_buffers[name] = buffer.detach().clone()
-                continue
-            if overflowed:
-                buffer.copy_(torch.where(buffer.isfinite().all(), buffer, good))
-            goods.append(good)
-            buffers.append(buffer)
-        if goods:
-            torch._foreach_copy_(goods, buffers)
 
     def before_update(self, step: Step) -> None:
         if self.checked_wrappers:
@@ -221,6 +202,12 @@ class MixedPrecision(Runtime):
         self.skipped = state["skipped"]
         if self.scaler and state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
+
+    def rank_state_dict(self) -> State:
+        return self.backup.state_dict()
+
+    def load_rank_state_dict(self, state: State) -> None:
+        self.backup.load_state_dict(state)
 
     def close(self) -> None:
         for wrapper in self.wrappers.values():
