@@ -39,6 +39,7 @@ class Worker(AsyncExchange):
         self.server_of: dict[str, int] = {}
         """The rank that serves each weight."""
         self.followers: Sequence[tuple[Block, Runtime]] = ()
+        """The blocks that run after each update, such as ``ema``. The servers run them."""
         self.steps_since_push = 0
         self.must_pull = False
         self.staleness = 0
@@ -160,6 +161,7 @@ class Worker(AsyncExchange):
         self._stop(failed=False)
 
     def close(self) -> None:
+        # A run that ends normally has stopped the servers in end_async.
         self._stop(failed=True)
 
     def _stop(self, failed: bool) -> None:

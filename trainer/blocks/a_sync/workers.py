@@ -148,8 +148,14 @@ class GeoWorker(Worker):
 
     def _track_unfrozen_weights(self) -> None:
         for name, weight in self.site.weights.items():
-            if weight.requires_grad and name not in self.reference:
-                self.reference[name] = weight.detach().clone()
+            if weight.requires_grad:
+                self._reference_of(name)
+
+    def _reference_of(self, name: str) -> Tensor:
+        """Returns a weight's o, which starts as its present value."""
+        if name not in self.reference:
+            self.reference[name] = self.site.weights[name].detach().clone()
+        return self.reference[name]
 
     def pull_weights(self) -> bool:
         self._track_unfrozen_weights()
@@ -212,10 +218,7 @@ class GeoWorker(Worker):
     def _rebase(self, values: Values) -> None:
         """Moves the weights by what the other workers have pushed: w += p − o and o ← p."""
         for name, value in values.items():
-            weight = self.site.weights[name]
-            if name not in self.reference:
-                self.reference[name] = weight.detach().clone()
-            reference = self.reference[name]
+            weight, reference = self.site.weights[name], self._reference_of(name)
             if isinstance(value, Rows):
                 rows = value.indices.to(weight.device)
                 weight.index_add_(0, rows, value.values.to(weight.device) - reference[rows])
@@ -225,8 +228,7 @@ class GeoWorker(Worker):
 
     def load_server_weights(self, values: Values) -> None:
         for name, value in values.items():
-            weight = self.site.weights[name]
-            reference = self.reference.setdefault(name, weight.detach().clone())
+            weight, reference = self.site.weights[name], self._reference_of(name)
             if name not in self.unsent:
                 self.unsent[name] = weight - reference
             put(reference, value)

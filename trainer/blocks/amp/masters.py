@@ -46,7 +46,7 @@ class MasterWeights:
         """Whether the modules hold the copies."""
         self.warned = False
         self.checksums = checksums([])
-        """Those of the copies when they were put in the modules."""
+        """The checksums of the copies when they were put in the modules."""
         self.slots: list[tuple[nn.Module, str]] = []
         """Where the copies were put: each module with the attribute name."""
         chosen = set(weights.values())
@@ -69,16 +69,16 @@ class MasterWeights:
 
     def _follow_thawing(self) -> None:
         """Makes a copy of each weight that has thawed, and frees it again if the weight is frozen anew."""
-        late = self.frozen_at_start
-        if all(param.requires_grad == (param in self.halves) for param in late.values()):
+        frozen = self.frozen_at_start
+        if all(param.requires_grad == (param in self.halves) for param in frozen.values()):
             return
         pairs = []
         for pair in self.pairs:
-            if pair.name in late and not pair.master.requires_grad:
+            if pair.name in frozen and not pair.master.requires_grad:
                 pair.release()
             else:
                 pairs.append(pair)
-        thawed = {name: p for name, p in late.items() if p.requires_grad and p not in self.halves}
+        thawed = {name: p for name, p in frozen.items() if p.requires_grad and p not in self.halves}
         self._set_pairs(pairs + [_Pair(name, param, self.dtype) for name, param in thawed.items()])
 
     @torch.no_grad()

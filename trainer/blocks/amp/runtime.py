@@ -54,6 +54,7 @@ class MixedPrecision(Runtime):
         if self.format in ("auto", "native"):
             lacks_bf16 = site.device.type == "cuda" and not is_native("bf16", site.device)
             self.format = "fp16" if lacks_bf16 else "bf16"
+        self.dtype = _DTYPES[self.format]
         self.scaler = LossScaler(settings) if self.format == "fp16" else None
         in_fp16 = [name for name, w in site.weights.items() if w.requires_grad and w.dtype == torch.float16]
         if self.scaler and in_fp16:
@@ -76,7 +77,7 @@ class MixedPrecision(Runtime):
         }
         if settings.master_weights:
             site.layout.narrow.update(
-                dict.fromkeys(low_precision_weights(site.module, self.kept.values()), _DTYPES[self.format])
+                dict.fromkeys(low_precision_weights(site.module, self.kept.values()), self.dtype)
             )
         self.masters: MasterWeights | None = None
         self.skipped = 0
@@ -86,7 +87,7 @@ class MixedPrecision(Runtime):
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
         if self.settings.master_weights:
-            self.masters = MasterWeights(self.site, _DTYPES[self.format], self.kept.values(), optimizers)
+            self.masters = MasterWeights(self.site, self.dtype, self.kept.values(), optimizers)
         if optimizers:
             self.backup.refresh()
             if not is_native(self.format, self.site.device):
@@ -115,7 +116,7 @@ class MixedPrecision(Runtime):
 
     def forward_context(self) -> AbstractContextManager[Any]:
         # With the cache of cast weights, a shared layer's gradients would be summed in 16 bits.
-        return torch.autocast(self.site.device.type, _DTYPES[self.format], cache_enabled=False)
+        return torch.autocast(self.site.device.type, self.dtype, cache_enabled=False)
 
     def precision_name(self) -> str:
         return "16-mixed" if self.format == "fp16" else "bf16-mixed"
@@ -257,7 +258,7 @@ def _upcast(value: Any, done: dict[int, Tensor]) -> Any:
 def _any_not_finite(tensors: list[Tensor]) -> Tensor:
     """Whether any value is inf or NaN. It checks the extremes, as a sum of finite values may overflow."""
     if tensors[0].is_cpu:
-        # There the infinity norm takes several times as long.
+        # On a CPU the infinity norm takes several times as long.
         extremes = [extreme for tensor in tensors for extreme in tensor.aminmax()]
     else:
         extremes = list(torch._foreach_norm(tensors, torch.inf))

@@ -23,7 +23,7 @@ class _Unit(NamedTuple):
 
 
 def forecast(settings: Sharding, costs: Costs, size: int) -> None:
-    """Changes ``costs`` to those of one of ``size`` ranks that divide a replica, but for the optimizer."""
+    """Changes ``costs``, except the optimizer's state, to those of one of ``size`` ranks in a replica."""
     root, layers = _units(settings, costs)
     weights = sum(layer.weights for layer in layers)
     passes, starts = costs.passes_per_batch, costs.pass_starts_per_batch
@@ -39,8 +39,8 @@ def forecast(settings: Sharding, costs: Costs, size: int) -> None:
         costs.send_along(PIPELINE, costs.sent_for_shared_gradients * (1 / size - 1))
 
     # Stage 2 holds all unsharded weights from a batch's forward pass into its backward pass.
-    held = weights if settings.stage == 2 else _largest([layer.weights for layer in layers])
-    unreduced = _largest([layer.gradients for layer in layers])
+    held = weights if settings.stage == 2 else _held_at_once([layer.weights for layer in layers])
+    unreduced = _held_at_once([layer.gradients for layer in layers])
     costs.buffers = sum(root) + held + unreduced if size > 1 else 0
     costs.weights /= size
     costs.gradients /= size
@@ -49,7 +49,8 @@ def forecast(settings: Sharding, costs: Costs, size: int) -> None:
     costs.sent_between_replicas = costs.all_reduce(costs.gradients)
 
 
-def _largest(sizes: list[float]) -> float:
+def _held_at_once(sizes: list[float]) -> float:
+    """Returns the most bytes that layers of these sizes hold unsharded at one time."""
     return sum(sorted(sizes)[-_LAYERS_AT_ONCE:])
 
 

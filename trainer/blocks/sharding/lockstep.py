@@ -4,8 +4,8 @@ Before an all-gather or a reduce-scatter, the ranks agree on which one is next, 
 costs a collective on the host each time, so the order is cached for each segment, which is a call of the
 model or a backward pass. Once all ranks have made the same requests in a segment twice in a row, they agree
 only on its first request, and follow the cached order from there. A rank that then deviates still joins
-every collective of that order, and makes its own requests afterwards. The first time, they follow the order
-of a model that runs each of its layers in turn, so that such a model never agrees on a single layer.
+every collective of that order, and makes its own requests afterwards. The cache starts out with the order in
+which the layers were defined, so a model that runs them in that order is cheap from its first step.
 """
 
 from collections import deque

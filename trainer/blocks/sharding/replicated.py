@@ -17,7 +17,7 @@ class ReplicatedWeights:
     torch's optimizers do not accept a mixture of DTensors and plain tensors.
 
     Args:
-        slots: Each weight, after the module that holds it and its attribute name there.
+        slots: A module, an attribute name and the weight, for each place that holds such a weight.
         mesh: The mesh of the sharded weights.
     """
 

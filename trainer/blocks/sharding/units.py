@@ -1,4 +1,4 @@
-"""A unit: weights that are all-gathered and freed together. Each layer is one, and all others form one."""
+"""A unit: weights that are all-gathered and freed together. Each layer is one, and the rest is another."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

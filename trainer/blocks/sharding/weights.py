@@ -221,8 +221,9 @@ class ShardedWeights(ShardingRuntime):
         super().close()
         self.undo.close()
         error = sys.exception()
-        # After a failure the other ranks may be gone, and a gather would wait for them.
-        if error is not self.earlier_error and (self.passes.has_run or not isinstance(error, Refused)):
+        refused_at_start = isinstance(error, Refused) and not self.passes.has_run
+        # After any other failure some ranks may be gone, and an all-gather would wait for them.
+        if error is not self.earlier_error and not refused_at_start:
             for unit in self.passes.units:
                 unit.abandon()
             return
