@@ -234,15 +234,10 @@ CHAINS = {
 }
 
 
-def kinds_under(chain):
-    # Sharded frozen parameters are gathered copies in the forward pass, which a layer cannot write to.
-    return tuple(SPECTRAL)[:-1] if "sharding" in chain else tuple(SPECTRAL)
-
-
 def on_two_ranks():
     results = {}
     for name, blocks in CHAINS.items():
-        task, _ = train(spectral_model(kinds_under(name)), blocks)
+        task, _ = train(spectral_model(), blocks)
         results[name] = task.evaluated[-1], snapshot(task.model)
     histories = [
         train(spectral_model(), [LocalSgd(k_steps=5)], val_check_interval=every)[0].history
@@ -264,7 +259,7 @@ def test_all_ranks_evaluate_one_normalized_model(ranks, chain):
     assert_same(evaluated, other)
     # Just after an averaging, a user's vectors are the ranks' mean direction, one update behind the weights.
     tolerance = 1e-2 if chain == "localsgd at an averaging" else 1e-3
-    assert_normalized(evaluated, kinds_under(chain), tolerance)
+    assert_normalized(evaluated, tolerance=tolerance)
     if "ema" not in chain:
         assert_normalized(final, tolerance=tolerance)
 

@@ -106,7 +106,7 @@ def resume_from_every_step(blocks, folder):
 )
 def test_a_resume_is_exact(tmp_path, size, blocks):
     for said in run_on(size, resume_from_every_step, blocks, tmp_path):
-        assert not any("not exact" in line for line in said)
+        assert not any("exact" in line for line in said)
 
 
 def test_a_checkpoint_from_after_the_fit_continues_exactly(tmp_path):

@@ -125,7 +125,7 @@ class Watching(Block):
 
 
 def test_sam_and_shared_noise_resume_exactly_on_two_ranks(tmp_path):
-    assert not any("not exact" in line for line in run_on(2, resume_each, tmp_path)[0])
+    assert not any("exact" in line for line in run_on(2, resume_each, tmp_path)[0])
 
 
 def draws():

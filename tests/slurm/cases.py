@@ -148,9 +148,9 @@ def test_two_runs_in_one_allocation_get_two_folders(project):
 def test_an_interactive_shell_is_one_process_but_an_srun_typed_in_it_is_not(project):
     project.write(
         "count.py",
-        "from trainer.app.launch.rendezvous import ClusterSettings, find_place\n"
-        "place = find_place(ClusterSettings(), 1)\n"
-        "print(f'processes={place.count if place else 1}')\n",
+        "from trainer.app.launch.rendezvous import ClusterSettings, find_launch_environment\n"
+        "launch = find_launch_environment(ClusterSettings(), 1)\n"
+        "print(f'processes={launch.count if launch else 1}')\n",
     )
     typed = '[ "$SLURM_PROCID" = 0 ] || exit 0\npython count.py\nsrun --overlap python count.py\n'
     project.write("typed.sh", typed)

@@ -10,7 +10,7 @@ from unittest import mock
 import pytorch_lightning as pl
 
 from trainer.app.config.schema import ClusterSettings, TrainerSettings
-from trainer.app.launch import topology as cluster
+from trainer.app.launch import topology
 from trainer.app.launch.rendezvous import find_launch_environment
 from trainer.engine.callbacks.supervisor import Supervisor
 
@@ -34,10 +34,10 @@ class NotePlacement(pl.Callback):
     def on_train_start(self, trainer, module):
         visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
         settings = SimpleNamespace(trainer=TrainerSettings(), cluster=ClusterSettings())
-        place = find_launch_environment(settings.cluster, 1)
-        with mock.patch.object(cluster, "count_gpus", return_value=len(visible)):
-            layout = cluster.plan_topology(
-                settings, place, trainer.strategy.ranks.all_gather_object(place.node)
+        launch = find_launch_environment(settings.cluster, 1)
+        with mock.patch.object(topology, "count_gpus", return_value=len(visible)):
+            layout = topology.plan_topology(
+                settings, launch, trainer.strategy.ranks.all_gather_object(launch.node)
             )
         gpu = int(visible[layout.device(trainer.local_rank).index])
-        Path(f"placement-{trainer.global_rank}.json").write_text(json.dumps([place.node, gpu, len(visible)]))
+        Path(f"placement-{trainer.global_rank}.json").write_text(json.dumps([launch.node, gpu, len(visible)]))
