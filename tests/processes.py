@@ -19,13 +19,23 @@ CONTEXT.set_forkserver_preload(
 )
 
 
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size():
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
 def on_ranks(size, function, *args, **kwargs):
     """Each rank's result of a module-level ``function``, called inside a gloo group of ``size``."""
     with tempfile.TemporaryDirectory() as folder:
         pipes, processes = [], []
-        for rank in range(size):
+        for index in range(size):
             reader, writer = CONTEXT.Pipe(duplex=False)
-            process = CONTEXT.Process(target=_rank, args=(rank, size, folder, writer, function, args, kwargs))
+            process = CONTEXT.Process(
+                target=_main, args=(index, size, folder, writer, function, args, kwargs)
+            )
             process.start()
             writer.close()
             pipes.append(reader)
@@ -44,13 +54,13 @@ def on_ranks(size, function, *args, **kwargs):
                 process.join()
 
 
-def _rank(rank, size, folder, pipe, function, args, kwargs):
-    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
+def _main(index, size, folder, pipe, function, args, kwargs):
+    os.environ.update(LOCAL_RANK=str(index), MASTER_ADDR="127.0.0.1")
     logging.getLogger(NAME).setLevel(logging.ERROR)
     buffer = io.BytesIO()
     try:
         if size > 1:
-            dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+            dist.init_process_group("gloo", f"file://{folder}/store", rank=index, world_size=size)
         torch.save((False, function(*args, **kwargs)), buffer)
     except BaseException:
         torch.save((True, traceback.format_exc()), buffer := io.BytesIO())

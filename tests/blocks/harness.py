@@ -8,11 +8,19 @@ import torch.distributed as dist
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from torch import nn
 
+from tests.processes import rank, world_size
 from trainer import ChainStrategy
 from trainer.blocks import BLOCKS
 from trainer.chain import resolve
 from trainer.chain.distributed.dtensor import gathered
 
+QUIET = {
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "num_sanity_val_steps": 0,
+}
 QUICK_SETTINGS = {
     "compile": {"backend": "eager"},
     # The workers then take strict turns, so that a run can be repeated.
@@ -30,10 +38,6 @@ def quick(name):
     return BLOCKS[name](**QUICK_SETTINGS.get(name, {}))
 
 
-def rank():
-    return dist.get_rank() if dist.is_initialized() else 0
-
-
 def replica(blocks):
     """The data-parallel rank. Ranks that split one model must see the same batches."""
     return rank() // resolve(blocks).model_parallel_size
@@ -47,19 +51,11 @@ def adamw(**options):
     return lambda model: torch.optim.AdamW(model.parameters(), **{"lr": 0.01, **options})
 
 
-def trainer_for(blocks, **options):
-    quiet = {
-        "logger": False,
-        "enable_checkpointing": False,
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-        "num_sanity_val_steps": 0,
-        "max_epochs": 1,
-    }
-    devices = dist.get_world_size() if dist.is_initialized() else 1
+def trainer_for(blocks, exact_resume=False, **options):
     # Otherwise Lightning probes for MPI, which raises where mpi4py is installed without its library.
-    strategy = ChainStrategy(blocks, cluster_environment=LightningEnvironment())
-    return pl.Trainer(accelerator="cpu", devices=devices, strategy=strategy, **quiet | options)
+    strategy = ChainStrategy(blocks, exact_resume=exact_resume, cluster_environment=LightningEnvironment())
+    options = QUIET | {"max_epochs": 1} | options
+    return pl.Trainer(accelerator="cpu", devices=world_size(), strategy=strategy, **options)
 
 
 def fit(task, batches, blocks=(), validation=None, ckpt_path=None, **options):

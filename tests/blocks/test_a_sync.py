@@ -273,7 +273,7 @@ def test_a_checkpoint_holds_exactly_the_updates_that_it_counts(results, folder):
     assert steps[:2] == [5, 10] and steps[2] >= 4
 
 
-def test_the_clock_calls_a_meeting_to_validate(results):
+def test_validation_by_the_clock_synchronizes_the_workers(results):
     first, *others = results["by clock"]
     assert others == [first] * 2 and first[-1] == 12
 
@@ -335,7 +335,7 @@ def test_the_servers_get_even_shares():
     assert spread(weights, 3) == {"a": 0, "b": 1, "c": 2, "bias": 2}
 
 
-def test_what_needs_ranks_in_step_or_company_is_refused():
+def test_a_planned_recompute_and_a_single_process_are_refused():
     for planned in (Recompute(budget=0.5), Recompute(offload="disk")):
         assert "recompute needs the ranks to agree on a plan" in resolve([ASync(), planned]).problems[0]
     with pytest.raises(Refused, match="a_sync needs at least 2 processes"):

@@ -25,8 +25,9 @@ def final_state(blocks, overflowing, folder=None, ckpt_path=None):
     rows = ROWS * world_size()
     inputs, targets = torch.randn(2, BATCHES * rows, 8, generator=torch.Generator().manual_seed(0))
     inputs[overflowing * rows] = torch.inf
-    task, trainer = Saving(mlp(norm=nn.BatchNorm1d)), trainer_for([Amp(), *blocks], limit_val_batches=0)
-    task.folder, trainer.strategy.exact_resume = folder, True
+    task = Saving(mlp(norm=nn.BatchNorm1d))
+    task.folder = folder
+    trainer = trainer_for([Amp(), *blocks], exact_resume=True, limit_val_batches=0)
     trainer.fit(task, DataLoader(TensorDataset(inputs, targets), ROWS), ckpt_path=ckpt_path)
     assert trainer.strategy.chain.metrics()["skipped_steps"] == 1
     return task.history[-1]

@@ -112,6 +112,6 @@ def test_sparse_gradients_act_as_dense_ones_or_are_refused_by_name(results, case
         return
     assert_same(results[-1][case][1][2:], sparse[2:])
     rounding = 1e-3 if MASTERS in CHAINS[case[0]] else 1e-5
-    # A worker at its own pace holds only the rows that it has looked up, until the workers meet.
+    # A worker at its own pace holds only the rows that it has looked up, until the workers synchronize.
     first = 2 if resolve(CHAINS[case[0]]).pace is Pace.FREE else 0
     torch.testing.assert_close(sparse[first:], dense[first:], rtol=0, atol=rounding)

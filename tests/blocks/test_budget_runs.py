@@ -4,25 +4,21 @@ import logging
 import random
 
 import pytest
-import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 from pytorch_lightning.callbacks import LambdaCallback
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.blocks.harness import Task, assert_same, fit, rank, regression_batches, snapshot
+from tests.blocks.harness import Task, assert_same, fit, rank, regression_batches, snapshot, trainer_for
 from tests.blocks.memory import Peak, residual_stack
 from tests.processes import on_ranks
-from trainer import ChainStrategy
 from trainer.blocks import Amp, Ema, GradientMerge, Recompute
+from trainer.blocks.recompute.planner.recorder import TraceRecorder
 from trainer.blocks.recompute.planner.shapes import Shape
 from trainer.chain import Refused
 
 ROWS = 256
-QUIET = dict.fromkeys(
-    ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-)
 
 
 class Measured(Task):
@@ -46,7 +42,7 @@ class Measured(Task):
         return {"loss": loss, "wide": batch[0].repeat(1, 16)}
 
     def measuring(self):
-        return type(torch.utils._python_dispatch._get_current_dispatch_mode()).__name__ != "TraceRecorder"
+        return not isinstance(torch.utils._python_dispatch._get_current_dispatch_mode(), TraceRecorder)
 
     def on_after_backward(self):
         self.peaks.append(self.peak.stop())
@@ -167,10 +163,7 @@ def test_a_resumed_run_keeps_its_plan_unless_the_budget_changed(tmp_path):
 
     def run(budget, callbacks=None, ckpt_path=None):
         task = Task(residual_stack())
-        strategy = ChainStrategy([Recompute(budget=budget)], exact_resume=True)
-        trainer = pl.Trainer(
-            accelerator="cpu", devices=1, strategy=strategy, max_epochs=1, callbacks=callbacks, **QUIET
-        )
+        trainer = trainer_for([Recompute(budget=budget)], exact_resume=True, callbacks=callbacks)
         trainer.fit(task, DataLoader(batches, batch_size=None), ckpt_path=ckpt_path)
         return task.history[-1], runtime_of(trainer).current
 

@@ -10,12 +10,12 @@ from trainer.blocks.recompute.planner import torch_internals
 class Listing(torch_internals.DispatchMode):
     def __init__(self):
         super().__init__()
-        self.names, self.witnesses, self.backward = [], [], []
+        self.names, self.aliases, self.backward = [], [], []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.names.append(torch_internals.schema(func).name)
         self.backward.append(torch_internals.in_backward())
-        self.witnesses.append(torch_internals.version_alias(args[0]))
+        self.aliases.append(torch_internals.version_alias(args[0]))
         return func(*args, **kwargs or {})
 
 
@@ -33,8 +33,8 @@ def test_a_version_alias_counts_changes_and_holds_no_memory():
     with Listing() as mode:
         x.sin()
     x.add_(1)
-    assert torch_internals.version(mode.witnesses[0]) == torch_internals.version(x) == 1
-    assert mode.witnesses[0].untyped_storage().nbytes() == 0
+    assert torch_internals.version(mode.aliases[0]) == torch_internals.version(x) == 1
+    assert mode.aliases[0].untyped_storage().nbytes() == 0
 
 
 def test_autocast_can_be_lifted():

@@ -56,7 +56,8 @@ def larger_sets():
     for _ in range(6):
         order, grown = chance.sample(sorted(BLOCKS), len(BLOCKS)), []
         for name in order:
-            grown += [name] * allowed([*grown, name])
+            if allowed([*grown, name]):
+                grown.append(name)
         yield tuple(sorted(order[: chance.randint(3, 5)]))
         yield tuple(sorted(grown))
 

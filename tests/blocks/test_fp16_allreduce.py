@@ -8,7 +8,16 @@ from pytorch_lightning.loggers import CSVLogger
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.blocks.harness import Scripted, Task, assert_same, fit, random_tensors, rank, sgd
+from tests.blocks.harness import (
+    Scripted,
+    Task,
+    assert_same,
+    fit,
+    random_tensors,
+    rank,
+    regression_batches,
+    sgd,
+)
 from tests.processes import on_ranks
 from trainer.blocks import Amp, Dgc, Fp16Allreduce, GradientMerge
 from trainer.blocks.fp16_allreduce import runtime
@@ -63,7 +72,7 @@ def overlapping():
 
 
 def batch_of(of_rank):
-    return tuple(torch.randn(2, 4, 8, generator=torch.Generator().manual_seed(of_rank)))
+    return regression_batches(1, seed=of_rank)[0]
 
 
 class Skipping(Scripted):

@@ -136,8 +136,7 @@ def stopped_and_not(folder):
     def run(steps, checkpoint=None, **options):
         task = Task(mlp(norm=nn.BatchNorm1d), adamw())
         blocks = [LocalSgd(k_steps=3, adaptive=True), Ema(decay=0.5), Amp(master_weights=True)]
-        trainer = trainer_for(blocks, max_steps=steps, max_epochs=-1, **options)
-        trainer.strategy.exact_resume = True
+        trainer = trainer_for(blocks, exact_resume=True, max_steps=steps, max_epochs=-1, **options)
         trainer.fit(task, DataLoader(data, 4, shuffle=True), ckpt_path=checkpoint)
         final = snapshot(task.model)
         trainer.save_checkpoint(folder / f"end-{steps}.ckpt")

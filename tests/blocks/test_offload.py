@@ -12,13 +12,13 @@ import torch
 from tests.blocks import memory
 from tests.blocks.harness import Task, assert_same, fit, regression_batches
 from tests.blocks.memory import CPU, planner_for, residual_stack, run_pass
+from tests.gpu.device import needs_a_gpu
 from tests.processes import CONTEXT
 from trainer.blocks import Recompute
 from trainer.blocks.recompute.planner.stores import Disk, Host, is_in_memory
 from trainer.blocks.recompute.planner.tape import Tape
 from trainer.chain import Refused
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 needs_linux = pytest.mark.skipif(not psutil.LINUX, reason="reads /proc")
 
 
@@ -122,7 +122,7 @@ def test_a_folder_in_ram_is_recognised():
     assert not is_in_memory("/proc")
 
 
-@needs_cuda
+@needs_a_gpu
 def test_pinned_memory_returns_each_storage_in_any_order():
     device = torch.device("cuda", 0)
     store, tensors = Host(device), [torch.randn(1 << 20, device=device) for _ in range(6)]
@@ -132,7 +132,7 @@ def test_pinned_memory_returns_each_storage_in_any_order():
         assert torch.equal(torch.empty(0, device=device).set_(loads[index]()), tensors[index])
 
 
-@needs_cuda
+@needs_a_gpu
 @pytest.mark.parametrize("offload", [None, "host", "disk"])
 def test_a_budget_on_a_gpu(offload):
     device = torch.device("cuda", 0)

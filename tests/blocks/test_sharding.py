@@ -11,7 +11,18 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 
-from tests.blocks.harness import Task, adamw, assert_same, differs, fit, rank, sgd, snapshot, trainer_for
+from tests.blocks.harness import (
+    Task,
+    adamw,
+    assert_same,
+    differs,
+    fit,
+    rank,
+    regression_batches,
+    sgd,
+    snapshot,
+    trainer_for,
+)
 from tests.processes import on_ranks
 from trainer import Refused
 from trainer.blocks import Amp, Clip, Compile, Dgc, Ema, GradientMerge, Lamb, Lars, Recompute, Sharding
@@ -183,8 +194,7 @@ class Averaging(Block):
 
 
 def batches(count, seed=0):
-    generator = torch.Generator().manual_seed(seed + rank())
-    return [tuple(torch.randn(2, 4, WIDTH, generator=generator)) for _ in range(count)]
+    return regression_batches(count, width=WIDTH, seed=seed + rank())
 
 
 def outside_view(model):
@@ -196,10 +206,13 @@ def train(case, stage):
     torch.manual_seed(0)
     task = Weighted(build(), optimizer)
     start, params, view = snapshot(task.model), list(task.parameters()), outside_view(task.model)
-    reference = [Averaging() if build is Reentrant else GradientMerge(k_steps=1)] * (not blocks)
-    blocks = (
-        [*blocks, Sharding(stage=stage)] if stage else [b for b in blocks if b.name != "compile"] + reference
-    )
+    if stage:
+        blocks = [*blocks, Sharding(stage=stage)]
+    elif blocks:
+        blocks = [block for block in blocks if block.name != "compile"]
+    else:
+        # With any block, DDP tolerates unused parameters, and this GradientMerge changes nothing.
+        blocks = [Averaging() if build is Reentrant else GradientMerge(k_steps=1)]
     # Each rank has another number of validation batches.
     trainer = fit(task, batches(5), blocks, batches(1 + rank(), seed=7))
     assert differs(snapshot(task.model), start)

@@ -7,10 +7,9 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from tests.blocks.harness import Task, adamw, assert_same, snapshot
+from tests.blocks.harness import Task, adamw, assert_same, snapshot, trainer_for
 from tests.blocks.test_sharding import WIDTH, Layer, Net
 from tests.processes import on_ranks
-from trainer import ChainStrategy
 from trainer.blocks import Amp, Ema, GradientMerge, Recompute, Sharding
 from trainer.engine.checkpoint.sharded import folder_format
 
@@ -45,13 +44,7 @@ def run(stage, folder=None, resume=None):
     data = torch.utils.data.TensorDataset(*torch.randn(2, 72, WIDTH))
     loader = torch.utils.data.DataLoader(data, batch_size=4, shuffle=True)
     blocks = [Sharding(stage=stage), Ema(decay=0.5), GradientMerge(), Recompute(), Amp(master_weights=True)]
-    quiet = dict.fromkeys(
-        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
-    )
-    strategy = ChainStrategy(blocks, exact_resume=True)
-    trainer = pl.Trainer(
-        accelerator="cpu", devices=3, strategy=strategy, max_epochs=1, limit_val_batches=0, **quiet
-    )
+    trainer = trainer_for(blocks, exact_resume=True, limit_val_batches=0)
     trainer.fit(task, loader, ckpt_path=resume)
     # The average comes along to the next call.
     return snapshot(task), trainer.test(task, torch.utils.data.DataLoader(data, batch_size=24), verbose=False)

@@ -7,7 +7,17 @@ from pytorch_lightning.callbacks import BackboneFinetuning
 from torch import nn
 from torch.nn.utils import parametrizations
 
-from tests.blocks.harness import Batches, Task, assert_same, fit, mlp, rank, regression_batches, snapshot
+from tests.blocks.harness import (
+    QUIET,
+    Batches,
+    Task,
+    assert_same,
+    fit,
+    mlp,
+    rank,
+    regression_batches,
+    snapshot,
+)
 from tests.processes import on_ranks
 from trainer import Refused
 from trainer.blocks import Amp, Sharding
@@ -25,13 +35,8 @@ PATTERN = torch.arange(9.0).view(3, 3) / 8 - 0.5
 
 
 def stock_fit(task, batches, mixed=False, **options):
-    quiet = dict.fromkeys(
-        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-    )
     precision = "bf16-mixed" if mixed else "32-true"
-    trainer = pl.Trainer(
-        accelerator="cpu", devices=1, precision=precision, num_sanity_val_steps=0, **quiet, **options
-    )
+    trainer = pl.Trainer(accelerator="cpu", devices=1, precision=precision, **QUIET, **options)
     trainer.fit(task, Batches(batches), Batches(batches[:1]))
 
 

@@ -27,11 +27,11 @@ def test_tensors_of_any_type_and_layout_are_averaged_in_bounded_buckets():
 
 def copied():
     tensors = [*mixed(rank()), torch.tensor([rank() == 0]), torch.tensor([2**60 + 1 + rank()])]
-    Ranks(rank(), 2).copy_from_first_(tensors)
+    Ranks(rank(), 2).broadcast_(tensors)
     return tensors
 
 
-def test_copies_from_the_first_rank_are_exact():
+def test_a_broadcast_from_rank_0_is_exact():
     for tensors in on_ranks(2, copied):
         assert_same(tensors, [*mixed(0), torch.tensor([True]), torch.tensor([2**60 + 1])])
 

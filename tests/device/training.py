@@ -11,7 +11,7 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.blocks.harness import QUICK_SETTINGS, Task, adamw, assert_same, sgd
+from tests.blocks.harness import QUICK_SETTINGS, QUIET, Task, adamw, assert_same, sgd
 from tests.device import stand_in
 from trainer import ChainStrategy
 from trainer.chain import Pace
@@ -53,15 +53,9 @@ def trainer_on(devices, blocks, **options):
         accelerator = stand_in.StandInAccelerator()
         # Given a device's index, Lightning builds DDP in a CUDA stream.
         strategy.determine_ddp_device_ids = lambda: None
-    quiet = {
-        "logger": False,
-        "enable_checkpointing": any(isinstance(c, ModelCheckpoint) for c in options.get("callbacks", ())),
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-        "num_sanity_val_steps": 0,
-        "max_steps": STEPS,
-    }
-    return pl.Trainer(accelerator=accelerator, strategy=strategy, **quiet | options)
+    saves = any(isinstance(callback, ModelCheckpoint) for callback in options.get("callbacks", ()))
+    options = QUIET | {"enable_checkpointing": saves, "max_steps": STEPS} | options
+    return pl.Trainer(accelerator=accelerator, strategy=strategy, **options)
 
 
 class Recorded(Task):

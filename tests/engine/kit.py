@@ -11,25 +11,16 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import MeanMetric
 
 from tests.lightning.package import pl
-from tests.processes import on_ranks
+from tests.processes import on_ranks, rank, world_size
 from trainer import ChainStrategy
 from trainer.engine.boundary import BoundaryCallback
 
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
-
-
-def world_size():
-    return dist.get_world_size() if dist.is_initialized() else 1
-
-
-def rank():
-    return dist.get_rank() if dist.is_initialized() else 0
 
 
 def run_on(size, function, *args, **kwargs):
@@ -183,6 +174,15 @@ class SaveAtBoundaries(BoundaryCallback):
         trainer.save_checkpoint(self.folder / f"{trainer.global_step}.ckpt")
 
 
+class SaveAtStep(BoundaryCallback):
+    def __init__(self, step, path):
+        self.step, self.path = step, path
+
+    def on_boundary(self, trainer):
+        if trainer.global_step == self.step:
+            trainer.save_checkpoint(self.path)
+
+
 class _Noting(ChainStrategy):
     """Notes how much had been logged and seen when each file was last written."""
 
@@ -212,9 +212,9 @@ class Outcome:
             if rank()
             else self.module.state_dict(),
             "optimizers": [optimizer.state_dict() for optimizer in trainer.optimizers],
-            # Shared state is the first rank's: evaluation takes its buffers, and so their averages.
+            # Shared state is rank 0's: evaluation takes its buffers, and so their averages.
             "blocks": [
-                (rank() or r.state_dict(), r.rank_state_dict())
+                (None if rank() else r.state_dict(), r.rank_state_dict())
                 for r in trainer.strategy.chain.runtimes.values()
             ],
             "metrics": dict(trainer.callback_metrics),
@@ -254,8 +254,8 @@ class Run:
         else:
             loaders = {"train_dataloaders": data, "val_dataloaders": self.validation and self.validation()}
         # A resumed process starts from other random states.
-        seed = 2 if ckpt_path is None else 3
-        torch.manual_seed(seed), random.seed(seed), np.random.seed(seed)
+        for set_seed in (torch.manual_seed, random.seed, np.random.seed):
+            set_seed(2 if ckpt_path is None else 3)
         with notices() as said, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             trainer.fit(module, **loaders, ckpt_path=ckpt_path)

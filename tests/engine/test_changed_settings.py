@@ -119,7 +119,7 @@ def test_a_stream_can_change_its_batch_size_at_an_epochs_end(tmp_path):
     assert changed == Run(data=lambda: DataLoader(StatefulStream(), 5)).fit().module.seen[2:]
 
 
-def test_a_window_under_way_cannot_change(tmp_path):
+def test_an_accumulation_under_way_cannot_change(tmp_path):
     run = Run([GradientMerge(k_steps=3)])
     run.fit(callbacks=[SaveIn("on_train_batch_end", tmp_path)], max_steps=1)
     with pytest.raises(Refused, match=r"GradientMerge\(k_steps=\.\.\.\) cannot change"):
@@ -193,13 +193,13 @@ def one_cycle(steps):
         (Run(module=lambda: Net(schedule=each_epoch)), scheduled(0.02, cosine(9))),
     ],
 )
-def test_a_new_rate_or_schedule_holds_from_the_first_step(before, after, tmp_path):
+def test_a_new_learning_rate_or_schedule_holds_from_the_first_step(before, after, tmp_path):
     resumed = after.fit(stop(before, 5, tmp_path)[0])
     assert rates(resumed) == pytest.approx(rates(after.fit())[5:], rel=1e-12)
     assert told(resumed, "new settings")
 
 
-def test_a_plateau_keeps_its_cuts_under_a_new_rate(tmp_path):
+def test_a_plateau_keeps_its_cuts_under_a_new_learning_rate(tmp_path):
     def run(lr):
         return Run(
             module=lambda: Net(lambda p: torch.optim.Adam(p, lr), on_plateau), trainer={"max_epochs": 3}

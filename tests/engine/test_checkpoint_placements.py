@@ -11,9 +11,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from tests.engine.kit import assert_same, rank, run_on
+from tests.engine.kit import SaveAtStep, assert_same, rank, run_on
 from tests.engine.test_mesh import SplitMlp, fit
-from tests.engine.test_parameter_names import SaveAtStep
 from trainer import Refused
 from trainer.chain import Phase, Runtime
 from trainer.chain.distributed.group import Ranks

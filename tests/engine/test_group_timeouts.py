@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import trainer
-from tests.blocks.harness import Batches, Task, mlp, quick, regression_batches
+from tests.blocks.harness import QUIET, Batches, Task, mlp, quick, regression_batches
 from tests.processes import on_ranks
 
 TIMEOUT = timedelta(seconds=777)
@@ -23,13 +23,10 @@ class Looking(Task):
 
 
 def timeouts_of_groups():
-    quiet = dict.fromkeys(
-        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-    )
     found, data = [], Batches(regression_batches(2))
     for block, evaluate_only in (("sharding", True), ("a_sync", False)):
         strategy, task = trainer.ChainStrategy([quick(block)], timeout=TIMEOUT), Looking(mlp())
-        run = pl.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_epochs=1, **quiet)
+        run = pl.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_epochs=1, **QUIET)
         if evaluate_only:
             run.validate(task, data, verbose=False)
         else:

@@ -44,9 +44,11 @@ class AcrossNodes(Block):
         return "dp_replicate"
 
     def start(self, site):
+        ranks = site.mesh[self.exchange_axis()]
+
         class Averaging(Runtime):
             def exchange(self, step):
-                site.mesh["dp_replicate"].average_gradients_(list(step.params.values()))
+                ranks.average_gradients_(list(step.params.values()))
 
         return Averaging()
 
@@ -54,13 +56,6 @@ class AcrossNodes(Block):
 class InsideNodes(AcrossNodes):
     def exchange_axis(self):
         return "dp_shard"
-
-    def start(self, site):
-        class Averaging(Runtime):
-            def exchange(self, step):
-                site.mesh["dp_shard"].average_gradients_(list(step.params.values()))
-
-        return Averaging()
 
 
 class Mlp(pl.LightningModule):

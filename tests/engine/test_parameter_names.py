@@ -7,13 +7,13 @@ import pytest
 import torch
 from torch import nn
 
-from tests.engine.kit import Net, Run, assert_same, make_trainer, rank, run_on, shuffled
+from tests.engine.kit import Net, Run, SaveAtStep, assert_same, make_trainer, rank, run_on, shuffled
+from tests.engine.test_exact_resume import Thaw
 from tests.lightning.package import pl
 from trainer import ChainStrategy, Refused
 from trainer.blocks import LocalSgd, Sharding
 from trainer.chain import Block, Pace, Phase, Runtime
 from trainer.chain.distributed import dtensor
-from trainer.engine.boundary import BoundaryCallback
 from trainer.engine.checkpoint.io import peek
 from trainer.engine.checkpoint.optimizers.parameter_names import members, reorder
 
@@ -22,15 +22,6 @@ def permuted(items, seed):
     items = list(items)
     random.Random(seed).shuffle(items)
     return items
-
-
-class SaveAtStep(BoundaryCallback):
-    def __init__(self, step, path):
-        self.step, self.path = step, path
-
-    def on_boundary(self, trainer):
-        if trainer.global_step == self.step:
-            trainer.save_checkpoint(self.path)
 
 
 class NeverSynchronized(Block):
@@ -96,15 +87,6 @@ def test_a_file_follows_names_and_still_loads_in_plain_torch_and_lightning(tmp_p
     assert {int(state["step"]) for state in trainer.optimizers[0].state.values()} == {6}
 
 
-class Unfreeze(pl.callbacks.BaseFinetuning):
-    def freeze_before_training(self, module):
-        self.freeze(module.first)
-
-    def finetune_function(self, module, epoch, optimizer):
-        if epoch == 1:
-            self.unfreeze_and_add_param_group(module.first, optimizer, lr=0.01)
-
-
 def test_a_group_that_a_fine_tuning_callback_added_comes_back(tmp_path):
     def module_in_order(seed):
         def optimizer(params):
@@ -112,7 +94,7 @@ def test_a_group_that_a_fine_tuning_callback_added_comes_back(tmp_path):
 
         return lambda: Net(optimizer, schedule=None)
 
-    assert_resumes_in_another_order(Run(callbacks=lambda: [Unfreeze()]), module_in_order, tmp_path / "6.ckpt")
+    assert_resumes_in_another_order(Run(callbacks=lambda: [Thaw()]), module_in_order, tmp_path / "6.ckpt")
 
 
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")

@@ -294,7 +294,7 @@ def test_early_stopping_stops_where_it_does_in_stock_lightning():
 
 
 @pytest.mark.parametrize("exact", [False, True])
-def test_the_rate_finder_leaves_no_trace(exact, tmp_path):
+def test_the_learning_rate_finder_leaves_no_trace(exact, tmp_path):
     def weights(search):
         module, strategy = (
             Net(schedule=each_step),

@@ -96,7 +96,6 @@ def runs(tmp_path_factory):
 @pytest.mark.long
 def test_rank_0_needs_no_more_memory_at_four_ranks_than_at_two(runs, chain, stage):
     two, four = (runs[size][0][chain, stage] for size in (2, 4))
-    print(chain, stage, two >> 20, four >> 20)
     # Two more ranks' state is at least eight times this margin.
     assert four < two + LAYERS * LAYER_BYTES // 2
 
@@ -165,7 +164,7 @@ def gather_awkward(folder):
     assert [call.args[0].nbytes for call in broadcast.call_args_list] == [8] * 3
 
 
-def test_values_layouts_ties_and_means_survive_the_journey(tmp_path):
+def test_values_layouts_ties_and_means_survive_being_gathered(tmp_path):
     on_ranks(3, gather_awkward, tmp_path)
 
 
