@@ -236,8 +236,11 @@ def results():
 def test_two_ranks_end_as_stock_lightning_does(chain):
     ranks, mixed = on_ranks(2, train_under, chain), "masters" in chain
     stock = histories(lambda task, data, **options: stock_fit(task, data, mixed, **options))
+    # A write inside a step is rounded to 16 bits. The awkward layers train by less than that tolerance.
+    tolerances = {"writes": 0.02 if mixed else 1e-5, "awkward layers": 1e-4 if mixed else 1e-5}
     for of_rank in ranks:
-        torch.testing.assert_close(of_rank, stock, rtol=0, atol=0.02 if mixed else 1e-5)
+        for name, tolerance in tolerances.items():
+            torch.testing.assert_close(of_rank[name], stock[name], rtol=0, atol=tolerance)
 
 
 def test_max_norm_shrinks_the_rows_that_any_rank_looked_up(results):
