@@ -209,3 +209,32 @@ def test_an_adapter_that_the_model_bypasses_is_reported(caplog):
     with caplog.at_level(logging.WARNING, "trainer"):
         fit(Task(Bypassing(*(nn.Linear(8, 8) for _ in range(3)))), regression_batches(1), [Lora()])
     assert "the adapter of model.0 had no gradient" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"), [("t5gemma", []), ("t5", ["lm_head"]), ("bart", ["lm_head"])], ids=str
+)
+def test_a_merged_encoder_decoder_loads_with_the_ties_that_still_hold(tmp_path, family, targets):
+    import transformers
+
+    from tests.tasks.test_seq2seq import BART, T5, TOKENS
+
+    side = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 4, **TOKENS}
+    sizes = {"t5": T5, "bart": BART, "t5gemma": {"encoder": side, "decoder": side}}[family]
+    auto = transformers.AutoModelForSeq2SeqLM
+    model = auto.from_config(transformers.AutoConfig.for_model(family, **TOKENS, **sizes))
+    task = converted(model, targets=targets)
+    randomize_trained(task)
+    want = model.eval()(PROBE, decoder_input_ids=PROBE).logits
+    export(task, [Lora(targets=targets)])
+    model.save_pretrained(tmp_path)
+    found = auto.from_pretrained(tmp_path)(PROBE, decoder_input_ids=PROBE).logits
+    torch.testing.assert_close(found, want, rtol=1e-4, atol=1e-4)
+
+
+def test_an_adapted_layer_shows_the_settings_of_its_base():
+    model = nn.Sequential(nn.Embedding(5, 4, padding_idx=2), nn.Conv2d(4, 4, 3, stride=2), nn.Linear(4, 2))
+    converted(model, targets=["0", "1"])
+    assert isinstance(model[1], peft.tuners.lora.Conv2d)
+    assert (model[0].padding_idx, model[1].stride) == (2, (2, 2))
+    assert copy.deepcopy(model)[1].kernel_size == (3, 3) and not hasattr(model[1], "strides")

@@ -17,11 +17,9 @@ from torch.utils.hooks import RemovableHandle
 from trainer.blocks._common.layers import transformers_models
 from trainer.blocks._common.tensors import refuse_lazy
 from trainer.blocks.lora import RECORD, Lora, pretrained, tokens
-from trainer.blocks.lora.layers import ADAPTER, InFullPrecision, LoraAttention, LoraLinear, merged_weight
+from trainer.blocks.lora.layers import ADAPTER, OWN_CLASSES, InFullPrecision, merged_weight
 from trainer.blocks.lora.selection import LINEAR, Selection, select
 from trainer.chain import Refused, base_weights
-
-_OWN_CLASSES = {lora.Linear: LoraLinear, lora.MultiheadAttention: LoraAttention}
 
 
 @dataclass
@@ -112,7 +110,7 @@ def _inject(root: nn.Module, layers: Mapping[str, nn.Module], settings: Lora) ->
     # peft replaces a layer that has several names under the first one only.
     _replace(slots, {layer: root.get_submodule(name) for name, layer in layers.items()})
     for layer in adapter_layers(root).values():
-        layer.__class__ = _OWN_CLASSES.get(type(layer), type(layer))
+        layer.__class__ = OWN_CLASSES.get(type(layer), type(layer))
         _initialize(layer)
     for module in root.modules():
         if isinstance(module, nn.TransformerEncoder):
@@ -218,9 +216,14 @@ def _merged(layer: Any) -> nn.Module:
 
 
 def untie_if_apart(model: Any) -> None:
-    """After an adapter on a tied embedding or head, the config must not tie them again at loading."""
-    head = model.get_output_embeddings()
-    if head is not None and head.weight is not model.get_input_embeddings().weight:
+    """After an adapter on a tied embedding or head, the config must not tie them again at loading.
+
+    One setting governs all of a model's ties, so it stays if any still holds, such as that of an encoder's
+    embeddings to the decoder's. transformers then keeps the saved weights apart because they differ.
+    """
+    params = dict(model.named_parameters(remove_duplicate=False))
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    if ties and all(params.get(target) is not params.get(source) for target, source in ties.items()):
         for config in (model.config, model.config.get_text_config()):
             if getattr(config, "tie_word_embeddings", False):
                 config.tie_word_embeddings = False

@@ -4,14 +4,42 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import layer as lora
-from torch import Tensor
+from torch import Tensor, nn
 from torch.func import functional_call
 
 ADAPTER = "default"
 """The name under which peft keeps the adapter in each layer."""
 
 
-class LoraLinear(lora.Linear):
+class _WithBaseAttributes(nn.Module):
+    """Shows the base layer's settings, which some models read, as MobileNet does a convolution's stride."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "base_layer" or name.startswith("_") or name not in vars(self.base_layer):
+                raise
+            return getattr(self.base_layer, name)
+
+
+class LoraConv1d(lora.Conv1d, _WithBaseAttributes):
+    pass
+
+
+class LoraConv2d(lora.Conv2d, _WithBaseAttributes):
+    pass
+
+
+class LoraConv3d(lora.Conv3d, _WithBaseAttributes):
+    pass
+
+
+class LoraEmbedding(lora.Embedding, _WithBaseAttributes):
+    pass
+
+
+class LoraLinear(lora.Linear, _WithBaseAttributes):
     """A linear layer with an adapter.
 
     peft casts the input to the adapter's fp32. Under autocast that copy is cast straight back, and another
@@ -45,6 +73,17 @@ class LoraAttention(lora.MultiheadAttention):
             "out_proj.base_layer.weight": merged_weight(self.base_layer.out_proj, self.out_proj.weight),
         }
         return functional_call(self.base_layer, weights, args, kwargs, tie_weights=False)
+
+
+OWN_CLASSES = {
+    lora.Conv1d: LoraConv1d,
+    lora.Conv2d: LoraConv2d,
+    lora.Conv3d: LoraConv3d,
+    lora.Embedding: LoraEmbedding,
+    lora.Linear: LoraLinear,
+    lora.MultiheadAttention: LoraAttention,
+}
+"""The class that takes the place of each of peft's."""
 
 
 def merged_weight(layer: Any, weight: Tensor) -> Tensor:
