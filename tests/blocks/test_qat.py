@@ -89,3 +89,36 @@ def test_plain_transformers_loads_what_was_validated(tmp_path, others):
     if others:
         with pytest.raises(Refused, match="which an adapter cannot hold"):
             export(build(), blocks, tmp_path / "end.ckpt", adapter=tmp_path / "adapter")
+
+
+def test_a_model_with_a_tensor_of_its_own_loads(tmp_path):
+    from torchao.prototype.safetensors.safetensors_support import unflatten_tensor_state_dict
+
+    from tests.tasks.test_seq2seq import BART, TOKENS, transformers
+    from trainer.blocks.qat.files import flatten
+
+    model = transformers.BartForConditionalGeneration(transformers.BartConfig(**TOKENS, **BART)).eval()
+    model.final_logits_bias.normal_()
+    Qat().export(Task(model))
+    model.save_pretrained(tmp_path)
+    tokens = torch.tensor([[5, 6, 7]])
+    torch.testing.assert_close(type(model).from_pretrained(tmp_path)(tokens).logits, model(tokens).logits)
+    state, others = unflatten_tensor_state_dict(*flatten(model.state_dict()))
+    assert (state | others).keys() == model.state_dict().keys()
+
+
+def test_a_layer_with_its_own_forward_stays_in_floating_point(tmp_path, caplog):
+    class Transposing(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.T
+
+    def build():
+        return Probed(nn.Sequential(Transposing(8, 8, bias=False), network()))
+
+    task = build()
+    fit(task, regression_batches(2), [Qat()], [0]).save_checkpoint(tmp_path / "end.ckpt")
+    assert "qat skips model.0.weight: their class has a forward" in caplog.text
+    with torch.no_grad():
+        torch.testing.assert_close(
+            export(build(), [Qat()], tmp_path / "end.ckpt").model(PROBE), task.validated
+        )

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer.blocks._common.extras import require
 from trainer.chain import deferred
@@ -18,7 +18,14 @@ def flatten(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str,
     """Returns plain tensors, and the metadata from which torchao puts the quantized ones together again."""
     from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
 
-    return flatten_tensor_state_dict(dict(tensors))
+    plain, metadata = flatten_tensor_state_dict(dict(tensors))
+    # torchao cannot read a list that names a tensor of the model itself, such as BART's final_logits_bias.
+    return plain, metadata | {"tensor_names": json.dumps([name for name in tensors if "." in name])}
+
+
+def flatten_model(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Returns ``flatten`` of the model's state."""
+    return flatten(model.state_dict())
 
 
 def dequantized(tensors: dict[str, Tensor], metadata: Mapping[str, str], key: str) -> dict[str, Tensor]:

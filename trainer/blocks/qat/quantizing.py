@@ -17,6 +17,7 @@ from torchao.quantization import (
 from trainer.blocks._common.layers import is_transposed, transformers_models
 from trainer.blocks._common.rewriting import Target, find_targets
 from trainer.blocks.qat import Qat
+from trainer.blocks.qat.files import flatten_model
 from trainer.chain import deferred
 
 WEIGHT_MAPPING = MappingType.SYMMETRIC_NO_CLIPPING_ERR
@@ -36,6 +37,9 @@ def _misfit(settings: Qat, target: Target) -> str | None:
     in_attention = isinstance(target.layer, nn.MultiheadAttention)
     if is_conv1d or in_attention or not isinstance(owner, nn.Linear | nn.Conv2d):
         return "torchao runs only nn.Linear and nn.Conv2d layers in integers"
+    # Falcon's layers, for example, transpose the weight. QLoRA's layer is plain again in the export.
+    if type(owner).forward not in (nn.Linear.forward, nn.Conv2d.forward) and not hasattr(owner, "packed"):
+        return "their class has a forward of its own, which torchao's integer weights may not support"
     if isinstance(owner, nn.Linear) and target.inputs % (settings.group_size or 1):
         return f"the number of inputs is not a multiple of {settings.key('group_size')}={settings.group_size}"
     return None
@@ -77,3 +81,4 @@ def _declare(model: Any, quantized: set[nn.Module], dtype: torch.dtype, settings
     kept = [name for name, m in model.named_modules() if isinstance(m, nn.Linear) and m not in quantized]
     model.config.quantization_config = TorchAoConfig(scheme(dtype, granularity, WEIGHT_MAPPING), kept)
     model.hf_quantizer = AutoHfQuantizer.from_config(model.config.quantization_config)
+    model.hf_quantizer.get_state_dict_and_metadata = flatten_model
