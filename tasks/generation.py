@@ -1,7 +1,8 @@
 """Samples tokens from a language model, with a key-value cache where the model has one."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -57,21 +58,41 @@ def generate(
 
 @torch.no_grad()
 def generate_from_source(
-    task: Any, tokens: list[int], count: int, temperature: float, context: int, stop: Collection[int] = ()
+    task: Any,
+    tokens: list[int],
+    count: int,
+    temperature: float,
+    context: int,
+    stop: Collection[int] = (),
+    empty_target: Sequence[int] = (),
 ) -> list[int]:
     """Returns the target that a Hugging Face encoder-decoder writes for the source ``tokens``.
 
     The arguments are ``generate``'s. ``context`` is not used, because the data has fitted the source to it.
+    ``empty_target`` is what a multilingual tokenizer makes of an empty target, which names the language.
     """
     model = task.model
     if not hasattr(model, "generation_config"):
         raise ValueError(f"task: {type(model).__name__} cannot generate. Prediction needs model=hf_seq2seq.")
+    start = _decoder_start(model, empty_target, stop)
     # A decoder with learned positions has none beyond this.
-    count = min(count, getattr(model.config, "max_position_embeddings", None) or count)
+    if positions := getattr(model.config, "max_position_embeddings", None):
+        count = min(count, positions - len(start[1:]))
     with _evaluating(task):
         source = torch.tensor([tokens], device=task.device)
-        written = _generate_with_transformers(model, source, count, temperature, stop)
+        written = _generate_with_transformers(model, source, count, temperature, stop, start)
     return [token for token in written if token not in stop]
+
+
+def _decoder_start(model: Any, empty_target: Sequence[int], stop: Collection[int]) -> list[int]:
+    """The decoder's inputs before a target's text, as in training. They choose the language."""
+    if not empty_target:
+        return []
+    first = model.config.decoder_start_token_id
+    if shift := getattr(model, "prepare_decoder_input_ids_from_labels", None):
+        # mBART starts from the target's last token.
+        first = int(shift(labels=torch.tensor([empty_target]))[0, 0])
+    return [first, *takewhile(lambda token: token not in stop, empty_target)]
 
 
 @contextmanager
@@ -119,7 +140,12 @@ def _generate_with_gpt(
 
 
 def _generate_with_transformers(
-    model: Any, prompt: Tensor, count: int, temperature: float, stop: Collection[int]
+    model: Any,
+    prompt: Tensor,
+    count: int,
+    temperature: float,
+    stop: Collection[int],
+    start: Sequence[int] = (),
 ) -> list[int]:
     """transformers knows each architecture's cache. Sampling stays ours, so a seed gives the same text."""
     from transformers import GenerationConfig, LogitsProcessorList
@@ -136,7 +162,7 @@ def _generate_with_transformers(
         use_cache=True,
         eos_token_id=list(stop) or None,
         pad_token_id=min(stop, default=None),
-        decoder_start_token_id=own.decoder_start_token_id,
+        decoder_start_token_id=start[0] if start else own.decoder_start_token_id,
         bos_token_id=own.bos_token_id,
     )
     try:
@@ -144,8 +170,9 @@ def _generate_with_transformers(
             prompt,
             attention_mask=torch.ones_like(prompt),
             logits_processor=LogitsProcessorList([keep_sampled]),
+            **({"decoder_input_ids": prompt.new_tensor([start])} if start else {}),
         )
     finally:
         model.generation_config = own
     # An encoder-decoder's output starts with the decoder's start token, and not with the prompt.
-    return output[0, 1 if model.config.is_encoder_decoder else prompt.shape[1] :].tolist()
+    return output[0, max(1, len(start)) if model.config.is_encoder_decoder else prompt.shape[1] :].tolist()

@@ -1,6 +1,6 @@
 """Text-to-text training of an encoder-decoder."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, validate_call
@@ -85,7 +85,13 @@ class Seq2Seq(Task):
         self._evaluate(batch, "test")
 
     def generate(
-        self, tokens: list[int], count: int, temperature: float, context: int, stop: Collection[int] = ()
+        self,
+        tokens: list[int],
+        count: int,
+        temperature: float,
+        context: int,
+        stop: Collection[int] = (),
+        empty_target: Sequence[int] = (),
     ) -> list[int]:
-        """Writes the target for the source ``tokens``. The arguments are as in ``LanguageModel.generate``."""
-        return generate_from_source(self, tokens, count, temperature, context, stop)
+        """Writes the target for the source ``tokens``. The arguments are as in ``generate_from_source``."""
+        return generate_from_source(self, tokens, count, temperature, context, stop, empty_target)

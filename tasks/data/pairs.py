@@ -112,7 +112,7 @@ class Pairs(Tokenized, Splits):
 
     def _set_languages(self, source: str | None, target: str | None) -> None:
         tokenizer, name = self.tokenizer, self.vocabulary.name
-        marks_languages = hasattr(tokenizer, "set_tgt_lang_special_tokens")
+        marks_languages = self._marks_languages = hasattr(tokenizer, "set_tgt_lang_special_tokens")
         for key, attribute, code in (
             ("data.source_language", "src_lang", source),
             ("data.target_language", "tgt_lang", target),
@@ -246,6 +246,11 @@ class Pairs(Tokenized, Splits):
         end = self.tokenizer.eos_token_id
         end = self.tokenizer.sep_token_id if end is None else end
         return () if end is None else (end,)
+
+    @property
+    def empty_target(self) -> list[int]:
+        """The tokens that mark every target with its language, and its end token. Empty without languages."""
+        return self._encode("target", [""])[0] if self._marks_languages else []
 
     def decode(self, tokens: Any) -> str:
         return self.tokenizer.decode(list(tokens), skip_special_tokens=True)

@@ -105,3 +105,23 @@ def test_a_translation_tokenizer_marks_each_side_with_its_language(tmp_path, pre
     data.tokenizer.save_pretrained(tmp_path / "export")
     plain = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")("a", text_target="a")
     assert (plain["input_ids"], plain["labels"]) == (pair.source.tolist(), pair.target.tolist())
+
+
+@pytest.mark.parametrize("family", ["m2m_100", "mbart"])
+def test_prediction_starts_the_decoder_with_the_target_language(tmp_path, family):
+    words = ["<s>", "<pad>", "</s>", "<unk>", "\u2581", "a"]
+    vocabulary = {word: number for number, word in enumerate(words)}
+    # mBART puts the language after the text, and NLLB before it.
+    tokenizer = transformers.NllbTokenizer(vocabulary, [], legacy_behaviour=family == "mbart")
+    tokenizer.add_special_tokens({"extra_special_tokens": ["eng_Latn", "deu_Latn"]})
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    data = pairs(tmp_path, {"bert": str(tmp_path / "tokenizer")}, [("a", "a")], target_language="deu_Latn")
+    ids = {"vocab_size": 200, "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(family, **ids, **BART | {"decoder_start_token_id": 2})
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
+    tokens, german = data.encode_prompt("a"), tokenizer.convert_tokens_to_ids("deu_Latn")
+    option, skipped = ("decoder_start_token_id", 1) if family == "mbart" else ("forced_bos_token_id", 2)
+    plain = model.generate(torch.tensor([tokens]), max_length=skipped + 6, **{option: german})
+    arguments = (tokens, 6, 0.0, 512, data.stop_token_ids)
+    written = Seq2Seq(model).generate(*arguments, empty_target=data.empty_target)
+    assert written == plain[0, skipped:].tolist() != Seq2Seq(model).generate(*arguments)

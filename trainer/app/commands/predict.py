@@ -53,9 +53,9 @@ def _predict_prompt(run: TrainedRun) -> None:
 def _generating(run: TrainedRun) -> Iterator[Callable[[list[int]], list[int]]]:
     """Loads the weights, and yields a function from a prompt's tokens to the tokens that follow."""
     request, strategy = run.settings.predict, run.strategy
-    stop = getattr(run.data, "stop_token_ids", ())
-    # A user's task need not take this argument unless its data has stop tokens.
-    options = {"stop": stop} if stop else {}
+    # A user's task need not take these arguments unless its data has them.
+    attributes = {"stop": "stop_token_ids", "empty_target": "empty_target"}
+    options = {name: value for name, own in attributes.items() if (value := getattr(run.data, own, None))}
     unfinished = 0
     task: Any = run.task
 
