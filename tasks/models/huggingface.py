@@ -2,6 +2,9 @@
 
 import copy
 import difflib
+import json
+import logging
+import shlex
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +17,8 @@ from ..chat_tokens import ChatTokens, add_chat_tokens
 from ..extras import pretrained_source, require
 from ..padding import fit_padding
 from .pretrained import DtypeName, Loading, from_pretrained, named_dtype
+
+log = logging.getLogger(__name__)
 
 _KEY = "model.name_or_path"
 _SEQ2SEQ = "AutoModelForSeq2SeqLM"
@@ -105,7 +110,7 @@ def classifier(
     Returns:
         The model, in training mode. It takes batches that are padded on either side.
     """
-    settings = _with_labels(_config(name_or_path, config), labels)
+    settings = _with_labels(_config(name_or_path, config), labels, pretrained)
     if pad_token_id is not None:
         # A decoder classifies by the last token that is not padding.
         settings.get_text_config().pad_token_id = pad_token_id
@@ -137,7 +142,7 @@ def image_classifier(
 
     The other arguments are as for ``classifier``.
     """
-    settings = _with_labels(_config(name_or_path, config), labels)
+    settings = _with_labels(_config(name_or_path, config), labels, pretrained)
     kind = "AutoModelForImageClassification"
     model = _load(kind, name_or_path, pretrained, settings, dtype, loading, ignore_mismatched_sizes=True)
     if input_shape is not None:
@@ -163,7 +168,15 @@ def seq2seq(
     return model.train()
 
 
-def _with_labels(config: Any, labels: list[str]) -> Any:
+def _with_labels(config: Any, labels: list[str], pretrained: bool) -> Any:
+    own = [str(name).casefold() for _, name in sorted((config.id2label or {}).items())]
+    spellings = {label.casefold(): label for label in labels}
+    if pretrained and sorted(own) == sorted(spellings) and own != list(spellings):
+        override = f"data.labels={json.dumps([spellings[name] for name in own], ensure_ascii=False)}"
+        log.warning(
+            f"{_KEY}: its head has these labels in another order, so it starts with their meanings mixed "
+            f"up. To keep what it has learned, add {shlex.quote(override)}."
+        )
     config.id2label = dict(enumerate(labels))
     config.label2id = {label: index for index, label in enumerate(labels)}
     config.problem_type = "single_label_classification"

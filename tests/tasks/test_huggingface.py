@@ -95,3 +95,13 @@ def test_incomplete_folders_are_refused(pretrained, tmp_path):
     with pytest.raises(ValueError, match=r"^model.name_or_path: .* could not be loaded"):
         causal_lm(str(tmp_path))
     assert causal_lm(str(tmp_path), pretrained=False, config={"n_layer": 1}).config.n_layer == 1
+
+
+def test_a_head_with_the_labels_in_another_order_is_reported(pretrained, tmp_path, caplog):
+    auto = transformers.AutoModelForSequenceClassification
+    auto.from_pretrained(pretrained["bert"], id2label={0: "POS", 1: "NEG"}).save_pretrained(tmp_path)
+    for labels in (["pos", "neg"], ["a", "b"]):
+        classifier(str(tmp_path), labels)
+    assert "another order" not in caplog.text
+    classifier(str(tmp_path), ["neg", "pos"])
+    assert """add 'data.labels=["pos", "neg"]'""" in caplog.text

@@ -110,13 +110,18 @@ def start_logging(rank: int = 0) -> None:
 
 @contextmanager
 def without_load_reports() -> Iterator[None]:
-    """Hides transformers' table of the weights that a model's files lack, or have in excess."""
-    loader = logging.getLogger("transformers.modeling_utils")
-    loader.addFilter(_is_error)
+    """Hides the reports on how a pretrained model's files fit it, for when a checkpoint will be loaded."""
+    loaders = [
+        logging.getLogger(name)
+        for name in ("transformers.modeling_utils", "trainer.tasks.models.huggingface")
+    ]
+    for loader in loaders:
+        loader.addFilter(_is_error)
     try:
         yield
     finally:
-        loader.removeFilter(_is_error)
+        for loader in loaders:
+            loader.removeFilter(_is_error)
 
 
 def program_name() -> str:
