@@ -103,6 +103,8 @@ def _save_model(run: TrainedRun, folder: Path, max_bytes: int) -> None:
         (folder / SINGLE_FILE).unlink(missing_ok=True)
         write_model(_as_transformers_saves(model, state), folder, max_bytes, {"format": "pt"})
     else:
+        # Marian would leave out its table of positions, which loading has made trainable.
+        model._keys_to_ignore_on_save = None
         model.save_pretrained(folder, state_dict=state, max_shard_size=max_bytes)
 
 
