@@ -53,6 +53,13 @@ class Classification(Task):
         self.model, self.labels, self.label_smoothing = model, labels, label_smoothing
         self._options = call_options(model)
 
+    def on_fit_start(self) -> None:
+        # Its rows of zeros and ones would pass for probabilities.
+        if getattr(getattr(self.trainer, "datamodule", None), "multi_label", None) and not self.multi_label:
+            raise ValueError(
+                "data.multi_label: the task takes one label for each input. Set task.multi_label=true."
+            )
+
     def forward(self, inputs: Any) -> Tensor:
         """Returns fp32 logits of shape (batch, classes) for the model's ``inputs``."""
         logits = logits_of(self.model, inputs, self._options).float()

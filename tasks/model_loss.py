@@ -63,6 +63,7 @@ class ModelLoss(Task):
     def _step(self, batch: Any) -> tuple[Tensor, dict[str, Tensor], int]:
         """The loss, the model's other scalars, and the batch's weight."""
         arguments = _arguments(batch)
+        _check_labels(self.model, arguments.get("labels"))
         outputs = _named(self.model(**{**self._options, **arguments}), "loss")
         loss = outputs.pop("loss", None)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -122,6 +123,15 @@ class ModelLoss(Task):
 
 def _can_generate(model: Any) -> bool:
     return callable(getattr(model, "can_generate", None)) and model.can_generate()
+
+
+def _check_labels(model: nn.Module, labels: Any) -> None:
+    kind = getattr(getattr(model, "config", None), "problem_type", None)
+    if kind == "single_label_classification" and isinstance(labels, Tensor) and labels.is_floating_point():
+        raise ValueError(
+            f"task: {type(model).__name__}'s own loss takes one class for each input. Set task=regression, "
+            "or task=classification task.multi_label=true."
+        )
 
 
 def _count(weight: Any, model_name: str) -> int:

@@ -99,3 +99,33 @@ def test_a_new_head_is_reported_once_and_unused_kernels_never(project, pretraine
         assert "LOAD REPORT" not in project.run(*arguments).text
     log = (project.path / "run/train.log").read_text()
     assert log.count("LOAD REPORT") == 1 and "\x1b" not in log
+
+
+def test_the_export_has_a_trained_tensor_that_transformers_would_leave_out(project, pretrained):  # noqa: F811
+    from tests.tasks.test_seq2seq import BART, TOKENS
+
+    base = project.path / "marian"
+    transformers.AutoTokenizer.from_pretrained(pretrained["bert"]).save_pretrained(base)
+    transformers.MarianMTModel(transformers.MarianConfig(**TOKENS, **BART)).save_pretrained(base)
+    project.write("a.csv", "\n".join(["source,target", *(f"{text},{text}" for text in TEXTS)]))
+    model = ["task=seq2seq", "model=hf_seq2seq", "model.name_or_path=marian", "trainer.max_steps=2"]
+    project.run(*model, "data=pairs", "data.path=a.csv", "data.val_fraction=0", "hydra.run.dir=run")
+    project.run("command=export", "run=run")
+    exported = transformers.AutoModelForSeq2SeqLM.from_pretrained(project.path / "run/export")
+    found = {f"model.{name}": value for name, value in exported.state_dict().items()}
+    torch.testing.assert_close(found, dict(project.checkpoint("run")["state_dict"]), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "message"),
+    [
+        (["task=classification", "data.multi_label=true"], 2, "Set task.multi_label=true"),
+        (["task=model_loss", "data.multi_label=true"], 1, "Failed: task: Bert"),
+        (["task=classification", "+data.regression=true"], 1, "Failed: task: the targets"),
+    ],
+)
+def test_a_task_that_does_not_fit_its_data_says_so(project, pretrained, options, code, message):  # noqa: F811
+    project.write("a.csv", "\n".join(["text,label", *(f"{text},{len(text)}" for text in TEXTS)]))
+    data = ["data.path=a.csv", "data.context=32", "data.val_fraction=0", "trainer.max_steps=1"]
+    text = project.run(*classifier(pretrained), *data, *options, code=code).text
+    assert message in text and "Traceback" not in text

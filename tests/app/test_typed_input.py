@@ -123,3 +123,10 @@ def test_values_are_read_by_the_targets_types():
     for key, value in (("name", 1.1), ("name", False), ("count", 1.5), ("rate", "fast"), ("size", "0,5")):
         with pytest.raises(Refused, match=f"data.{key}"):
             build("data", {**section, key: value})
+
+
+@pytest.mark.parametrize(("key", "value"), [("rand_augment", 30), ("rand_augment", 0.5), ("crop", 2)])
+def test_a_switch_that_also_takes_a_number_has_one_message(key, value):
+    section = {"_target_": "trainer.tasks.data.image_folder.ImageFolder", "path": "photos", key: value}
+    with pytest.raises(Refused, match=rf"^data\.{key}={value}: it should be true, false or a"):
+        build("data", section)

@@ -15,6 +15,7 @@ from trainer.app.build.model import build_model, keep_deferred
 from trainer.app.build.optimizer import optimizer_section, scheduler_section
 from trainer.app.config import targets
 from trainer.app.config.schema import Config, Settings
+from trainer.app.launch.outcome import explains_itself
 from trainer.app.run.folder import save_data_facts as save_data_facts
 from trainer.blocks._trainer_arguments import MIXED_PRECISIONS
 from trainer.chain import Refused, Split
@@ -193,7 +194,7 @@ def refuse_if_caused_by_input(error: Exception, data: pl.LightningDataModule) ->
     if isinstance(error, RuntimeError) and "in loading state_dict" in str(error):
         first = " ".join(str(error).splitlines()[1].split())[:300]
         raise Refused(f"The checkpoint does not fit the task as it is now built: {first} Undo that change.")
-    if isinstance(error, in_either(MisconfigurationException, FileNotFoundError)):
+    if isinstance(error, in_either(MisconfigurationException, FileNotFoundError)) or explains_itself(error):
         raise Refused(str(error)) from error
 
 

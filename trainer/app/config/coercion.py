@@ -46,6 +46,8 @@ def coerced(key: str, value: Any, target: Callable[..., Any], parameter: inspect
         wanted = "true or false"
     elif accepted == {int} and is_annotated:
         wanted = "a whole number"
+    elif accepted == {bool, int}:
+        wanted = "true, false or a whole number"
     raise Refused(f"{key}={value!r}: it should be {wanted}.")
 
 

@@ -1,5 +1,6 @@
 """How a job, or one of its ranks, ended. Importing this does not import torch."""
 
+import re
 import time
 import traceback
 from dataclasses import dataclass, field
@@ -65,10 +66,18 @@ class Outcome:
             return cls("interrupted", signal=error.number)
         if isinstance(error, Refused):
             return cls("refused", str(error))
-        if isinstance(error, OutOfMemory):
+        if isinstance(error, OutOfMemory) or explains_itself(error):
             return cls("failed", str(error))
         trace = "".join(traceback.format_exception(error))
         return cls("failed", f"{type(error).__name__}: {error}", trace, cause=_cause_of(error))
+
+
+def explains_itself(error: BaseException) -> bool:
+    """Whether a built-in task, model or data module raised ``error`` about a config key."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_built_in = bool(modules) and modules[-1].startswith("trainer.tasks.")
+    names_a_key = re.match(r"(data|model|task|predict)[.:]", str(error)) is not None
+    return isinstance(error, ValueError) and is_built_in and names_a_key
 
 
 def _cause_of(error: BaseException) -> Cause:
