@@ -167,6 +167,8 @@ MULTI_HOT = [[1, 1, 0], [0, 0, 1], [0, 0, 0], [1, 0, 1]]
         ("a.tsv", ["a;b;", "c", "", "a; c"], {}),
         ("a.tsv", ["a b", "c", "", "a c"], {"label_separator": " "}),
         ("a.tsv", ["['a', 'b']", "['c']", "[]", "['a' 'c']"], {}),
+        ("a.tsv", ["('a', 'b')", "('c',)", "()", "('a', 'c')"], {}),
+        ("a.tsv", ["{'b', 'a'}", "{c}", "set()", "{a,c}"], {}),
         ("a.jsonl", [["a", "b"], "c", [], ["a", "c"]], {}),
         ("a.jsonl", [[0, 1], [2], None, [0, 2]], {}),
         ("a.jsonl", MULTI_HOT, {"labels": ["a", "b", "c"]}),
@@ -176,6 +178,13 @@ MULTI_HOT = [[1, 1, 0], [0, 0, 1], [0, 0, 0], [1, 0, 1]]
 def test_every_way_to_list_labels_gives_the_same_targets(tmp_path, name, cells, options):
     data, targets = read(tmp_path, cells, name, multi_label=True, **options)
     assert targets.tolist() == MULTI_HOT and data.labels in (["a", "b", "c"], ["0", "1", "2"])
+
+
+def test_labels_with_an_unknown_separator_are_reported(tmp_path, caplog):
+    read(tmp_path, ["a, b", "(c)"] * 2, multi_label=True)
+    assert not caplog.text
+    read(tmp_path, ["a b", "c"] * 2, multi_label=True)
+    assert "data.label_separator" in caplog.text
 
 
 def test_labels_in_parquet_lists_and_in_columns_of_their_own(tmp_path):

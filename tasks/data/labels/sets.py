@@ -29,8 +29,8 @@ def flag_of(cell: str) -> bool | None:
 class LabelSets:
     """The labels of each of ``samples``, whose ``labels`` are the cells that list them.
 
-    A cell is a list as JSON, Python or NumPy writes it, labels with a separator between them, or empty. If
-    every cell is a list of zeros and ones, they are multi-hot vectors.
+    A cell is a list as JSON, Python or NumPy writes it, a tuple or a set, labels with a separator between
+    them, or empty. If every cell is a list of zeros and ones, they are multi-hot vectors.
 
     Args:
         samples: The samples of one file or folder.
@@ -66,7 +66,13 @@ class LabelSets:
             return self.vector_names
         if not self.owners:
             raise ValueError(f"{self.uses.key}: no row has a label. Check data.label_column.")
-        return find_names(self.uses, case_sensitive)
+        names = find_names(self.uses, case_sensitive)
+        if len(set(self.owners)) == len(self.owners):
+            log.warning(
+                f"{self.uses.key}: no row has two labels, and the labels are {abbreviate(names, 3)}. "
+                "If a space or another mark stands between labels, set data.label_separator."
+            )
+        return names
 
     def targets(self, names: Sequence[str], case_sensitive: bool) -> list[list[int]]:
         """Returns the sorted indices among ``names`` of each sample's labels."""
@@ -78,7 +84,12 @@ class LabelSets:
 
 def _listed(cell: str) -> list[str] | None:
     """The items of a cell that is written as a list, or None."""
-    if not (cell.startswith("[") and cell.endswith("]")):
+    if cell in ("()", "set()"):
+        return []
+    # A label may itself be in parentheses, so a tuple is known by its quotes.
+    is_tuple = re.fullmatch(r"""\(['"].*['"],?\)""", cell) is not None
+    is_set = re.fullmatch(r"\{[^:]*\}", cell) is not None
+    if not (is_tuple or is_set or (cell.startswith("[") and cell.endswith("]"))):
         return None
     with suppress(ValueError, RecursionError):
         return [str(item) for item in json.loads(cell) if item is not None]
