@@ -41,3 +41,10 @@ def test_a_built_in_model_is_planned_and_exported(project, blocks):
         assert most_kept(tensors["blocks.0.mlp.0.weight"]) == 2
     project.run(*gpt, "init_from=run/export", *runs.STILL, "hydra.run.dir=again")
     assert runs.val_loss(project, "again") == pytest.approx(runs.val_loss(project, "run"), abs=1e-3)
+
+
+def test_a_run_that_ends_before_begin_step_says_so(project):
+    gpt = ["model.layers=1", "model.width=16", "trainer.max_steps=2", "trainer.limit_val_batches=1"]
+    steps = ["strategy.qat.begin_step=2", "strategy.asp.begin_step=1"]
+    text = project.run(*gpt, "+strategy=[qat,asp]", *steps).text
+    assert "has not trained with qat" in text and "has not trained with asp" not in text

@@ -35,7 +35,7 @@ from trainer.app.console import without_load_reports
 from trainer.app.launch.ranks import RankContext
 from trainer.app.launch.topology import Topology, bring_to_every_node
 from trainer.app.run.recorder import Job, Recorder
-from trainer.blocks import Auto
+from trainer.blocks import Asp, Auto, Qat
 from trainer.blocks._trainer_arguments import MIXED_PRECISIONS
 from trainer.chain import Block, Refused
 from trainer.engine.callbacks.progress import Progress
@@ -107,6 +107,7 @@ def _fit(job: Job, settings: Settings, context: RankContext, callbacks: Sequence
         raise
     if not supervisor.started:
         _finish_without_training(trainer, recorder, job)
+    _warn_of_untrained_compression(blocks, trainer.global_step)
     ending = recorder.ending(trainer)
     if trainer.enable_validation and supervisor.validated_step != trainer.global_step:
         # A callback, or a lower limit on resume, has ended the run where it had not validated.
@@ -114,6 +115,16 @@ def _fit(job: Job, settings: Settings, context: RankContext, callbacks: Sequence
         supervisor.logger.flush()
     recorder.write(trainer, **ending)
     supervisor.check_last_validation(trainer)
+
+
+def _warn_of_untrained_compression(blocks: list[Block], step: int) -> None:
+    for block in blocks:
+        if isinstance(block, Asp | Qat) and block.begin_step >= step:
+            log.warning(
+                f"{block.key('begin_step')}={block.begin_step}: the run ended at step {step}, so the model "
+                f"has not trained with {block.name}, which still applies to validation and the export. "
+                "Lower it, or train on."
+            )
 
 
 def _build_throughput(
