@@ -125,8 +125,11 @@ def test_values_are_read_by_the_targets_types():
             build("data", {**section, key: value})
 
 
-@pytest.mark.parametrize(("key", "value"), [("rand_augment", 30), ("rand_augment", 0.5), ("crop", 2)])
-def test_a_switch_that_also_takes_a_number_has_one_message(key, value):
+@pytest.mark.parametrize(
+    ("key", "value", "wanted"),
+    [("rand_augment", 30, "less than 30"), ("crop", 2, "or equal to 1"), ("image_size", 0, "greater than 0")],
+)
+def test_a_key_that_takes_several_types_has_one_message(key, value, wanted):
     section = {"_target_": "trainer.tasks.data.image_folder.ImageFolder", "path": "photos", key: value}
-    with pytest.raises(Refused, match=rf"^data\.{key}={value}: it should be true, false or a"):
+    with pytest.raises(Refused, match=rf"^data\.{key}={value}: (?=.*, or it should).*{wanted}"):
         build("data", section)

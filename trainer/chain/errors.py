@@ -1,12 +1,16 @@
 """The errors that the user is meant to read, and how their messages are put together."""
 
 import difflib
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from pydantic import ValidationError
 
 from trainer.chain.audience import for_reader
+
+# Where a key takes one of several types, pydantic adds the type that it tried to an error's location.
+_UNION_MEMBER = re.compile(r"(constrained-)?(bool|int|float|str)|(list|tuple|dict|literal)\[.*\]")
 
 
 class Refused(ValueError):
@@ -63,8 +67,11 @@ def suggest(word: str, choices: Iterable[str], what: str = "Choices") -> str:
 def explain(error: ValidationError, prefix: str, keys_at: Callable[[tuple], Iterable[str]]) -> Refused:
     """Turns pydantic's errors into messages by config key. ``keys_at`` lists the valid keys at a location."""
     problems: dict[str, str] = {}
+    causes: dict[str, list[str]] = {}
     for finding in error.errors():
         location = finding["loc"]
+        if finding["type"] != "extra_forbidden":
+            location = tuple(part for part in location if not _UNION_MEMBER.fullmatch(str(part)))
         key = ".".join(filter(None, [prefix, *map(str, location)]))
         cause = finding["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
         if finding["type"] == "extra_forbidden":
@@ -75,5 +82,6 @@ def explain(error: ValidationError, prefix: str, keys_at: Callable[[tuple], Iter
         elif not location:
             problems[key] = f"{key}: {cause}." if key else f"{cause}."
         else:
-            problems[key] = f"{key}={finding['input']!r}: {cause}."
+            causes.setdefault(key, []).append(cause)
+            problems[key] = f"{key}={finding['input']!r}: {', or '.join(dict.fromkeys(causes[key]))}."
     return Refused(*problems.values())

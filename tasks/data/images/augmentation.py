@@ -4,26 +4,13 @@ from typing import Annotated, Any
 
 import numpy as np
 import torch
-from pydantic import Field, StrictBool, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import Field, StrictBool
 
 from ...extras import require
 
-
-def _explained(wanted: str) -> WrapValidator:
-    """Gives one message for a union, where pydantic has one for each member."""
-
-    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-        try:
-            return handler(value)
-        except ValidationError:
-            raise ValueError(f"it should be true, false or {wanted}") from None
-
-    return WrapValidator(validate)
-
-
-Crop = Annotated[StrictBool | Annotated[float, Field(gt=0, le=1)], _explained("a share above 0 and up to 1")]
+Crop = StrictBool | Annotated[float, Field(gt=0, le=1)]
 """``data.crop``: the smallest share of an image's area that a crop covers. True is 0.08."""
-Magnitude = Annotated[StrictBool | Annotated[int, Field(ge=0, lt=30)], _explained("a whole number below 30")]
+Magnitude = StrictBool | Annotated[int, Field(ge=0, lt=30)]
 """``data.rand_augment``: RandAugment's magnitude, out of 30. True is 9."""
 
 _SMALLEST_AREA = 0.08
