@@ -95,7 +95,7 @@ def test_a_resume_is_exact_without_the_cache_and_refuses_changed_rows(project, o
     project.assert_same_run("whole", "again")
     write_chats(project, answers | {"q5": "changed"})
     refused = project.run("resume=whole/checkpoints/step-2.ckpt", "hydra.run.dir=changed", code=2)
-    assert "data" in refused.text and "Traceback" not in refused.text
+    assert "data has changed" in refused.text and "Traceback" not in refused.text
 
 
 @pytest.mark.long

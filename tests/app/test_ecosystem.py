@@ -65,7 +65,7 @@ def test_a_failed_trial_does_not_end_the_study(project):
 def test_other_launchers_run_the_jobs(project, launcher, package):
     pytest.importorskip(package)
     command = [*SWEEP, f"hydra/launcher={launcher}", "trainer.devices=2", "task.fail_on_rank=1,null"]
-    options = ["hydra.launcher.n_jobs=2"] * (launcher == "joblib")
+    options = ["hydra.launcher.n_jobs=2"] if launcher == "joblib" else []
     text = project.run_fresh("-m", "trainer", *command, *options, code=1).text
     assert "0    failed" in text and "1    finished" in text
     assert [project.summary(f"sweep/{job}")["status"] for job in (0, 1)] == ["failed", "finished"]

@@ -1,12 +1,11 @@
 """Several nodes: by hand, under torchrun and under SLURM. Each node has a folder of its own as its disk."""
 
-import shutil
 import socket
 
 import psutil
 import pytest
 
-from tests.app.running import TOY, Project
+from tests.app.running import TOY
 from trainer.app.launch.rendezvous import first_host
 
 RUN = [
@@ -15,11 +14,6 @@ RUN = [
     "trainer.max_steps=6",
     "checkpoint.every_n_steps=1",
 ]
-
-
-@pytest.fixture
-def nodes(project):
-    return [project, Project(shutil.copytree(project.path, project.path.with_name("second")))]
 
 
 def free_port():

@@ -4,7 +4,6 @@ import json
 import multiprocessing.util
 import os
 import pty
-import shutil
 import subprocess
 from functools import partial
 from types import SimpleNamespace
@@ -12,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.app.running import TOY, Project, _main
+from tests.app.running import TOY, _main
 from tests.app.test_nodes import RUN, finish, free_port
 from tests.processes import CONTEXT, on_ranks
 from trainer.app.config.schema import ClusterSettings, TrainerSettings
@@ -60,11 +59,6 @@ def tasks_on(*nodes, step=0):
         }
         for rank, node in enumerate(nodes)
     ]
-
-
-@pytest.fixture
-def nodes(project):
-    return [project, Project(shutil.copytree(project.path, project.path.with_name("second")))]
 
 
 @pytest.fixture
@@ -168,9 +162,9 @@ def test_a_node_without_a_gpu_is_named_on_all_nodes(nodes, accelerator, words):
     assert all(words in text for text in finish(started, 2))
 
 
-def note_group_at_exit(folder, seat):
+def note_group_at_exit(folder, context):
     def note():
-        (folder / str(seat.ranks.rank)).write_text(str(torch.distributed.is_initialized()))
+        (folder / str(context.ranks.rank)).write_text(str(torch.distributed.is_initialized()))
 
     multiprocessing.util.Finalize(None, note, exitpriority=0)
 

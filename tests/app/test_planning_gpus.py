@@ -1,6 +1,5 @@
 """What plan and auto say of a GPU run on a machine without one, and of a checkpoint's size."""
 
-import json
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from tests.app.running import TOY
+from tests.app.test_planning import planned
 from tests.blocks.memory import Peak
 from trainer.app.commands.plan import machine
 from trainer.app.commands.plan.auto import Choice, Chooser
@@ -20,11 +20,6 @@ from trainer.chain.distributed.group import Ranks
 
 LENGTH = 256
 MATRIX_BYTES = 2 * 4 * LENGTH * LENGTH * 4
-
-
-def planned(project, *arguments):
-    result = project.run("command=plan", "hydra.run.dir=plan", *arguments)
-    return json.loads((project.path / "plan/plan.json").read_text()), result.text
 
 
 @pytest.mark.long

@@ -131,19 +131,19 @@ def test_a_disk_that_the_ranks_do_not_share_is_refused(tmp_path):
 
 
 def test_without_an_atomic_swap_a_kill_between_the_renames_loses_nothing(runs, tmp_path):
-    shelf, source = CheckpointManager(tmp_path), runs.path / "whole/checkpoints"
-    atomic.copy(source / "step-4.ckpt", shelf.last)
+    manager, source = CheckpointManager(tmp_path), runs.path / "whole/checkpoints"
+    atomic.copy(source / "step-4.ckpt", manager.last)
     rename = Path.rename
 
     def die_at_second(path, target):
-        if target == shelf.last:
+        if target == manager.last:
             raise KeyboardInterrupt
         return rename(path, target)
 
     with mock.patch.object(atomic, "_swap", return_value=False):
         with mock.patch.object(Path, "rename", die_at_second), pytest.raises(KeyboardInterrupt):
-            atomic.copy(source / "step-6.ckpt", shelf.last)
-        assert SafeCheckpointIO().load_checkpoint(shelf.newest_intact())["global_step"] == 4
-        atomic.copy(source / "step-6.ckpt", shelf.last)
+            atomic.copy(source / "step-6.ckpt", manager.last)
+        assert SafeCheckpointIO().load_checkpoint(manager.newest_intact())["global_step"] == 4
+        atomic.copy(source / "step-6.ckpt", manager.last)
     assert os.listdir(tmp_path) == ["last.ckpt"]
-    assert SafeCheckpointIO().load_checkpoint(shelf.last)["global_step"] == 6
+    assert SafeCheckpointIO().load_checkpoint(manager.last)["global_step"] == 6

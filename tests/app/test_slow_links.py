@@ -1,6 +1,7 @@
 """The exchanges under which ranks differ, through the command line."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ def test_localsgd_resumes_exactly_and_exports_what_it_validated(project):
     run = [*TWO, "+strategy=localsgd", "strategy.localsgd.adaptive=true", "scheduler=constant"]
     project.toy("whole", *run, "trainer.max_steps=14")
     project.toy("run", *run, "trainer.max_steps=14", event="3 1 self SIGTERM", code=143)
-    assert "not exact" not in project.run("resume=run").text
+    assert not re.search("not (be )?exact", project.run("resume=run").text)
     project.assert_same_run("whole", "run")
     assert project.summary("run")["exchange_seconds_per_step"] > 0
     assert not any("seconds" in column for column in project.history("run")[0])
@@ -30,7 +31,7 @@ def test_localsgd_resumes_exactly_and_exports_what_it_validated(project):
     assert not torch.equal(first, second)
     exported = load_file(project.path / "short/export/model.safetensors")
     torch.testing.assert_close(exported["last.weight"], (first + second) / 2)
-    assert "not exact" not in project.run("resume=short", "trainer.max_steps=14").text
+    assert not re.search("not (be )?exact", project.run("resume=short", "trainer.max_steps=14").text)
     torch.testing.assert_close(
         *(project.checkpoint(f)["state_dict"] for f in ("short", "whole")), rtol=0, atol=0
     )

@@ -101,7 +101,8 @@ def test_groups_and_schedule_equal_a_plain_loop(project):
 def test_a_group_keeps_its_own_decay_and_rate(project, chain):
     """With all gradients zeroed, only decay moves a weight."""
     zero = ["+strategy.zero._target_=tasks.toy.Zeroing", f"+strategy={chain}", "optimizer.lr=0.1", *PLAIN]
-    zero += ["strategy.dgc.min_numel=100"] * (chain == "[dgc]")
+    if chain == "[dgc]":
+        zero.append("strategy.dgc.min_numel=100")
     groups = "[{match:[layers.0],weight_decay:0},{match:[layers.1],weight_decay:0.5,lr_scale:2}]"
     project.toy("run", *zero, f"param_groups={groups}", "trainer.max_steps=2", "checkpoint.every_n_steps=1")
     before, after = (project.checkpoint("run", f"step-{step}")["state_dict"] for step in (1, 2))

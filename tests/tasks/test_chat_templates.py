@@ -10,6 +10,7 @@ from tasks.chat_tokens import add_chat_tokens
 from tasks.data.chat import Chat
 from tasks.data.chat.conversations import BadConversation, Conversation
 from tasks.data.chat.tokenizer import ChatVocabulary
+from tests.tasks.test_chat import turns
 
 transformers = pytest.importorskip("transformers", reason="needs the huggingface extra")
 
@@ -39,10 +40,6 @@ TEMPLATES = {
     PLAIN.replace("<|end|>", "<turn|>"): "<turn|>",
     EACH + "<|{{ m.role }}|>{{ m.content }}" + PROMPT: "<|user|>",
 }
-
-
-def turns(*texts):
-    return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
 
 
 def counted(vocabulary, messages, tools=None):

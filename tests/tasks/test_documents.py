@@ -14,6 +14,7 @@ from tasks.data.documents.mixture import Mixture
 from tasks.data.documents.sources import Source, source_names
 from tasks.language_model import LanguageModel
 from tasks.models.gpt import GPT
+from tests.tasks.test_text import tokens_of
 
 
 def write(path, texts, column="text"):
@@ -31,12 +32,6 @@ def ready(*arguments, **options):
     data = Documents(*arguments, **{"val_fraction": 0, "context": 16, **options})
     data.setup("fit")
     return data
-
-
-def tokens_of(windows):
-    """The tokens of a split, put together again from its windows."""
-    targets = [token for _, own in windows for token in own.tolist() if token != -100]
-    return [int(windows[0][0][0]), *targets]
 
 
 def documents_of(windows):
