@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytorch_lightning as pl
+import torch
 from torch import nn
 from torch.nn import functional
 
@@ -77,6 +78,19 @@ class Penalized(Attending):
 class PenalizedTask(OwnTask):
     def loss(self, batch):
         return super().loss(batch) + sum(layer.penalty for layer in self.layers)
+
+
+class Observed(Attending):
+    """Keeps a statistic of its split activations in a buffer."""
+
+    def __init__(self, dropout):
+        super().__init__(dropout)
+        self.register_buffer("level", torch.zeros(()))
+
+    def heads(self, x):
+        heads = super().heads(x)
+        self.level.lerp_(heads[0].detach().abs().mean(), 0.5)
+        return heads
 
 
 class MixesTokens(Attending):
@@ -164,6 +178,9 @@ MORE_THAT_STAY_SPLIT = {
     "mistral": decoder("mistral", **_GROUPED, sliding_window=4),
     "qwen2": decoder("qwen2", **_GROUPED),
     "gemma2": decoder("gemma2", **_GROUPED, head_dim=8),
+    "attention probabilities from the layer": decoder(
+        "gpt_neo", attention_types=[[["global", "local"], 1]], window_size=4
+    ),
     "gpt_neox": decoder("gpt_neox", intermediate_size=64),
     "mixtral": decoder("mixtral", **_GROUPED, num_local_experts=4),
     "opt": decoder("opt", ffn_dim=64, word_embed_proj_dim=WIDTH, dropout=0.0),
@@ -173,6 +190,7 @@ MORE_THAT_STAY_SPLIT = {
 GATHERED = {
     "normed across heads": own(NormedAcrossHeads),
     "width from input": own(WidthFromInput),
+    "statistic in a buffer": own(Observed),
     "reads its weight": own(ReadsWeight),
     "penalized": partial(PenalizedTask, layer=Penalized),
 }
@@ -182,6 +200,14 @@ MORE_THAT_ARE_GATHERED = {
         "llama", hidden_size=48, num_attention_heads=6, num_key_value_heads=3, intermediate_size=64
     ),
     "olmo2": decoder("olmo2", **_GROUPED),
+    "keys and values from an earlier layer": decoder(
+        "gemma4_text",
+        **_GROUPED,
+        **dict.fromkeys(("head_dim", "global_head_dim", "hidden_size_per_layer_input"), 8),
+        vocab_size_per_layer_input=VOCABULARY,
+        num_kv_shared_layers=1,
+        layer_types=["full_attention"] * 2,
+    ),
     "mamba": decoder("mamba"),
     "t5": t5,
 }

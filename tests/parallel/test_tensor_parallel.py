@@ -12,7 +12,7 @@ from torch.nn import functional
 from tasks.language_model import LanguageModel
 from tests.engine.kit import notices
 from tests.parallel import odd_models as odd
-from tests.parallel.harness import train
+from tests.parallel.harness import assert_matches, train
 from tests.parallel.models import LENGTH, VOCABULARY, WIDTH, OwnTask, build, gpt, rows
 from tests.parallel.passes import compare_pass, loss_of, started
 from tests.processes import on_ranks
@@ -80,7 +80,14 @@ def with_columns_in_the_wrong_order():
 def masks_of_dropout(block):
     """Returns the loss, and the masks inside the MLP and on the residual stream of the real pass."""
     task, masks = build("own", dropout=0.5), []
-    task.layers[0].dropout.register_forward_hook(lambda _, __, output: masks.append(output == 0))
+
+    # A hook would keep the layer whole.
+    class Noting(nn.Dropout):
+        def forward(self, x):
+            masks.append((output := super().forward(x)) == 0)
+            return output
+
+    task.layers[0].dropout = Noting(0.5)
     with started(block, task):
         return loss_of(task, rows(3).tensors).detach(), masks[-1], masks[-2]
 
@@ -110,6 +117,44 @@ def with_loss(name):
     return seen[-1].gathered is not None
 
 
+class Hooked(OwnTask):
+    """Collects activations from inside a pair for its loss. Only rank 0 watches the other layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.features, self.widths = [], []
+        self.layers[0].wq.register_forward_hook(self.keep)
+        if dist.get_rank() == 0:
+            self.layers[1].down.register_forward_pre_hook(self.watch)
+
+    def keep(self, module, args, output):
+        self.features.append(output)
+
+    def watch(self, module, args):
+        self.widths.append(args[0].size(-1))
+
+    def loss(self, batch):
+        return super().loss(batch) + sum(each.square().mean() for each in self.features)
+
+
+def with_hooks():
+    task = build(Hooked)
+    return compare_pass(SEQUENCE, task) | {"widths": task.widths}
+
+
+class Skipping(OwnTask):
+    def training_step(self, batch, batch_idx):
+        return None if batch_idx == 1 else self.loss(batch)
+
+
+def in_fp64():
+    torch.set_default_dtype(torch.float64)
+    try:
+        return compare_pass(AUTO, build("own"))
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def quick_cases():
     models = {"gpt": gpt, "own": OwnTask, "penalty on weights": Penalized, **odd.STAY_SPLIT, **odd.GATHERED}
     found = {name: compare_pass(AUTO, build(model)) for name, model in models.items()}
@@ -126,6 +171,8 @@ def quick_cases():
         refusal(with_other_batches),
         refusal(compare_pass, AUTO, ReadsEmbedding(build("gpt").model)),
     ]
+    found["hooks"], found["fp64"] = with_hooks(), in_fp64()
+    found["skipping"] = train(Skipping, [AUTO], steps=3)
     found["error"] = error_of_a_failing_step()
     return found
 
@@ -136,7 +183,7 @@ def found():
 
 
 def test_attention_and_mlp_pairs_are_found_and_stay_split(found):
-    for name in ("gpt", "own", "sequence", "penalty on weights", *odd.STAY_SPLIT):
+    for name in ("gpt", "own", "sequence", "penalty on weights", "fp64", *odd.STAY_SPLIT):
         assert found[0][name]["said"] == [], name
         assert found[0][name]["held"] < 0.6, name
     # Two layers with one pair each, which all-reduces once in each direction.
@@ -147,6 +194,15 @@ def test_a_layer_that_a_split_would_change_is_gathered_and_named(found):
     for name in (*odd.GATHERED, "wrong order"):
         assert any("all-gathered" in line and ".*" in line for line in found[0][name]["said"]), name
     assert "has no effect" in found[0]["mixes tokens"]["said"][0]
+
+
+def test_a_hook_inside_a_layer_sees_the_whole_activations_of_real_calls_only(found):
+    assert found[0]["hooks"]["widths"] == [48]
+    assert "has a hook" in found[0]["hooks"]["said"][0]
+
+
+def test_a_step_may_skip_its_batch_as_in_one_process(found):
+    assert_matches(found[0]["skipping"], train(Skipping, steps=3))
 
 
 def test_patterns_split_only_what_they_name(found):
@@ -209,12 +265,15 @@ def only_one_rank_has_work():
     """Every token goes to the first two of four experts."""
     task = build(odd.MORE_THAT_STAY_SPLIT["mixtral"])
 
-    def first_two(_, __, output):
+    router = type(task.model.model.layers[0].mlp.gate)
+    choose = router.forward
+
+    def first_two(self, x):
+        output = choose(self, x)
         return *output[:2], torch.arange(2).expand_as(output[2])
 
-    for layer in task.model.model.layers:
-        layer.mlp.gate.register_forward_hook(first_two)
-    assert compare_pass(AUTO, task)["said"] == []
+    with mock.patch.object(router, "forward", first_two):
+        assert compare_pass(AUTO, task)["said"] == []
 
 
 def families():

@@ -3,7 +3,8 @@
 ``plan`` decides how each weight is split, and ``linear`` recognizes the modules that can be. ``projections``
 and ``regions`` run them, with the help of ``collectives``, ``logits`` and ``state``. ``layouts`` lists the
 ways in which activations may stay split between two projections, and ``check`` finds one that is right,
-by a ``trial`` of each. ``forecast`` counts a ``simulation`` of the same code.
+by a ``trial`` of each. ``hooks`` finds the modules that must run whole for a user's hooks. ``forecast``
+counts a ``simulation`` of the same code.
 """
 
 from collections.abc import Collection, Iterable, Mapping

@@ -179,6 +179,14 @@ class Check:
         )
         return mode
 
+    def tell_of_hook(self, region: Region) -> None:
+        """Says why ``region`` runs whole."""
+        self._tell(
+            region.name,
+            "has a hook on one of its modules. So that the hook sees whole activations, its weights are "
+            "all-gathered for each call, which is exact but splits no work.",
+        )
+
     def _tell(self, name: str, what: str) -> None:
         """Says it once for all the layers."""
         message = f"tensor_parallel: {_generic(name)} {what}"

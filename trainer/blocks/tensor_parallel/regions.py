@@ -56,7 +56,7 @@ class Region:
     """
 
     # See PassState.
-    __slots__ = ("choose", "latest", "modes", "module", "name", "pairs", "state")
+    __slots__ = ("choose", "is_hooked", "latest", "modes", "module", "name", "pairs", "state")
 
     def __init__(
         self,
@@ -70,12 +70,16 @@ class Region:
         self.modes: dict[frozenset[Keys], Mode] = {}
         """By the kind of call."""
         self.latest = Mode()
+        self.is_hooked = False
+        """Whether a user's hook sees values inside the module."""
 
     def call(self, forward: Callable[..., Any], arguments: Arguments) -> Any:
         """Calls the module's own ``forward`` on split weights, after checking that if it is new."""
         state = self.state
         if state.tokens:
             return self._on_all_tokens(forward, arguments, state.tokens)
+        if self.is_hooked:
+            return self.run(Mode(gathers_weights=True), forward, arguments)
         kind = kind_of(arguments)
         if kind not in self.modes and (mode := self.choose(self, forward, arguments)):
             self.latest = mode

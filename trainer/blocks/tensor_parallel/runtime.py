@@ -17,6 +17,7 @@ from trainer.blocks._common.wrapping import ForwardWrapper
 from trainer.blocks.tensor_parallel import TensorParallel
 from trainer.blocks.tensor_parallel.check import MIXED_TENSORS, Check
 from trainer.blocks.tensor_parallel.collectives import TensorGroup
+from trainer.blocks.tensor_parallel.hooks import HookWatch
 from trainer.blocks.tensor_parallel.logits import gathered_logits
 from trainer.blocks.tensor_parallel.pairs import COLUMNS, ROWS
 from trainer.blocks.tensor_parallel.plan import SplitPlan, make_plan
@@ -100,8 +101,12 @@ class TensorParallelRuntime(Runtime):
         state = PassState(
             group, torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
         )
-        for wrapper in wrap(site.module, plan, state, Check(self.settings, plan, device, site.say)):
+        self.check = Check(self.settings, plan, device, site.say)
+        wrappers = wrap(site.module, plan, state, self.check)
+        for wrapper in wrappers:
             self.undo.callback(wrapper.remove)
+        self.hooks = HookWatch((w.region for w in wrappers if isinstance(w, RegionWrapper)), group.ranks)
+        self.hooks.update()
         dims = {getattr(*slot): dim for slot, (dim, _) in state.splits.items()}
         self.has_uneven_shards = any(length % group.size for _, length in state.splits.values())
         for weight in site.weights.values():
@@ -177,6 +182,9 @@ class TensorParallelRuntime(Runtime):
 
     def around_step(self, run: Callable[[], Any]) -> Any:
         self.has_run = True
+        if self.split:
+            for region in self.hooks.update():
+                self.check.tell_of_hook(region)
         try:
             with plain_scalars(self.meshes):
                 # What a step returns may be read later, and on one rank only.

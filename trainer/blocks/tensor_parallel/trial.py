@@ -6,6 +6,7 @@ Random weights need no loaded model, and hide no fault as a zero in a real weigh
 import contextvars
 import copy
 import math
+from collections import UserDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -22,7 +23,7 @@ from trainer.blocks.tensor_parallel.regions import Arguments, Mode, Region, hidd
 from trainer.blocks.tensor_parallel.state import Change, Slot, changed, slots_of
 from trainer.chain import randomness
 from trainer.chain.distributed import dtensor
-from trainer.chain.trees import Keys
+from trainer.chain.trees import Keys, flatten
 
 # Relative to a tensor's root mean square. Gradients jump where rounding flips a ReLU.
 _RESULT_TOLERANCE, _GRADIENT_TOLERANCE = 2e-3, 5e-2
@@ -84,7 +85,7 @@ class Trial:
         """
         mode = replace(mode, summed_weights=(), summed_inputs=())
         with self._call(mode) as (results, leaves):
-            dropped = [keys for keys, result in results.items() if self._is_own_attention(keys, result)]
+            dropped = [keys for keys in self.results if self._is_own_attention(keys, results.get(keys))]
             results = {keys: result for keys, result in results.items() if keys not in dropped}
             expected = self.results.keys() - {*dropped, *mode.dropped_outputs}
             equal = (_is_close(results[keys], self.results[keys], _RESULT_TOLERANCE) for keys in expected)
@@ -128,16 +129,18 @@ class Trial:
         equal = all(_is_close(*both, _RESULT_TOLERANCE) for both in zip(floats, means, strict=True))
         self._require(equal, "gives each rank another result under dropout")
 
-    def _is_own_attention(self, keys: Keys, result: Tensor) -> bool:
-        """transformers' attention modules return their probabilities, which are used only on request."""
-        whole = self.results.get(keys)
+    def _is_own_attention(self, keys: Keys, result: Tensor | None) -> bool:
+        """transformers' attention modules return their probabilities, which are used only on request.
+
+        Some layers pass them on, and so have no ``result`` once their attention module has dropped it.
+        """
+        whole = self.results[keys]
         return (
             type(self.region.module).__module__.startswith("transformers")
             and not self.arguments[1].get("output_attentions")
             and not getattr(getattr(self.region.module, "config", None), "output_attentions", False)
-            and whole is not None
             and whole.ndim == 4
-            and whole.shape != result.shape
+            and (result is None or whole.shape != result.shape)
             and bool(whole.min() >= 0 and 0 < whole.sum(-1).max() < 1.001)
         )
 
@@ -149,7 +152,7 @@ class Trial:
             raise Mismatch(otherwise)
 
     def _random(self, shape: torch.Size) -> Tensor:
-        return torch.randn(shape, generator=self.generator, device=self.device)
+        return torch.randn(shape, generator=self.generator, dtype=torch.float32, device=self.device)
 
     def _random_weight(self, shape: torch.Size) -> Tensor:
         values = self._random(shape)
@@ -177,7 +180,8 @@ class Trial:
     ) -> Iterator[tuple[dict[Keys, Tensor], dict[Any, Tensor]]]:
         """Runs the module, whole if ``mode`` is None. Gives its results, and the tensors that have gradients.
 
-        Tensors that it stores in attributes count as results, because a task may use them in its loss.
+        What it stores in attributes, buffers and arguments counts as a result, because the task or a later
+        layer may use it.
         """
         made: dict[int, Tensor] = {}
         for slot, whole in self.weights.items():
@@ -200,6 +204,7 @@ class Trial:
         arguments = rebuild(self.arguments, Tensor, copy_input, [])
         leaves: dict[Any, Tensor] = dict(weights)
         leaves |= {keys: made[id(t)] for keys, t in tensors_in(arguments).items() if t.is_floating_point()}
+        given = _tensors_in_tables(arguments)
         with ExitStack() as stack:
             stored = stack.enter_context(_sandbox(self.region.module, self.device))
             stack.enter_context(changed((*slot, weight) for slot, weight in weights.items()))
@@ -208,7 +213,14 @@ class Trial:
                     output = self.forward(*arguments[0], **arguments[1])
                 else:
                     output = self.region.run(mode, self.forward, arguments)
-            yield tensors_in(output) | stored(), leaves
+            added = {keys: t for keys, t in _tensors_in_tables(arguments).items() if t is not given.get(keys)}
+            yield tensors_in(output) | stored() | added, leaves
+
+
+def _tensors_in_tables(arguments: Arguments) -> dict[Keys, Tensor]:
+    """Also looks into a ``UserDict``, in which transformers hands keys and values to later layers."""
+    leaves = flatten(arguments).items()
+    return tensors_in({"arguments": {k: v.data if isinstance(v, UserDict) else v for k, v in leaves}})
 
 
 def _rms(tensor: Tensor) -> float:
@@ -243,7 +255,7 @@ class _NoDropout(TorchFunctionMode):
 def _sandbox(root: nn.Module, device: torch.device) -> Iterator[Callable[[], dict[Keys, Tensor]]]:
     """Inside, ``root`` trains on copies of its attributes and buffers, with fixed random numbers.
 
-    It gives a function that returns the tensors that have been stored in attributes since.
+    It gives a function that returns the tensors that have been written to attributes and buffers since.
     """
     saved = {module: dict(vars(module)) for module in root.modules()}
     # The check of an inner module may run inside that of its layer.
@@ -251,9 +263,11 @@ def _sandbox(root: nn.Module, device: torch.device) -> Iterator[Callable[[], dic
 
     def attributes() -> dict[Keys, Tensor]:
         own = [{k: v for k, v in vars(module).items() if k not in _MODULE_ATTRIBUTES} for module in saved]
-        return tensors_in({"attributes": own})
+        return tensors_in({"attributes": own, "buffers": [module._buffers for module in saved]})
 
-    before = {id(tensor) for tensor in attributes().values()}
+    def written() -> dict[Keys, Tensor]:
+        return {keys: t for keys, t in attributes().items() if versions.get(t, -1) != _version_of(t)}
+
     try:
         for module, original in saved.items():
             own = vars(module)
@@ -267,13 +281,18 @@ def _sandbox(root: nn.Module, device: torch.device) -> Iterator[Callable[[], dic
                     own["forward"] = wrapper.inner
                 wrapper.bypassed = wrapper.is_discontinuous
         randomness.reseed(0, device=device)
-        yield lambda: {keys: t for keys, t in attributes().items() if id(t) not in before and t.requires_grad}
+        versions = {tensor: _version_of(tensor) for tensor in attributes().values()}
+        yield written
     finally:
         for module, original in saved.items():
             vars(module).clear()
             vars(module).update(original)
         for wrapper, was_bypassed in bypassed.items():
             wrapper.bypassed = was_bypassed
+
+
+def _version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def _fp32_copy(buffer: Tensor | None, device: torch.device) -> Tensor | None:

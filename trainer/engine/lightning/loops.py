@@ -37,7 +37,9 @@ class Optimization(_AutomaticOptimization):
 
     def _training_step(self, kwargs: Any) -> ClosureResult:
         trainer = self.trainer
-        if not loop_strategy(trainer).chain.lets_ranks_skip:
+        chain = loop_strategy(trainer).chain
+        # The ranks that split one replica skip the same batches.
+        if not chain.lets_ranks_skip and chain.site.ranks.size > 1:
             return super()._training_step(kwargs)
         # The same as Lightning's method, which also refuses None because DDP would hang.
         output = call._call_strategy_hook(trainer, "training_step", *kwargs.values())
