@@ -23,7 +23,7 @@ from trainer.engine.distributed.buffers import BufferSync, ignored_by_ddp
 from trainer.engine.distributed.process_strategy import ProcessStrategy
 from trainer.engine.dry_run import quiet_forward
 from trainer.engine.lightning import internals
-from trainer.engine.micro_batches.passes import MicroBatches, announce_gradient_hooks
+from trainer.engine.micro_batches.passes import MicroBatches, check_hooks
 from trainer.engine.precision import ChainPrecision
 from trainer.engine.reevaluation import BatchReplay
 from trainer.engine.resume.callback_state import in_batch_norm_epoch
@@ -67,7 +67,7 @@ class Stepper:
         self._reported: _Totals | None = None
         self._held_gradients: dict[Tensor, Tensor] = {}
         if chain.scheduler is not None:
-            announce_gradient_hooks(self.module, chain)
+            check_hooks(self.module, chain)
 
         in_ddp, ignored = isinstance(strategy.model, DistributedDataParallel), ignored_by_ddp(self.module)
         params = [

@@ -33,10 +33,10 @@ Record = dict[str, list[Tensor]]
 _SEED = 0
 
 
-def check_cuts(settings: Pipeline, layers: Layers, sample: SampleStep) -> None:
+def check_cuts(settings: Pipeline, layers: Layers, sample: SampleStep, fewest_rows: int) -> None:
     """Compares this stage's layers in a pass of the whole model, and in one that skips the earlier layers."""
     site, runs = layers.site, layers.cuts.runs
-    rows, count = cuts.micro_batch_rows(settings, site.module, sample.batch)
+    rows, count = cuts.micro_batch_rows(settings, site.module, sample.batch, fewest_rows)
     ranges = micro_batches.row_ranges(rows, count)
     messages: dict[int, list[Tensor]] = {0: []}
 
@@ -145,6 +145,21 @@ class Check:
             schedule.run(1, passes.forward, passes.backward)
             links.wait()
         _refuse_together(layers, _differences(self.settings, layers, split, self.whole))
+
+
+def announce_state(settings: Pipeline, layers: Layers, passes: Any, micro_batch: Callable[[], Any]) -> None:
+    """Says so if the loss depends on what earlier calls of the step have left in the module."""
+    with passes.leaving_no_trace():
+        outputs = [run_step(layers, None, _SEED, lambda: passes.forward(micro_batch())) for _ in range(2)]
+    losses = [loss_of(output) for output in outputs if output is not None]
+    differs = len(losses) == 2 and not is_close(losses[0], losses[1], in_16_bits=False)
+    if layers.site.world.all_reduce_numbers([differs], "max")[0]:
+        layers.site.say(
+            "pipeline: training_step changes something that its loss depends on, such as a counter, a "
+            "running mean or a spectral norm's vectors. That happens for each micro-batch, so results differ "
+            "from the unsplit run's. Count with self.global_step, make the change in on_train_batch_end, or "
+            f"set {settings.key('micro_batches')}=1."
+        )
 
 
 def _add_loss(record: Record, output: Any) -> None:

@@ -95,13 +95,55 @@ def batch_norms(module: nn.Module) -> list[str]:
     return [name for name, part in module.named_modules() if isinstance(part, BATCH_NORMS) and part.training]
 
 
-def micro_batch_rows(settings: Pipeline, module: nn.Module, batch: object) -> tuple[int, int]:
-    """Returns the rows of ``batch``, and how many micro-batches it could be cut into."""
+def micro_batch_rows(
+    settings: Pipeline, module: nn.Module, batch: object, fewest: int = 1
+) -> tuple[int, int]:
+    """Returns the rows of ``batch``, and into how many micro-batches of ``fewest`` or more it can be cut."""
     if settings.micro_batches == 1:
         return 1, 1
     rows = micro_batches.count_rows(batch, settings.key("micro_batches"))
     # Batch norm cannot normalize a single row.
-    return rows, settings.micro_batch_count(rows, 2 if batch_norms(module) else 1)
+    return rows, settings.micro_batch_count(rows, 2 if batch_norms(module) else fewest)
+
+
+def fewest_rows(
+    settings: Pipeline,
+    module: nn.Module,
+    layers: Mapping[str, nn.Module],
+    sample: SampleStep,
+    device: torch.device,
+) -> int:
+    """Returns 1, or 2 if the step gives no loss for a single row, as is common after ``squeeze()``.
+
+    Raises:
+        Refused: If it gives one only for the whole batch.
+    """
+    rows, count = micro_batch_rows(settings, module, sample.batch)
+    if rows == 1:
+        return 1
+
+    def failure(length: int) -> str | None:
+        try:
+            with one_layer_at_a_time(module, layers, private_weights(module, layers), device):
+                output = sample.forward(micro_batches.take(sample.batch, range(length), rows))
+        except (Refused, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            return f"fails with {error!r}"
+        return "returns None" if output is None else None
+
+    for length in (1, 2):
+        if (cause := failure(length)) is None:
+            return length
+    # A step may also fail because training has not begun, or skip these particular rows.
+    usual = max(2, rows // count)
+    if (usual > 2 and failure(usual) is None) or failure(rows) is not None:
+        return 1
+    raise Refused(
+        "pipeline cuts a batch along the first dimension of its tensors. training_step works on the whole "
+        f"batch, but on 2 rows it {cause}. Have it take the number of rows from the batch, and give each "
+        f"tensor one row for each sample, or set {settings.key('micro_batches')}=1."
+    )
 
 
 def saved_cuts(settings: Pipeline, site: Site, layers: Mapping[str, nn.Module]) -> Cuts | None:
@@ -113,11 +155,11 @@ def saved_cuts(settings: Pipeline, site: Site, layers: Mapping[str, nn.Module]) 
 
 
 def measure_ahead(
-    settings: Pipeline, site: Site, layers: Mapping[str, nn.Module], sample: SampleStep
+    settings: Pipeline, site: Site, layers: Mapping[str, nn.Module], sample: SampleStep, fewest: int
 ) -> Survey | None:
     """Does ``measure`` before training has begun, or says why that is not possible."""
     try:
-        return measure(settings, site.module, layers, sample, site.device)
+        return measure(settings, site.module, layers, sample, site.device, fewest)
     except Refused:
         raise
     except Exception as error:
@@ -134,9 +176,10 @@ def measure(
     layers: Mapping[str, nn.Module],
     sample: SampleStep,
     device: torch.device,
+    fewest: int = 1,
 ) -> Survey:
     """Surveys the unsplit model on one micro-batch, with one layer at a time on the device."""
-    rows, count = micro_batch_rows(settings, module, sample.batch)
+    rows, count = micro_batch_rows(settings, module, sample.batch, fewest)
     batch = micro_batches.take(sample.batch, micro_batches.row_ranges(rows, count)[0], rows)
     private = private_weights(module, layers)
     surveyor = Surveyor(module, layers, private)

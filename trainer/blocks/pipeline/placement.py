@@ -1,5 +1,8 @@
 """Frees the weights of other stages' layers, and keeps equal what every stage holds."""
 
+import inspect
+import traceback
+import warnings
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -10,6 +13,11 @@ from trainer.chain.checksums import checksums
 from trainer.chain.distributed import dtensor, stages
 
 _ROUNDING = 1e-4
+_UPDATES_WATCHED = 3
+PLACEHOLDERS = (
+    "Under pipeline, the weights of other stages' layers are meta tensors, which have no values. For all of "
+    "them, use trainer.save_checkpoint, or read the module after the fit."
+)
 
 
 class Placement:
@@ -36,6 +44,14 @@ class Placement:
                 self._free(param)
         self._replace(self.placeholders)
         site.layout.staged.update(owners)
+        others = set(self.placeholders.values())
+        self.hooks = [
+            owner.register_state_dict_pre_hook(_warn_of_placeholders)
+            for owner in site.module.modules()
+            if not others.isdisjoint(owner.parameters(recurse=False))
+        ]
+        self.frozen: list[dict[str, int]] = []
+        """For each of the first updates, the checksums of this stage's frozen weights."""
 
     @torch.no_grad()
     def _broadcast(self, tensor: Tensor, source: int) -> None:
@@ -86,8 +102,27 @@ class Placement:
                 "model's. Use the clip block instead."
             )
 
+    def refuse_changed_frozen_weights(self) -> None:
+        """Refuses a hook that updates a teacher, because ``add_`` silently ignores a meta tensor."""
+        if len(self.frozen) == _UPDATES_WATCHED:
+            return
+        own = {name: self.site.weights[name] for name, at in self.owners.items() if at == self.ranks.rank}
+        frozen = {name: dtensor.local(weight) for name, weight in own.items() if not weight.requires_grad}
+        now = dict(zip(frozen, checksums(list(frozen.values())).tolist(), strict=True))
+        before = self.frozen[-1] if self.frozen else {}
+        self.frozen.append(now)
+        changed = [name for name, value in now.items() if before.get(name, value) != value]
+        if names := [name for of_rank in self.site.world.all_gather_object(changed) for name in of_rank]:
+            raise Refused(
+                f"A hook changes the frozen weight {names[0]}, as for a teacher that averages the student. "
+                "Under pipeline it has the values of its own stage's layers only. For an average to validate "
+                "and export, use the ema block, and for a teacher, sharding or tensor_parallel."
+            )
+
     def restore(self, fetch: bool) -> None:
         """Puts the original parameters back. With ``fetch``, all ranks call this for the trained values."""
+        for hook in self.hooks:
+            hook.remove()
         self._replace({placeholder: original for original, placeholder in self.placeholders.items()})
         for original, placeholder in self.placeholders.items():
             original.requires_grad_(placeholder.requires_grad)
@@ -95,6 +130,15 @@ class Placement:
             if owner != self.ranks.rank:
                 _allocate(self.originals[name], self.local_shapes[name])
             self._broadcast(dtensor.local(self.originals[name]), owner)
+
+
+def _warn_of_placeholders(*_: object) -> None:
+    """torch saves meta tensors without complaint, so a task's own file would lack weights unnoticed."""
+    frames = traceback.walk_stack(inspect.currentframe().f_back)  # type: ignore[union-attr]
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames)
+    callers = (package for package in packages if package not in ("torch", "transformers", "peft"))
+    if next(callers, None) not in ("trainer", "pytorch_lightning", "lightning"):
+        warnings.warn(f"This state_dict() is incomplete. {PLACEHOLDERS}", stacklevel=1)
 
 
 def _allocate(param: Tensor, shape: Sequence[int]) -> None:

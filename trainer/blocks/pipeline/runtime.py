@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 
 from trainer.blocks._common.tensors import refuse_lazy
 from trainer.blocks.pipeline import Pipeline, cuts, micro_batches
-from trainer.blocks.pipeline.check import Check, check_cuts
+from trainer.blocks.pipeline.check import Check, announce_state, check_cuts
 from trainer.blocks.pipeline.layers import EndOfStage, Layers
 from trainer.blocks.pipeline.links import Links, header_length
 from trainer.blocks.pipeline.passes import BatchPasses
-from trainer.blocks.pipeline.placement import Placement, SharedBuffers
+from trainer.blocks.pipeline.placement import PLACEHOLDERS, Placement, SharedBuffers
 from trainer.blocks.pipeline.schedule import Schedule
 from trainer.blocks.pipeline.weighing import Reduction, count_targets, find_reduction
 from trainer.chain import Refused, Site, Step, deferred, randomness
@@ -38,7 +38,12 @@ class Stage(Scheduler):
         self.found = list(found)
         saved = cuts.saved_cuts(settings, site, found)
         sample = site.sample_step() if saved is None else None
-        survey = None if sample is None else cuts.measure_ahead(settings, site, found, sample)
+        self.fewest_rows: int = site.saved_states().get(settings.name, {}).get("fewest_rows", 1)
+        survey = None
+        if sample is not None:
+            fewest = cuts.fewest_rows(settings, site.module, found, sample, site.device)
+            self.fewest_rows = site.world.broadcast_object(fewest)
+            survey = cuts.measure_ahead(settings, site, found, sample, self.fewest_rows)
         self.cuts = saved or site.world.broadcast_object(cuts.cuts_from(settings, site.module, found, survey))
         with ExitStack() as undo:
             self.layers = Layers(site, found, self.cuts)
@@ -48,7 +53,7 @@ class Stage(Scheduler):
             torch.backends.mha.set_fastpath_enabled(False)
             if sample is not None and survey is not None:
                 self.layers.survey = replace(survey, generators=[])
-                check_cuts(settings, self.layers, sample)
+                check_cuts(settings, self.layers, sample, self.fewest_rows)
             self.undo = undo.pop_all()
         private = cuts.private_weights(site.module, self.layers.modules)
         stage_of = {name: self.cuts.stage_of(at, settings.stages) for at, name in enumerate(self.cuts.layers)}
@@ -81,7 +86,7 @@ class Stage(Scheduler):
         return output if current is None or current.outgoing is None else current.outgoing
 
     def run_batch(self, batch: Any, passes: Passes) -> None:
-        rows, count = cuts.micro_batch_rows(self.settings, self.site.module, batch)
+        rows, count = cuts.micro_batch_rows(self.settings, self.site.module, batch, self.fewest_rows)
         count = int(passes.partners.all_reduce_numbers([count], "min")[0])
         ranges = micro_batches.row_ranges(rows, count)
 
@@ -98,7 +103,11 @@ class Stage(Scheduler):
         if self.schedule is None:
             return
         if self.reduction is None and self.settings.micro_batches != 1:
-            self.reduction = find_reduction(self.settings, self.layers, dry_forward, ranges, passes.weight_of)
+            self.reduction = find_reduction(
+                self.settings, self.layers, dry_forward, ranges, self.fewest_rows, passes.weight_of
+            )
+            if self.reduction is not None:
+                announce_state(self.settings, self.layers, passes, lambda: rows_of(ranges[0]))
         factors = [1.0]
         if self.ranks.rank == self.ranks.size - 1 and count > 1:
             factors = (self.reduction or Reduction.ROWS).factors(
@@ -161,6 +170,7 @@ class Stage(Scheduler):
 
     def exchange(self, step: Step) -> None:
         self.placement.refuse_unequal_gradients(step.params)
+        self.placement.refuse_changed_frozen_weights()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -185,6 +195,7 @@ class Stage(Scheduler):
             "layers": self.cuts.layers,
             "bounds": self.cuts.bounds,
             "reduction": reduction,
+            "fewest_rows": self.fewest_rows,
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -193,6 +204,8 @@ class Stage(Scheduler):
     def close(self) -> None:
         self.undo.close()
         error = sys.exception()
+        if error is not None and error is not self.earlier_error and "meta" in str(error).lower().split():
+            error.add_note(PLACEHOLDERS)
         # After a failure the other stages may be gone, and a broadcast would wait for them.
         failed = error is not self.earlier_error and (self.in_step or not isinstance(error, Refused))
         self.placement.restore(fetch=not failed and not deferred.applies_to(self.site.module))

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from trainer.blocks.pipeline.flops import FlopCounter
 from trainer.blocks.pipeline.means import Mean, averages_values, caller, counted_by
 from trainer.blocks.pipeline.values import Call, Template, tensors_in
-from trainer.chain import randomness
+from trainer.chain import Refused, randomness
 from trainer.chain.trees import Keys
 
 # What writing one value costs, in FLOPs. It stands for the operations that memory bandwidth limits.
@@ -214,6 +214,11 @@ class Surveyor(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func is torch.autograd.grad and any(each in self._origins for each in tensors_in(args).values()):
+            raise Refused(
+                "training_step takes a gradient through the layers, as for a gradient penalty, but pipeline "
+                "carries only that of the loss between stages. Use sharding or tensor_parallel instead."
+            )
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
         outputs = [args[0]] if name == "__setitem__" else list(tensors_in(result).values())
@@ -279,6 +284,11 @@ class Surveyor(TorchFunctionMode):
             return False
         if (origin := self._origins.get(tensor)) is None:
             return False
+        if origin.inside and self._running is None:
+            # In validation every stage runs the whole step, and only the layer's own would have this value.
+            survey.problems.append(
+                f"pipeline cannot split the model: {self._reason(origin)}, or remove pipeline."
+            )
         for cut in range(origin.position + 1, here + 1):
             if cut not in origin.arguments_of:
                 survey.blocked.setdefault(cut, self._reason(origin))

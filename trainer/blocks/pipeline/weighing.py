@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from enum import Enum
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,12 +15,15 @@ from torch.overrides import TorchFunctionMode
 from trainer.blocks.pipeline import Pipeline, means
 from trainer.blocks.pipeline.cuts import BATCH_NORMS
 from trainer.blocks.pipeline.layers import Layers, StagePass
+from trainer.blocks.pipeline.micro_batches import row_ranges
 from trainer.blocks.pipeline.passes import run_step
 from trainer.blocks.pipeline.values import is_close
 from trainer.chain import Refused
 from trainer.chain.accumulation import loss_of
 
 _RETURN_A_WEIGHT = 'return {"loss": loss, "weight": tokens} from training_step'
+# Two micro-batches that are each larger than a part hold at least this many.
+_SMALL_PARTS = 3
 
 
 class Reduction(Enum):
@@ -42,6 +46,7 @@ def find_reduction(
     layers: Layers,
     forward: Callable[[range], Any],
     ranges: Sequence[range],
+    fewest_rows: int,
     weight_of: Callable[[Any], float | None],
 ) -> Reduction | None:
     """Returns how two micro-batches' losses give the loss of their rows together. All ranks call this.
@@ -51,6 +56,7 @@ def find_reduction(
         layers: The wrapped layers.
         forward: Runs the step, without side effects, on a range of the batch's rows.
         ranges: The rows of each micro-batch.
+        fewest_rows: The fewest that the step works on.
         weight_of: Gives the weight in a step's output, if it has one.
 
     Returns:
@@ -76,11 +82,10 @@ def find_reduction(
 
     def joined(reduction: Reduction) -> float:
         factors = reduction.factors([len(rows) for rows in pair], lambda: sizes[0][:2])
-        return math.fsum(factor * part for factor, part in zip(factors, parts, strict=True) if factor)
+        return _joined(factors, parts)
 
     def fits(reduction: Reduction) -> bool:
-        both_ways = torch.tensor([joined(reduction), whole], dtype=torch.float64)
-        return is_close(both_ways[0], both_ways[1], layers.survey.in_16_bits)
+        return _are_close(layers, joined(reduction), whole)
 
     # A step that draws random numbers, such as noise, gives other losses on other rows anyway.
     is_comparable = math.isfinite(whole) and whole == again
@@ -93,6 +98,11 @@ def find_reduction(
         fitting = _possible(layers.survey.means, sizes)
     else:
         fitting = sorted((Reduction.ROWS, Reduction.SUM), key=lambda each: abs(joined(each) - whole))
+    # A layer's own number, such as a router's loss, is taken as it is for each micro-batch.
+    has_scalars = any(slot.is_scalar for each in layers.survey.outputs.values() for slot in each.slots)
+    if world.all_reduce_numbers([len(pair[1])], "min")[0] > fewest_rows and not has_scalars:
+        adding_up = _adding_up_by_row(layers, forward, fewest_rows, weight_of)
+        fitting = [each for each in fitting if each in adding_up or not is_comparable]
     everywhere = world.all_gather_object(fitting)
     common = [each for each in everywhere[0] if all(each in of_rank for of_rank in everywhere)]
     whole_batches = f"set {settings.key('micro_batches')}=1"
@@ -100,8 +110,8 @@ def find_reduction(
         raise Refused(
             "pipeline: the losses of micro-batches do not add up to the loss of their rows together, so the "
             f"gradient would be wrong. If the loss is a mean over tokens, {_RETURN_A_WEIGHT}. If it compares "
-            "rows with each other, has terms that are means over different counts, or the batch's first "
-            f"dimension is not its samples, {whole_batches}."
+            "rows with each other, is a function of a mean, such as its root, has terms that are means over "
+            f"different counts, or the batch's first dimension is not its samples, {whole_batches}."
         )
     if not is_comparable and not has_weights:
         layers.site.say(
@@ -110,6 +120,44 @@ def find_reduction(
             f"compares rows is, {whole_batches}."
         )
     return common[0]
+
+
+def _adding_up_by_row(
+    layers: Layers, forward: Callable[[range], Any], length: int, weight_of: Callable[[Any], float | None]
+) -> list[Reduction]:
+    """Returns the reductions that hold for the batch's first few parts of ``length`` rows.
+
+    Large micro-batches have nearly equal means, and then any function of those seems to add up too.
+    """
+    parts = row_ranges(_SMALL_PARTS * length, _SMALL_PARTS)
+    with _deterministic(layers):
+        outputs = [
+            run_step(layers, None, 0, partial(forward, rows)) for rows in (*parts, range(parts[-1].stop))
+        ]
+    *losses, whole = (math.nan if output is None else float(loss_of(output)) for output in outputs)
+    weights = [weight for output in outputs[:-1] if (weight := weight_of(output)) is not None]
+    has_weights = len(weights) == len(parts)
+    counts = (
+        weights if has_weights else next(iter(_sizes_by_mean(layers, forward, parts)), [length] * len(parts))
+    )
+
+    def holds(reduction: Reduction) -> bool:
+        factors = (Reduction.TARGETS if has_weights else reduction).factors(
+            [length] * len(parts), lambda: counts
+        )
+        joined = _joined(factors, losses)
+        return not math.isfinite(joined + whole) or _are_close(layers, joined, whole)
+
+    return list(filter(holds, Reduction))
+
+
+def _joined(factors: Sequence[float], losses: Sequence[float]) -> float:
+    return sum(factor * loss for factor, loss in zip(factors, losses, strict=False) if factor)
+
+
+def _are_close(layers: Layers, joined: float, whole: float) -> bool:
+    both_ways = torch.tensor([joined, whole], dtype=torch.float64)
+    return is_close(both_ways[0], both_ways[1], layers.survey.in_16_bits)
 
 
 def _sizes_by_mean(

@@ -3,17 +3,20 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.callbacks import StochasticWeightAveraging, WeightAveraging
 from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor
 from torchmetrics import Metric
 
-from trainer.chain import Split
+from trainer.chain import Refused, Split
 from trainer.chain.accumulation import loss_of
 from trainer.chain.chain import Chain
 from trainer.chain.distributed import stages
@@ -86,8 +89,12 @@ class MicroBatches:
         return output
 
     def dry_forward(self, micro_batch: Any) -> Any:
-        with leaving_no_trace(self.module, self.chain.site.device):
+        with self.leaving_no_trace():
             return self.chain.around_step(partial(self.step, micro_batch))
+
+    def leaving_no_trace(self) -> AbstractContextManager[None]:
+        """Inside, ``forward`` is as ``dry_forward``, but a call sees what earlier ones have changed."""
+        return leaving_no_trace(self.module, self.chain.site.device)
 
     def _note_log(self, *args: Any, **kwargs: Any) -> None:
         call = dict(_LOG_SIGNATURE.bind(None, *args, **kwargs).arguments)
@@ -146,8 +153,14 @@ class MicroBatches:
         return _Report(*move_data_to_device(_detached((output, self.chain.window.unit, logs, changes)), host))
 
 
-def announce_gradient_hooks(module: pl.LightningModule, chain: Chain) -> None:
-    """Warns of a task's hooks that may take this stage's gradients for the whole model's."""
+def check_hooks(module: pl.LightningModule, chain: Chain) -> None:
+    """Refuses or warns of the hooks that would take this stage's weights or gradients for the model's."""
+    for kind in (StochasticWeightAveraging, WeightAveraging):
+        if chain.site.layout.staged and internals.callbacks_of(module.trainer, kind):
+            raise Refused(
+                f"{kind.__name__} averages a copy of the whole model, but a pipeline stage holds only its "
+                "own layers. Use the ema block instead."
+            )
     for hook in ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping"):
         if is_overridden(hook, module):
             chain.site.say(
@@ -182,22 +195,32 @@ def _join_outputs(parts: Sequence[_Part]) -> Any:
     loss = _weighted_sum([loss_of(part.output) for part in parts], _loss_factors(parts))
     if not isinstance(parts[0].output, Mapping):
         return loss
-    joined = {**parts[-1].output}
-    for key, value in joined.items():
-        values = [part.output.get(key) for part in parts]
-        if key == "weight" and parts[-1].has_weight:
-            joined[key] = sum(values)
-        elif all(
-            isinstance(each, Tensor) and each.dim() and each.shape[1:] == value.shape[1:] for each in values
-        ):
-            joined[key] = torch.cat(values)
-        elif all(
-            isinstance(each, float)
-            or (isinstance(each, Tensor) and not each.dim() and each.is_floating_point())
-            for each in values
-        ):
-            joined[key] = _weighted_sum(values, _normalized([part.factor for part in parts]))
+    joined = _join([part.output for part in parts], _normalized([part.factor for part in parts]))
+    if parts[-1].has_weight:
+        joined["weight"] = sum(part.output["weight"] for part in parts)
     return {**joined, "loss": loss}
+
+
+def _join(values: Sequence[Any], factors: Sequence[float]) -> Any:
+    """Concatenates rows, averages real numbers and adds up counts. Of anything else it returns the last."""
+    last = values[-1]
+    if isinstance(last, Mapping) and all(isinstance(each, Mapping) for each in values):
+        return {key: _join([each.get(key) for each in values], factors) for key in last}
+    if all(isinstance(each, Tensor | np.ndarray) and each.ndim for each in values):
+        if any(each.shape[1:] != last.shape[1:] for each in values):
+            return last
+        return torch.cat(list(values)) if isinstance(last, Tensor) else np.concatenate(values)
+    if all(isinstance(each, list) for each in values):
+        return [item for each in values for item in each]
+    if all(type(each) is tuple for each in values) and len(set(map(len, values))) == 1:
+        return tuple(_join(members, factors) for members in zip(*values, strict=True))
+    if all(isinstance(each, int | float | Tensor) and not getattr(each, "ndim", 0) for each in values):
+        types = {torch.as_tensor(each).dtype for each in values}
+        if any(dtype.is_floating_point for dtype in types):
+            return _weighted_sum(values, factors)
+        if torch.bool not in types:
+            return sum(values)
+    return last
 
 
 def _join_logs(name: str, parts: Sequence[_Part]) -> dict[str, Any]:
