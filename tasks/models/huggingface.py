@@ -294,9 +294,12 @@ def _check_data_fits(
 def _check_images_fit(model: Any, name: str, shape: tuple[int, int, int]) -> None:
     """Tries the shape on a copy without weights. Some models take any size, and some only their own."""
     # Any other error means that the model needs real values to run.
-    with suppress(RuntimeError), torch.device("meta"), torch.random.fork_rng(devices=[]):
+    with suppress(RuntimeError), torch.random.fork_rng(devices=[]):
         try:
-            type(model)(copy.deepcopy(model.config)).eval()(torch.empty(1, *shape))
+            with torch.device("meta"):
+                weightless = type(model)(copy.deepcopy(model.config)).eval()
+            # Not in that context: a table that BEiT caches for the whole process would have no values.
+            weightless(torch.empty(1, *shape, device="meta"))
         except ValueError as error:
             raise ValueError(
                 f"model.input_shape: {name} does not take images of shape {list(shape)}: "

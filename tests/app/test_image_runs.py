@@ -90,3 +90,20 @@ def test_a_split_model_trains_on_the_same_mixed_batches_and_learning_rates(proje
         assert [float(row["train_loss"]) for row in project.history(block)] == pytest.approx(
             expected, rel=1e-4
         )
+
+
+@pytest.mark.parametrize("chain", ["[]", pytest.param("auto", marks=pytest.mark.long)])
+def test_a_model_that_caches_a_table_for_the_process_trains_on_a_real_one(project, chain):
+    """The check of the images' size and the planner both run BEiT without values first."""
+    config = transformers.BeitConfig(
+        image_size=16, patch_size=8, use_relative_position_bias=True, num_labels=2, **VIT
+    )
+    transformers.BeitForImageClassification(config).save_pretrained(project.path / "beit")
+    model = ["model=hf_image_classifier", "model.name_or_path=beit", "model.processor=null"]
+    data = ["data=image_folder", "data.path=photos", "data.image_size=16", "data.batch_size=4"]
+    run = ["task=classification", f"+strategy={chain}", "trainer.max_steps=2", "hydra.run.dir=run"]
+    project.run(*model, *data, *run)
+    weights = project.checkpoint("run")["state_dict"]
+    table = next(weight for name, weight in weights.items() if name.endswith("relative_position_bias_table"))
+    # It starts as zeros, and each row belongs to some pair of positions.
+    assert table.isfinite().all() and table.any(dim=1).all()

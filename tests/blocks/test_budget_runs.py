@@ -2,6 +2,7 @@
 
 import logging
 import random
+from functools import lru_cache
 
 import pytest
 import torch
@@ -218,3 +219,23 @@ def test_which_batches_a_plan_covers():
 
     assert shape(5, 2).covers(shape(1, 5, text="a"))
     assert not any(map(shape(5, 2).covers, [shape(5, 5), shape(6), shape(1, 1, 1), shape(1, text="abcd")]))
+
+
+@lru_cache
+def ramp(width):
+    # The dry run makes tensors of up to 64 MiB for real.
+    return torch.ones(4200, 4096).tril_().mean(0)[:width]
+
+
+class Ramp(nn.Module):
+    def forward(self, x):
+        return x * ramp(x.size(-1))
+
+
+def test_a_table_that_the_model_caches_for_the_process_is_not_the_dry_runs():
+    def model():
+        ramp.cache_clear()
+        return nn.Sequential(Ramp(), residual_stack())
+
+    batches = regression_batches(2, ROWS)
+    assert_same(outcome([Recompute(budget="1GiB")], batches, model)[2], outcome([], batches, model)[2])

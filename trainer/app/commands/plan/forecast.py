@@ -27,6 +27,7 @@ from trainer.app.commands.plan.gpu_kernels import gpu_kernels
 from trainer.app.commands.plan.grouped_mm import fake_grouped_mm
 from trainer.app.config.schema import Settings
 from trainer.blocks import Auto
+from trainer.blocks._common.function_caches import discarding_cached_results, function_caches
 from trainer.blocks.recompute.estimating import estimate, fake_tensors
 from trainer.chain import Block, Context, Pace, Phase, Plan, Refused, Runtime, Site, resolve
 from trainer.chain.base_weights import initial_file
@@ -122,6 +123,8 @@ class Forecaster:
         logging.disable(logging.ERROR)
         try:
             self._build_task(mode)
+            for cached in function_caches(self.task):
+                cached.cache_clear()
             # Real values would not change a block's refusal, and a large model may not fit in memory.
             with problems.collect(), mode:
                 convert(self.task, self.blocks, self.settings.seed)
@@ -314,6 +317,7 @@ class Forecaster:
         """Gives a function that returns a batch's loss, in the plan's precision."""
         with ExitStack() as stack:
             stack.enter_context(self._mock_trainer())
+            stack.enter_context(discarding_cached_results(self.task))
             stack.enter_context(fake_grouped_mm())
             if self.on_gpu:
                 stack.enter_context(gpu_kernels())

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer.blocks._common.function_caches import discarding_cached_results
 from trainer.blocks.recompute.planner import torch_internals
 from trainer.blocks.recompute.planner.executors import FakeExecutor, RealExecutor
 from trainer.blocks.recompute.planner.heap import trim
@@ -46,6 +47,7 @@ def trace_pass(
         stack.callback(trim)
         stack.enter_context(torch_internals.unset_fake_temporarily())
         stack.enter_context(preserved_state(module, batch))
+        stack.enter_context(discarding_cached_results(module))
         stack.enter_context(_quiet())
         stack.enter_context(gc_paused())
         stack.enter_context(torch.enable_grad())
