@@ -29,7 +29,10 @@ RULES = {
     "adam": (_ADAMW, []),
     "lamb": (_ADAMW, [Lamb()]),
 }
-_ALL_RULES = RULES | {"sgd without momentum": (partial(_SGD, momentum=0), [])}
+_ALL_RULES = RULES | {
+    "sgd without momentum": (partial(_SGD, momentum=0), []),
+    "adafactor": (partial(torch.optim.Adafactor, lr=0.01), []),
+}
 
 
 class Watch(pl.Callback):
@@ -59,6 +62,7 @@ def train(model, blocks=(), rule="sgd", steps=STEPS, ckpt_path=None, callbacks=(
     """Fits ``build(model, **settings)``. The replicas divide each batch of ``BATCH`` rows between them."""
     task, (optimizer, rule_blocks) = build(model, **settings), _ALL_RULES[rule]
     task.configure_optimizers = lambda: optimizer([p for p in task.parameters() if p.requires_grad])
+    initial = {name: param.detach().clone() for name, param in task.named_parameters()}
     pl.seed_everything(0, verbose=False)
     strategy, watch = ChainStrategy([*blocks, *rule_blocks], exact_resume=True), Watch()
     trainer = make_trainer(strategy, max_steps=steps, callbacks=[watch, *callbacks], num_sanity_val_steps=0)
@@ -69,6 +73,7 @@ def train(model, blocks=(), rule="sgd", steps=STEPS, ckpt_path=None, callbacks=(
         trainer.fit(task, *loaders, ckpt_path=ckpt_path)
     return {
         "rule": rule,
+        "initial": initial,
         "weights": dtensor.gathered({name: param.detach() for name, param in task.named_parameters()}),
         "gradients": watch.gradients,
         "held": watch.held,
@@ -91,13 +96,25 @@ def assert_matches(split, whole, atol=1e-5):
     """Compares weights under SGD and LARS. Adam's steps magnify rounding, so there it compares gradients."""
     close = partial(torch.testing.assert_close, rtol=0, atol=atol)
     if whole["rule"] in ("sgd", "lars"):
-        close(split["weights"], whole["weights"])
+        assert_weights_match(split, whole, atol)
     else:
         # A stage of a pipeline has only its own.
         assert split["gradients"]
         close(split["gradients"], {name: whole["gradients"][name] for name in split["gradients"]})
     close(split["val_loss"], whole["val_loss"], atol=10 * atol)
     close(split["metrics"], whole["metrics"], rtol=100 * atol)
+
+
+def assert_weights_match(split, whole, atol):
+    torch.testing.assert_close(split["weights"], whole["weights"], rtol=0, atol=atol)
+    if atol >= 1e-4:
+        # A tolerance that admits 16-bit rounding can be more than a few steps move any weight.
+        moved = _distance(whole["initial"], whole["weights"])
+        assert _distance(split["weights"], whole["weights"]) <= 0.03 * moved
+
+
+def _distance(first, second):
+    return float(torch.cat([(first[name] - second[name]).flatten() for name in first]).norm())
 
 
 def share_of_layers(split, whole):

@@ -48,5 +48,4 @@ def second_steps(cases):
 def test_the_forecast_is_within_a_tenth_of_what_the_busiest_rank_sends(cases):
     counted = map(max, zip(*on_ranks(RANKS, second_steps, cases), strict=True))
     ratios = [forecast(*case) / sent for case, sent in zip(cases, counted, strict=True)]
-    print("Forecast over counted:", [round(ratio, 3) for ratio in ratios])
     assert ratios == pytest.approx([1] * len(cases), abs=0.1)

@@ -9,7 +9,7 @@ from pytorch_lightning.utilities import grad_norm
 from torch.utils.data import DataLoader
 
 from tests.engine.kit import make_trainer
-from tests.parallel.harness import BATCH, assert_matches, train, unsplit
+from tests.parallel.harness import BATCH, assert_matches, assert_weights_match, train, unsplit
 from tests.parallel.layouts import train_and_resume
 from tests.parallel.models import OwnTask, rows
 from tests.processes import on_ranks
@@ -116,7 +116,7 @@ def test_other_blocks_act_on_the_split_model_as_on_the_whole_one(tmp_path):
     runs = on_ranks(2, with_blocks, tmp_path)[0]
     for name, (model, blocks, tolerance) in WITH_BLOCKS.items():
         whole = unsplit(model, "sgd", blocks)
-        torch.testing.assert_close(runs[name]["weights"], whole["weights"], rtol=0, atol=tolerance)
+        assert_weights_match(runs[name], whole, tolerance)
         assert not any("needs its weights whole" in line for line in runs[name]["said"]), name
     assert runs["compile"]["metrics"]["compiled_calls"] > 0
 

@@ -1,13 +1,13 @@
-"""Makes writes to sharded weights and gradients act as they do on unsharded tensors.
+"""Makes reads and writes of sharded weights and gradients act as they do on unsharded tensors.
 
-DTensor silently drops some of them. Assigning ``.data`` leaves its local tensor as it was, and a view across
+DTensor silently drops some writes. Assigning ``.data`` leaves its local tensor as it was, and a view across
 ranks, as in ``weight[0] = 1``, is really an all-gathered copy. While a model is sharded, this module replaces
 DTensor's ``__torch_function__``, and acts on the tensors of that model's meshes.
 """
 
 import functools
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -27,6 +27,9 @@ _IN_PLACE_OPERATORS = {
 } | {"__setitem__": "index_put_", "__itruediv__": "div_", "__imod__": "remainder_"}
 _SAME_ON_SHARDS = {"copy_", "fill_", "zero_"}
 _KEEP_VALUES = {"requires_grad_", "detach_", "share_memory_"}
+# DTensor answers these from its local tensor, even if that is only this rank's term of a sum or a norm.
+_READS = {"item", "tolist", "numpy", "__float__", "__int__", "__index__", "__bool__", "__format__"}
+_COMPARISONS = {"equal", "allclose"}
 _ORIGIN = "_view_of"
 """The attribute of a view of a gathered copy that holds that copy and the sharded tensor it stands for."""
 _MESHES: list[DeviceMesh] = []
@@ -77,6 +80,10 @@ def _handle(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = 
             return function(*args, **(kwargs or {}))
     with torch._C.DisableTorchFunctionSubclass():
         result = _call(_MESHES, function, args, kwargs or {})
+        if function is torch.norm and isinstance(result, DTensor) and result.device_mesh in _MESHES:
+            # DTensor cannot write to norms that it has not reduced yet, and Adafactor squares them in place.
+            reduced = [Replicate() if each.is_partial() else each for each in result.placements]
+            result = result.redistribute(placements=reduced) if result.ndim else result
         if isinstance(result, DTensor) and not result.ndim and result.device_mesh in _WITH_PLAIN_SCALARS:
             return result.full_tensor()
         return result
@@ -96,7 +103,7 @@ def _call(
         return first if name == "set_" else None
     if function == _SET_GRAD:
         return function(first, None if args[1] is None else _distributed_like(first, args[1], "grad"))
-    if name == "__float__":
+    if name in _READS:
         # torch.tensor, with which Lightning's grad_norm collects the norms, asks with DTensor's dispatch off.
         keys, excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
         with excluded(keys.Python, False), excluded(keys.PythonTLSSnapshot, False):
@@ -113,14 +120,16 @@ def _call(
     try:
         return function(*args, **kwargs)
     except RuntimeError as error:
-        if needs_gradient or name.startswith("_fused_") or not _is_unsupported(error):
+        loses_gradient = needs_gradient and name not in _COMPARISONS
+        if loses_gradient or name.startswith("_fused_") or not _is_unsupported(error):
             raise
     return _call_unsharded(function, args, kwargs)
 
 
 def _is_unsupported(error: RuntimeError) -> bool:
     """Whether DTensor has no rule for a call. It says so on every rank, before it sends anything."""
-    return isinstance(error, NotImplementedError) or "mixed torch.Tensor and DTensor" in str(error)
+    phrases = "mixed torch.Tensor and DTensor", "require placement changes"
+    return isinstance(error, NotImplementedError) or any(phrase in str(error) for phrase in phrases)
 
 
 def _call_unsharded(function: Any, args: Any, kwargs: Any) -> Any:
@@ -213,8 +222,12 @@ def _write(function: Any, name: str, targets: list[Any], args: Any, kwargs: Any)
             return _replicated(value, mesh) if _is_plain(value) and value.dim() else value
 
         new_args, new_kwargs = map_leaves((args, kwargs), operand)
-        with suppress(NotImplementedError):
+        try:
             return function(*new_args, **new_kwargs)
+        except RuntimeError as error:
+            is_partial = any(each.is_partial() for target in targets for each in target.placements)
+            if is_partial or not _is_unsupported(error):
+                raise
     return _write_unsharded(function, targets, args, kwargs)
 
 
