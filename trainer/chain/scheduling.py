@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
 from trainer.chain.runtime import Runtime
@@ -29,6 +30,9 @@ class Passes(Protocol):
 
     def dry_forward(self, micro_batch: Any) -> Any:
         """Runs it without gradients, compilation or logging, and leaves the module as it was."""
+
+    def leaving_no_trace(self) -> AbstractContextManager[None]:
+        """Inside, ``forward`` is as ``dry_forward``, but a call sees what earlier ones have changed."""
 
     def count(self, output: Any, share: float, factor: float) -> Tensor | None:
         """Adds the output and the logs of the latest ``forward`` to those of the batch.

@@ -24,6 +24,7 @@ from trainer.blocks.pipeline.values import is_close
 from trainer.chain import randomness
 from trainer.chain.accumulation import loss_of
 from trainer.chain.errors import Problems
+from trainer.chain.scheduling import Passes
 from trainer.chain.seeds import derive
 from trainer.chain.site import SampleStep
 
@@ -147,7 +148,9 @@ class Check:
         _refuse_together(layers, _differences(self.settings, layers, split, self.whole))
 
 
-def announce_state(settings: Pipeline, layers: Layers, passes: Any, micro_batch: Callable[[], Any]) -> None:
+def announce_state(
+    settings: Pipeline, layers: Layers, passes: Passes, micro_batch: Callable[[], Any]
+) -> None:
     """Says so if the loss depends on what earlier calls of the step have left in the module."""
     with passes.leaving_no_trace():
         outputs = [run_step(layers, None, _SEED, lambda: passes.forward(micro_batch())) for _ in range(2)]
